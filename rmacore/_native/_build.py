@@ -1,0 +1,35 @@
+"""Builds the extensions. Setuptools loads this file alone, so it imports nothing of rmacore."""
+
+import sys
+from pathlib import Path
+
+import numpy
+from setuptools.command.build_ext import build_ext
+
+_HERE = Path("rmacore/_native")
+_FOLDERS = {"_core": ("engine", "binding"), "_slots": ("slots",)}
+
+
+class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
+    """Fills in what pyproject.toml cannot say: file patterns and NumPy's include path."""
+
+    def finalize_options(self) -> None:
+        if not sys.platform.startswith("linux") or sys.maxsize < 2**32:
+            raise SystemExit(
+                f"rmacore needs 64-bit Linux (memfd and futex), and this is {sys.platform}. "
+                "Use WSL 2 on Windows, or a Linux container on macOS."
+            )
+        super().finalize_options()
+        for extension in self.extensions:
+            folders = _FOLDERS[extension.name.rpartition(".")[2]]
+            extension.sources = _files(folders, "*.c")
+            extension.depends = _files(folders, "*.h")
+            extension.include_dirs = [str(_HERE), numpy.get_include()]
+            extension.define_macros = [("Py_LIMITED_API", "0x030B0000")]
+            extension.extra_compile_args = ["-std=c11", "-O3", "-fvisibility=hidden", "-pthread"]
+            extension.extra_link_args = ["-pthread"]
+        self.extensions = [extension for extension in self.extensions if extension.sources]
+
+
+def _files(folders: tuple[str, ...], pattern: str) -> list[str]:
+    return sorted(str(path) for folder in folders for path in (_HERE / folder).glob(pattern))
