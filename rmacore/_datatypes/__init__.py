@@ -1,0 +1,1 @@
+"""Datatypes: where bytes lie, and which basic types they hold. Pure: no team, no I/O."""
