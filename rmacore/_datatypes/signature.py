@@ -56,15 +56,14 @@ class Signature:
             return Signature(count, ((self.only, count),))
         head = self.head
         if self._is_all_shown():
-            for _ in range(min(times - 1, _RUNS_SHOWN)):
-                head = _joined(head, self.head)
+            head = functools.reduce(_joined, [head] * min(times, _RUNS_SHOWN))[:_RUNS_SHOWN]
         return Signature(count, head, self._mixed * _series(self.count, times) % _PRIME)
 
     def __add__(self, other: Signature) -> Signature:
         if not self.count or not other.count:
             return self if self.count else other
         count = self.count + other.count
-        head = _joined(self.head, other.head) if self._is_all_shown() else self.head
+        head = _joined(self.head, other.head)[:_RUNS_SHOWN] if self._is_all_shown() else self.head
         if len(head) == 1:
             return Signature(count, head)
         later = pow(_POINT, self.count, _PRIME) * other._fingerprint()
@@ -98,8 +97,8 @@ def _joined(
 ) -> tuple[tuple[DType, int], ...]:
     (last, before), (following, after) = first[-1], second[0]
     if last == following:
-        return (*first[:-1], (last, before + after), *second[1:])[:_RUNS_SHOWN]
-    return (*first, *second)[:_RUNS_SHOWN]
+        return (*first[:-1], (last, before + after), *second[1:])
+    return (*first, *second)
 
 
 @functools.lru_cache(maxsize=256)

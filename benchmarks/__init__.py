@@ -1,0 +1,1 @@
+"""rmacore beside hand-tuned mpi4py, in one run. ``python -m benchmarks --help`` says how."""

@@ -1,0 +1,83 @@
+"""What a benchmark is: one piece of work, and the ways in which each contender does it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+NumPyArray: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Method:
+    """One way to do the work. Every rank calls each of its functions, between barriers."""
+
+    run: Callable[[int], object]
+    """Does the work so many times. Only this is timed."""
+    reset: Callable[[], object]
+    """Restores the sources, and spoils the targets."""
+    check: Callable[[], bool]
+    """Whether this rank's result is right, after ``reset()`` and ``run(1)``."""
+    divisor: int = 1
+    """The units of work in one run, such as the two ways of a round trip."""
+    notes: Mapping[str, object] = field(default_factory=dict)
+    """Other figures of rank 0, such as memory, to report as they are."""
+
+
+Setup: TypeAlias = Callable[[Any, ExitStack], Mapping[str, Method]]
+"""Collective. Given a team or a communicator, returns methods by name; the stack frees them."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    """A piece of work. Its module lists it in ``cases(quick)``, with small data if ``quick``."""
+
+    name: str
+    title: str
+    rmacore: Setup
+    """Runs on each backend. The targets apply to its first method."""
+    mpi4py: Setup | None = None
+    """The peers, run on each MPI library."""
+    torch: Setup | None = None
+    """Peers that are given ``torch.distributed``, where it is installed."""
+    baseline: Setup | None = None
+    """Peers that need no MPI. They are given the team of ``shm``."""
+    limit: Setup | None = None
+    """What the hardware allows. It is given the team of ``shm``."""
+    ranks: int = 2
+    must: float | None = None
+    """The least that the best peer's time may be, divided by rmacore's."""
+    goal: float | None = None
+    must_on_two_hosts: float | None = None
+    """The same between two hosts. A case without it does not run there."""
+
+
+def looped(work: Callable[[], object]) -> Callable[[int], None]:
+    """A ``Method.run`` that calls ``work``."""
+
+    def run(times: int) -> None:
+        for _ in range(times):
+            work()
+
+    return run
+
+
+def one_copy(nbytes: int) -> Setup:
+    """The limit of most cases: each rank copies ``nbytes`` adjacent bytes of its own."""
+
+    def setup(team: Any, stack: ExitStack) -> dict[str, Method]:
+        source, target = np.ones(nbytes, np.uint8), np.empty(nbytes, np.uint8)
+        into, out_of = target.data, source.data
+
+        def run(times: int) -> None:
+            for _ in range(times):
+                into[:] = out_of
+
+        return {"one local copy": Method(run, lambda: target.fill(0), lambda: bool(target.all()))}
+
+    return setup
