@@ -1,0 +1,139 @@
+"""What every layout can do."""
+
+from __future__ import annotations
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from typing import Any, SupportsIndex, TypeAlias, overload
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from rmacore._forms import Int64s
+from rmacore._layouts.arguments import Integers, integer, integer_array, integer_per_axis, integers
+from rmacore._layouts.axes import Span
+from rmacore._pictures import layout_svg
+
+Part: TypeAlias = tuple[Span, ...]
+"""What a rank owns: the product of one span per axis."""
+
+
+class Layout(ABC):
+    """Which rank owns which elements of a global array. It is immutable, and needs no team."""
+
+    def __init__(self, shape: Integers) -> None:
+        self._shape = integers(shape, "shape", 0)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The shape of the global array."""
+        return self._shape
+
+    def indices(self, rank: SupportsIndex) -> tuple[Int64s, ...]:
+        """The global indices of a rank, per axis: its part is ``whole[np.ix_(*indices)]``."""
+        return tuple(span.indices() for span in self._spans(rank))
+
+    def local_shape(self, rank: SupportsIndex, halo: Integers = 0) -> tuple[int, ...]:
+        """The shape of a rank's part, plus ``2 * halo`` on each axis, empty or not.
+
+        ``halo`` is one width, or one per axis.
+        """
+        widths = integer_per_axis(halo, "halo", len(self._shape), 0)
+        spans = self._spans(rank)
+        return tuple(span.size + 2 * width for span, width in zip(spans, widths, strict=True))
+
+    @overload
+    def owner(self, *indices: int) -> int: ...  # type: ignore[overload-overlap]
+    @overload
+    def owner(self, *indices: ArrayLike) -> Int64s: ...
+    def owner(self, *indices: ArrayLike) -> int | Int64s:
+        """The rank that owns each element, given one index, or array of them, per axis.
+
+        The indices are broadcast together, and negative ones count from the end. Where boxes
+        overlap the result is the lowest rank, and where there is no box it is -1.
+
+        Raises:
+            IndexError: an index is out of bounds, or there is not one per axis.
+            TypeError: an index is not an integer.
+        """
+        if len(indices) != len(self._shape):
+            raise IndexError(
+                f"owner() takes one index per axis, {len(self._shape)} in all, not {len(indices)}"
+            )
+        checked = [self._checked_index(index, axis) for axis, index in enumerate(indices)]
+        owners = self._owners(np.broadcast_arrays(*checked))
+        return owners if np.ndim(owners) else int(owners)
+
+    def svg(self) -> str:
+        """A picture of who owns what, as the text of an SVG file."""
+        cuts = [self._cuts(axis) for axis in range(len(self._shape))]
+        return layout_svg(repr(self), self._shape, cuts, self._holders)
+
+    def _repr_svg_(self) -> str:
+        return self.svg()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Layout):
+            return NotImplemented
+        return self._key() == other._key()
+
+    def __hash__(self) -> int:
+        return hash(self._key())
+
+    @cached_property
+    def _fingerprint(self) -> str:
+        """A short text that only equal layouts share, for ranks to compare."""
+        text = repr(self)
+        if "..." not in text:
+            return text
+        return f"{text} #{hashlib.blake2b(repr(self._key()).encode(), digest_size=8).hexdigest()}"
+
+    def _spans(self, rank: SupportsIndex) -> Part:
+        number = integer(rank, "rank")
+        if number < 0:
+            raise IndexError(f"rank must not be negative, but is {number}")
+        return self._part(number) or (Span(0, 0),) * len(self._shape)
+
+    def _owned(self, rank: int) -> Part | None:
+        """A rank's part, if it has any element."""
+        part = self._part(rank)
+        return part if part is not None and all(span.size for span in part) else None
+
+    def _checked_index(self, index: ArrayLike, axis: int) -> Int64s:
+        array, length = integer_array(index, "indices"), self._shape[axis]
+        outside = (array < -length) | (array >= length)
+        if outside.any():
+            raise IndexError(
+                f"index {array[outside][0]} is out of bounds for axis {axis} with size {length}"
+            )
+        return np.where(array < 0, array + length, array)
+
+    @abstractmethod
+    def _key(self) -> tuple[Any, ...]:
+        """The value of the layout, in plain tuples."""
+
+    @abstractmethod
+    def _ranks_needed(self) -> int:
+        """The size of the smallest team that has all of its ranks."""
+
+    @abstractmethod
+    def _part(self, rank: int) -> Part | None:
+        """A rank's part, which may be empty, or None if the layout gives it no place."""
+
+    @abstractmethod
+    def _ranks_near(self, part: Part) -> Iterable[int]:
+        """The ranks with an element inside the bounding box of ``part``, which is not empty."""
+
+    @abstractmethod
+    def _owners(self, indices: Sequence[Int64s]) -> Int64s:
+        """``owner``, for indices of one shape that are in bounds and not negative."""
+
+    @abstractmethod
+    def _holders(self, index: Sequence[int]) -> Sequence[int]:
+        """Every rank that has one element."""
+
+    @abstractmethod
+    def _cuts(self, axis: int) -> Iterable[int]:
+        """The ends, in order, of the stretches of an axis within which no owner changes."""
