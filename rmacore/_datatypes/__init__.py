@@ -1,1 +1,5 @@
 """Datatypes: where bytes lie, and which basic types they hold. Pure: no team, no I/O."""
+
+from rmacore._datatypes.datatype import Datatype
+
+__all__ = ["Datatype"]

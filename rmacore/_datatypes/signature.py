@@ -7,11 +7,8 @@ import math
 from dataclasses import dataclass
 
 from rmacore._datatypes.elements import DType, fields, is_union
+from rmacore._datatypes.fingerprint import PRIME, power, series
 
-# A sequence is fingerprinted as a polynomial, with its types for coefficients, at one arbitrary
-# point. Two sequences of n values agree by chance about n times in 2**127.
-_PRIME = 2**127 - 1
-_POINT = 0x5BD1_E995_9E37_79B9_C2B2_AE3D_27D4_EB4F
 _RUNS_SHOWN = 6
 
 
@@ -57,7 +54,7 @@ class Signature:
         head = self.head
         if self._is_all_shown():
             head = functools.reduce(_joined, [head] * min(times, _RUNS_SHOWN))[:_RUNS_SHOWN]
-        return Signature(count, head, self._mixed * _series(self.count, times) % _PRIME)
+        return Signature(count, head, self._mixed * series(self.count, times)[0] % PRIME)
 
     def __add__(self, other: Signature) -> Signature:
         if not self.count or not other.count:
@@ -66,8 +63,8 @@ class Signature:
         head = _joined(self.head, other.head)[:_RUNS_SHOWN] if self._is_all_shown() else self.head
         if len(head) == 1:
             return Signature(count, head)
-        later = pow(_POINT, self.count, _PRIME) * other._fingerprint()
-        return Signature(count, head, (self._fingerprint() + later) % _PRIME)
+        later = power(self.count) * other._fingerprint()
+        return Signature(count, head, (self._fingerprint() + later) % PRIME)
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Signature):
@@ -89,7 +86,7 @@ class Signature:
             return self._mixed
         # The name tells bfloat16 from two raw bytes, and the fields one union from another.
         text = f"{self.only.str} {self.only.name} {fields(self.only)}"
-        return int.from_bytes(text.encode()) * _series(1, self.count) % _PRIME
+        return int.from_bytes(text.encode()) * series(1, self.count)[0] % PRIME
 
 
 def _joined(
@@ -99,15 +96,3 @@ def _joined(
     if last == following:
         return (*first[:-1], (last, before + after), *second[1:])
     return (*first, *second)
-
-
-@functools.lru_cache(maxsize=256)
-def _series(period: int, times: int) -> int:
-    """The sum of ``_POINT ** (period * i)`` for ``i`` below ``times``."""
-    total, ratio = 0, pow(_POINT, period, _PRIME)
-    power = 1
-    for bit in f"{times:b}":
-        total, power = total * (1 + power) % _PRIME, power * power % _PRIME
-        if bit == "1":
-            total, power = (total + power) % _PRIME, power * ratio % _PRIME
-    return total

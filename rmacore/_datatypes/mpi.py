@@ -1,0 +1,217 @@
+"""Datatypes to and from mpi4py.
+
+MPI libraries differ on the bounds of some types. Both directions therefore compare bounds at every
+level and resize where they differ, so that the copy names the same bytes as the original.
+"""
+
+from __future__ import annotations
+
+import sys
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rmacore._datatypes.datatype import MAX_DEPTH, Datatype
+from rmacore._datatypes.elements import DType, fields, is_union, plain_dtype
+from rmacore._errors import RmaError
+
+if TYPE_CHECKING:
+    from mpi4py import MPI
+
+_MPI_NAMES = {
+    np.dtype(code): name
+    for code, name in [
+        ("?", "C_BOOL"),
+        ("S1", "CHAR"),
+        ("U1", "WCHAR"),
+        ("f4", "FLOAT"),
+        ("f8", "DOUBLE"),
+        ("g", "LONG_DOUBLE"),
+        ("c8", "C_FLOAT_COMPLEX"),
+        ("c16", "C_DOUBLE_COMPLEX"),
+        ("G", "C_LONG_DOUBLE_COMPLEX"),
+        ("f2", "FLOAT16_T"),
+        *((f"int{bits}", f"INT{bits}_T") for bits in (8, 16, 32, 64)),
+        *((f"uint{bits}", f"UINT{bits}_T") for bits in (8, 16, 32, 64)),
+    ]
+}
+# The predefined types that hold a value and an int, for MINLOC and MAXLOC.
+_PAIRS = {
+    "SHORT_INT": "h",
+    "INT_INT": "i",
+    "LONG_INT": "l",
+    "FLOAT_INT": "f",
+    "DOUBLE_INT": "d",
+    "LONG_DOUBLE_INT": "g",
+}
+
+
+def from_mpi(datatype: MPI.Datatype) -> Datatype:
+    # Whoever holds a datatype has imported the module; a wrong argument must not start MPI.
+    module = sys.modules.get("mpi4py.MPI")
+    if module is None or not isinstance(datatype, module.Datatype):
+        raise TypeError(f"from_mpi needs an mpi4py datatype, not {type(datatype).__name__}")
+    if datatype == module.DATATYPE_NULL:
+        raise ValueError("from_mpi was given MPI.DATATYPE_NULL, or a datatype that was freed")
+    with ExitStack() as handles:
+        result = _Reader(handles).read(datatype, 0)
+    return result if isinstance(result, Datatype) else Datatype.contiguous(1, result)
+
+
+def to_mpi(datatype: Datatype) -> MPI.Datatype:
+    with ExitStack() as handles:
+        return _Writer(handles).write(datatype).Dup().Commit()
+
+
+def _running_mpi() -> Any:
+    from mpi4py import MPI
+
+    if not MPI.Is_initialized() or MPI.Is_finalized():
+        raise RmaError("MPI datatypes exist only between MPI.Init() and MPI.Finalize()")
+    return MPI
+
+
+class _Reader:
+    def __init__(self, handles: ExitStack) -> None:
+        self.mpi = _running_mpi()
+        self.handles = handles
+        self.known: dict[int, Datatype] = {}
+
+    def read(self, handle: MPI.Datatype, depth: int) -> Datatype | DType:
+        if handle.is_predefined:
+            return self._predefined(handle)
+        if depth >= MAX_DEPTH:
+            raise ValueError(f"this MPI datatype is nested past the nesting limit of {MAX_DEPTH}")
+        if handle.handle not in self.known:
+            inner, combiner, given = handle.decode()
+            members = given.get("datatypes", [inner])
+            for member in members:
+                if not member.is_predefined:
+                    self.handles.callback(member.Free)
+            bases = [self.read(member, depth + 1) for member in members]
+            result = self._combined(combiner, given, bases)
+            if (result.lb, result.extent) != handle.Get_extent():
+                result = Datatype.resized(result, *handle.Get_extent())
+            self.known[handle.handle] = result
+        return self.known[handle.handle]
+
+    def _predefined(self, handle: MPI.Datatype) -> DType:
+        for name, value in _PAIRS.items():
+            if handle == getattr(self.mpi, name):
+                return np.dtype([("value", value), ("index", "i")], align=True)
+        if handle.combiner == self.mpi.COMBINER_VALUE_INDEX:
+            pair = handle.decode()[2]
+            return np.dtype([(key, self._predefined(pair[key])) for key in pair], align=True)
+        if handle == self.mpi.BFLOAT16_T:
+            return plain_dtype("bfloat16")
+        if handle.size != handle.extent or not handle.size:
+            raise TypeError(f"no NumPy dtype matches the MPI datatype {handle.name}")
+        return plain_dtype(handle.typestr)
+
+    def _combined(self, combiner: str, given: dict[str, Any], bases: list[Any]) -> Datatype:
+        if combiner == "STRUCT":
+            return Datatype.struct(given["blocklengths"], given["displacements"], bases)
+        (base,) = bases
+        if combiner == "DUP":
+            return base if isinstance(base, Datatype) else Datatype.contiguous(1, base)
+        if combiner == "DARRAY":
+            return self._darray(given, base)
+        if combiner.endswith("_BLOCK"):
+            combiner = combiner.removesuffix("_BLOCK")
+            given["blocklengths"] = np.full(len(given["displacements"]), given.pop("blocklength"))
+        if combiner == "SUBARRAY":
+            given["order"] = "C" if given["order"] == self.mpi.ORDER_C else "F"
+        # mpi4py names the combiners and their arguments as the constructors do.
+        result: Datatype = getattr(Datatype, combiner.lower())(**given, base=base)
+        return result
+
+    def _darray(self, given: dict[str, Any], base: Any) -> Datatype:
+        places = [int(place) for place in np.unravel_index(given["rank"], given["psizes"])]
+        columns = (given[key] for key in ("gsizes", "distribs", "dargs", "psizes"))
+        axes = list(zip(*columns, places, strict=True))
+        if given["order"] == self.mpi.ORDER_C:
+            axes.reverse()
+        result = base if isinstance(base, Datatype) else Datatype.contiguous(1, base)
+        for size, distribution, block, parts, place in axes:
+            if distribution == self.mpi.DISTRIBUTE_NONE:
+                block = size
+            elif block == self.mpi.DISTRIBUTE_DFLT_DARG:
+                block = -(-size // parts) if distribution == self.mpi.DISTRIBUTE_BLOCK else 1
+            result = _cyclic(result, size, max(block, 1), parts, place)
+        return result
+
+
+def _cyclic(base: Datatype, size: int, block: int, parts: int, place: int) -> Datatype:
+    """The share of ``place`` when ``size`` copies are dealt to ``parts``, a block at a time."""
+    first, period = place * block, parts * block
+    whole = len(range(first, size - block + 1, period))
+    last = first + whole * period
+    share = Datatype.struct(
+        [1, max(size - last, 0)],
+        [first * base.extent, last * base.extent],
+        [Datatype.vector(whole, block, period, base), base],
+    )
+    return Datatype.resized(share, 0, size * base.extent)
+
+
+class _Writer:
+    def __init__(self, handles: ExitStack) -> None:
+        self.mpi = _running_mpi()
+        self.handles = handles
+        self.known: dict[int, MPI.Datatype] = {}
+
+    def write(self, base: Datatype | DType) -> MPI.Datatype:
+        if isinstance(base, np.dtype):
+            return self._bounded(self._element(base), 0, base.itemsize)
+        if id(base) not in self.known:
+            self.known[id(base)] = self._bounded(self._derived(base), base.lb, base.extent)
+        return self.known[id(base)]
+
+    def _kept(self, handle: MPI.Datatype) -> MPI.Datatype:
+        self.handles.callback(handle.Free)
+        return handle
+
+    def _bounded(self, handle: MPI.Datatype, lb: int, extent: int) -> MPI.Datatype:
+        if handle.Get_extent() == (lb, extent):
+            return handle
+        return self._kept(handle.Create_resized(lb, extent))
+
+    def _element(self, dtype: DType) -> MPI.Datatype:
+        if dtype.subdtype:
+            item = dtype.subdtype[0]
+            count = dtype.itemsize // item.itemsize if dtype.itemsize else 0
+            return self._kept(self.write(item).Create_contiguous(count))
+        if fields(dtype) and not is_union(dtype):
+            members, offsets = zip(*fields(dtype), strict=True)
+            handles = [self.write(member) for member in members]
+            return self._kept(self.mpi.Datatype.Create_struct([1] * len(handles), offsets, handles))
+        named: MPI.Datatype = getattr(self.mpi, _MPI_NAMES.get(dtype, "DATATYPE_NULL"))
+        if named != self.mpi.DATATYPE_NULL:
+            return named
+        offsets, lengths = (
+            Datatype.contiguous(1, dtype)._form.runs() if dtype.itemsize else ((), ())
+        )
+        return self._kept(self.mpi.BYTE.Create_hindexed(list(lengths), list(offsets)))
+
+    def _derived(self, datatype: Datatype) -> MPI.Datatype:
+        name = datatype._constructor
+        given = [a.tolist() if isinstance(a, np.ndarray) else a for a in datatype._arguments]
+        if not datatype.size:
+            # Libraries refuse some empty types, such as a subarray.
+            return self._kept(self.mpi.BYTE.Create_contiguous(0))
+        if name == "struct":
+            handles = [self.write(base) for base in given.pop()]
+            return self._kept(self.mpi.Datatype.Create_struct(*given, handles))
+        if name == "subarray":
+            given.append(self.mpi.ORDER_C if given.pop() == "C" else self.mpi.ORDER_F)
+        base = self.write(given.pop({"resized": 0, "subarray": 3}.get(name, -1)))
+        if name == "subarray" and not given[0]:
+            return base
+        if name.endswith("vector") and given[2] * (base.extent if name == "vector" else 1) == -1:
+            return self._backwards(given[0], given[1], base)
+        return self._kept(getattr(base, f"Create_{name}")(*given))
+
+    def _backwards(self, count: int, blocklength: int, base: MPI.Datatype) -> MPI.Datatype:
+        """Open MPI takes a stride of -1 byte to mean "the default", so the blocks are listed."""
+        return self._kept(base.Create_hindexed_block(blocklength, range(0, -count, -1)))

@@ -1,0 +1,145 @@
+"""MPI's type maps, and the arithmetic of their bounds, without ever listing their entries."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rmacore._datatypes.elements import DType, element_form
+from rmacore._datatypes.signature import Signature
+from rmacore._forms import EMPTY, Form, Int64s, Runs, Stride
+
+# The sum of two numbers below this cannot wrap.
+_REACH = 2**62
+# Structs that share members double at each level, and a form is spelt out in full to be copied.
+# Its cost is counted in listed offsets, of which a part, being a Python object, is worth many.
+_MAX_COST = 2**26
+_PART_COST = 512
+
+
+class Typemap(NamedTuple):
+    """Bytes, their basic types, and the bounds that place one copy after another."""
+
+    form: Form = EMPTY
+    signature: Signature = Signature()
+    lb: int = 0
+    ub: int = 0
+    sticky: bool = False
+    """The bounds were set by ``resized``. They override those of neighbours, and get no padding."""
+    alignment: int = 1
+
+    @staticmethod
+    @functools.lru_cache(maxsize=256)
+    def of(dtype: DType) -> Typemap:
+        """One element."""
+        form, signature = element_form(dtype), Signature.of(dtype)
+        return Typemap(form, signature, 0, dtype.itemsize, False, dtype.alignment)
+
+    @property
+    def extent(self) -> int:
+        return self.ub - self.lb
+
+    def resized(self, lb: int, extent: int) -> Typemap:
+        _check_reach(lb, extent, lb + extent)
+        return self._replace(lb=lb, ub=lb + extent, sticky=True)
+
+    def shifted(self, distance: int) -> Typemap:
+        return self._copies(self.form.shifted(distance), 1, distance, distance)
+
+    def repeated(self, times: int, step: int) -> Typemap:
+        """``times`` copies, ``step`` bytes apart."""
+        reach = (times - 1) * step
+        return self._copies(self.form.repeated(times, step), times, min(reach, 0), max(reach, 0))
+
+    def in_blocks(self, lengths: Int64s, displacements: Int64s, unit: int) -> Typemap:
+        """Blocks of consecutive copies, each at its displacement, counted in ``unit`` bytes."""
+        lengths, displacements = lengths[lengths > 0], displacements[lengths > 0]
+        if not lengths.size:
+            return Typemap()
+        longest, extent = int(lengths.max()), self.extent
+        _check_reach(int(displacements.min()) * unit, int(displacements.max()) * unit)
+        _check_reach(longest * extent)
+        starts = displacements * unit
+        lasts = starts + (lengths - 1) * extent
+        least, most = int(min(starts.min(), lasts.min())), int(max(starts.max(), lasts.max()))
+        total = int(lengths.sum() if longest * lengths.size < _REACH else sum(lengths.tolist()))
+        _check_reach(least, most, total * self.form.nbytes)
+        return self._copies(_blocks(self.form, extent, lengths, starts, total), total, least, most)
+
+    def _copies(self, form: Form, count: int, least: int, most: int) -> Typemap:
+        """``count`` copies, whose origins range from ``least`` to ``most``."""
+        if not count or not (self.sticky or self.extent):
+            return Typemap()
+        signature = self.signature.repeated(count)
+        lb, ub = self.lb + least, self.ub + most
+        return _padded(Typemap(form, signature, lb, ub, self.sticky, self.alignment))
+
+
+def joined(members: Sequence[Typemap]) -> Typemap:
+    """The members of a struct, one after another."""
+    bounding = [m for m in members if m.sticky] or [m for m in members if m.extent]
+    if not bounding:
+        return Typemap()
+    form = Form.joined(member.form for member in members)
+    if isinstance(form.body, list):
+        _check_cost(_cost(form, {}))
+    signature = sum((member.signature for member in members), Signature())
+    lb, ub = min(member.lb for member in bounding), max(member.ub for member in bounding)
+    alignment = max(member.alignment for member in members)
+    return _padded(Typemap(form, signature, lb, ub, bounding[0].sticky, alignment))
+
+
+def _padded(typemap: Typemap) -> Typemap:
+    if not typemap.sticky:
+        typemap = typemap._replace(ub=typemap.ub + -typemap.extent % typemap.alignment)
+    _check_reach(typemap.lb, typemap.ub, typemap.extent)
+    return typemap
+
+
+def _blocks(form: Form, extent: int, lengths: Int64s, starts: Int64s, total: int) -> Form:
+    if not form.nbytes:
+        return EMPTY
+    if lengths.min() == lengths.max():
+        return form.repeated(int(lengths[0]), extent).placed(starts)
+    if form.is_run and form.nbytes == extent:
+        return Form.from_runs(starts, lengths * extent).shifted(form.offset)
+    # Uneven blocks with gaps: list every copy or, if the blocks are long, make each a part.
+    cost_of_parts = lengths.size * (_PART_COST + _cost(form, {}))
+    _check_cost(min(total, cost_of_parts))
+    if cost_of_parts < total:
+        blocks = zip(lengths.tolist(), starts.tolist(), strict=True)
+        return Form.joined(form.repeated(length, extent).shifted(at) for length, at in blocks)
+    within = np.arange(total) - np.repeat(np.cumsum(lengths) - lengths, lengths)
+    return form.placed(np.repeat(starts, lengths) + within * extent)
+
+
+def _cost(form: Form, known: dict[int, int]) -> int:
+    cost = sum(loop.size for loop in form.loops if not isinstance(loop, Stride))
+    body = form.body
+    if isinstance(body, int):
+        return cost
+    if isinstance(body, Runs):
+        return cost + 2 * body.offsets.size
+    if id(body) not in known:
+        known[id(body)] = sum(_PART_COST + _cost(part, known) for part in body)
+    return cost + known[id(body)]
+
+
+def _check_cost(cost: int) -> None:
+    if cost > _MAX_COST:
+        raise ValueError(
+            "this datatype is too intricate: with its members spelt out, it passes the limit of "
+            f"{_MAX_COST // _PART_COST:,} unlike parts or {_MAX_COST:,} listed offsets"
+        )
+
+
+def _check_reach(*amounts: int) -> None:
+    for amount in amounts:
+        if abs(amount) >= _REACH:
+            raise ValueError(
+                f"64-bit overflow: a datatype's sizes and offsets must be below 2**62 bytes, "
+                f"and this one has {amount}"
+            )
