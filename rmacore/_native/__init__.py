@@ -1,1 +1,18 @@
-"""The compiled core."""
+"""The compiled core: ``engine`` is C11 with no Python in it, and ``binding`` connects the two."""
+
+import pkgutil
+
+# Python started in a clone finds these sources first, and the extension only in the installed copy.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+_INTERFACE = 1
+_REMEDY = "install rmacore from these sources first, with `pip install .`"
+
+try:
+    from rmacore._native import _core as core
+except ImportError as error:
+    raise ImportError(f"rmacore's compiled core cannot be loaded: {_REMEDY}") from error
+if core.INTERFACE != _INTERFACE:
+    raise ImportError(f"rmacore's compiled core is from another version: {_REMEDY}")
+
+__all__ = ["core"]

@@ -1,0 +1,113 @@
+# Addresses are raw and trusted. "One slice" is a wait of at most 50 ms, after which Python
+# looks for signals and dead peers.
+
+from typing import Any, Self
+
+from numpy.typing import NDArray
+
+INTERFACE: int
+
+def address_of(array: NDArray[Any], /) -> int: ...
+def view(address: int, nbytes: int, /) -> memoryview: ...
+def transfer(
+    target: int,
+    target_code: NDArray[Any],
+    target_start: int,
+    source: int,
+    source_code: NDArray[Any],
+    source_start: int,
+    nbytes: int,
+    reduction: int,
+    /,
+) -> None: ...
+def list_runs(
+    code: NDArray[Any],
+    start: int,
+    nbytes: int,
+    offsets: NDArray[Any],
+    lengths: NDArray[Any],
+    capacity: int,
+    /,
+) -> int: ...
+def meets_marks(
+    address: int,
+    code: NDArray[Any],
+    start: int,
+    bits: NDArray[Any],
+    origin: int,
+    shift: int,
+    mark: bool,
+    /,
+) -> bool: ...
+def load(address: int, /) -> int: ...
+def atomic(address: int, width: int, op: str, operand: int, expected: int = 0, /) -> int: ...
+def ring(doorbell: int, count: int = 1, step: int = 0, /) -> None: ...
+def arm(doorbell: int, /) -> int: ...
+def sleep_on(doorbell: int, ticket: int, seconds: float, /) -> None: ...
+
+# One slice; false at once while Python has something to serve.
+def wait_counter(counter: int, value: int, doorbell: int, timeout: float, /) -> bool: ...
+
+# One turn for each started program; whether any advanced.
+def serve() -> bool: ...
+def yield_cpu() -> None: ...
+def add_python_servers(change: int, /) -> None: ...
+def set_crowded(crowded: bool, /) -> None: ...
+def create_memory(nbytes: int, /) -> int: ...
+
+class Mapping:
+    address: int
+    def __new__(cls, descriptor: int, nbytes: int, /) -> Self: ...
+    def __buffer__(self, flags: int, /) -> memoryview: ...
+    def populate(self, offset: int, nbytes: int, /) -> bool: ...
+
+class Program:
+    def __new__(
+        cls, table: NDArray[Any], lane_ends: list[int], doorbell: int, referenced: object, /
+    ) -> Self: ...
+    def start(self) -> None: ...
+    # These two wait one slice, and say whether the run has ended.
+    def run(self, timeout: float, /) -> bool: ...
+    def wait(self, timeout: float, /) -> bool: ...
+    def moved(self) -> int: ...
+    # The row that each unfinished lane is at.
+    def pending(self) -> list[int]: ...
+    def stop(self) -> None: ...
+
+class FlagBase:
+    _team_number: int
+    _rank: int
+    _table_address: int
+    _default_timeout: float
+    def wait(self, n: int, *, timeout: float | None = None, stream: Any = None) -> None: ...
+
+class PortBase:
+    team_number: int
+    rank: int
+    mapped_address: int
+    here: bool
+    writable: bool
+
+class RegionBase:
+    _port: Any
+    _element: Any
+    _known_selection: Any
+    _distinct: bool
+    def __new__(cls, port: PortBase, element: Any, selection: Any, dense: bool, /) -> Self: ...
+    def __getitem__(self, index: Any, /) -> Self: ...
+    def put(
+        self,
+        source: Any,
+        *,
+        flag: FlagBase | int | None = None,
+        local_flag: FlagBase | int | None = None,
+        stream: Any = None,
+    ) -> None: ...
+    def _try_get(self, out: Any, flag: Any, local_flag: Any, /) -> bool: ...
+    def _set_strides(
+        self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, /
+    ) -> None: ...
+    def _get_strides(self) -> tuple[tuple[int, ...], tuple[int, ...], int]: ...
+    def _set_code(
+        self, shape: tuple[int, ...] | None, code: NDArray[Any], low: int, high: int, /
+    ) -> None: ...

@@ -1,0 +1,73 @@
+/* Flag.wait, in one native call when the counter is mapped. */
+#include "binding.h"
+
+PyObject *flag_wait_names[3];
+
+/* A plain number that is not negative, else -1. */
+static double read_timeout(const FlagBase *flag, PyObject *timeout)
+{
+    if (timeout == Py_None)
+        return flag->timeout;
+    double seconds = PyFloat_CheckExact(timeout)  ? PyFloat_AsDouble(timeout)
+                     : PyLong_CheckExact(timeout) ? PyLong_AsDouble(timeout)
+                                                  : -1;
+    if (seconds >= 0)
+        return seconds;
+    PyErr_Clear();
+    return -1;
+}
+
+static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                           PyObject *keywords)
+{
+    enum { VALUE, TIMEOUT, STREAM, TOTAL };
+    FlagBase *flag = (FlagBase *)self;
+    PyObject *given[TOTAL];
+    if (!flag->table || python_servers ||
+        !parse_quickly(args, count, keywords, flag_wait_names, TOTAL, given) ||
+        given[STREAM] != Py_None || !PyLong_CheckExact(given[VALUE]))
+        return fall_back(self, "_wait", args, count, keywords);
+
+    int overflow;
+    long long value = PyLong_AsLongLongAndOverflow(given[VALUE], &overflow);
+    double timeout = read_timeout(flag, given[TIMEOUT]);
+    MappedCounter own = ((MappedCounter *)AS_POINTER(flag->table))[flag->rank];
+    if (!own.counter || value < 0 || timeout < 0)
+        return fall_back(self, "_wait", args, count, keywords);
+
+    if (wait_briefly(own.counter, (uint64_t)value))
+        Py_RETURN_NONE;
+    double slice = timeout < SLICE_SECONDS ? timeout : SLICE_SECONDS;
+    bool reached;
+    Py_BEGIN_ALLOW_THREADS
+    reached = wait_for_counter(own.counter, (uint64_t)value, own.bell, slice);
+    Py_END_ALLOW_THREADS
+    if (reached)
+        Py_RETURN_NONE;
+    return PyObject_CallMethod(self, "_wait_on", "Ldd", value, timeout, slice);
+}
+
+PyDoc_STRVAR(flag_wait_doc,
+             "wait($self, /, n, *, timeout=None, stream=None)\n--\n\n"
+             "Waits until this rank's value is at least ``n``. It consumes nothing.\n\n"
+             "On return, the data of every put that was counted is visible. With ``stream``, the\n"
+             "stream waits and the call returns at once. Raises ``WaitTimeout``, after which it\n"
+             "may be tried again, or ``PeerError``.");
+
+static PyMethodDef methods[] = {
+    {"wait", AS_METHOD(flag_wait), METH_FASTCALL | METH_KEYWORDS, flag_wait_doc},
+    {0},
+};
+
+static PyMemberDef members[] = {
+    {"_team_number", T_LONGLONG, offsetof(FlagBase, team), 0, NULL},
+    {"_rank", T_LONGLONG, offsetof(FlagBase, rank), 0, NULL},
+    {"_table_address", T_LONGLONG, offsetof(FlagBase, table), 0, NULL},
+    {"_default_timeout", T_DOUBLE, offsetof(FlagBase, timeout), 0, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {{Py_tp_methods, methods}, {Py_tp_members, members}, {0}};
+
+PyType_Spec flag_spec = {"rmacore._native._core.FlagBase", sizeof(FlagBase), 0,
+                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};

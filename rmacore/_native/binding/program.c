@@ -1,0 +1,145 @@
+/* A native schedule, made from a table of steps. One thread at a time calls its methods. */
+#include "binding.h"
+
+typedef struct {
+    PyObject_HEAD
+    Program program;
+    PyObject *table, *referenced;
+} ProgramObject;
+
+_Static_assert(sizeof(Step) == 14 * sizeof(int64_t), "a Step is a row of the table");
+
+static Program *program_of(PyObject *self) { return &((ProgramObject *)self)->program; }
+
+static const Step *first_step(PyObject *self)
+{
+    return PyArray_DATA((PyArrayObject *)((ProgramObject *)self)->table);
+}
+
+static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
+{
+    (void)keywords;
+    PyObject *table, *lane_ends, *referenced;
+    long long bell;
+    if (!PyArg_ParseTuple(args, "O!O!LO", &PyArray_Type, &table, &PyList_Type, &lane_ends, &bell,
+                          &referenced))
+        return NULL;
+    PyObject *self = PyType_GenericAlloc(type, 0);
+    if (!self)
+        return NULL;
+    ((ProgramObject *)self)->table = Py_NewRef(table);
+    ((ProgramObject *)self)->referenced = Py_NewRef(referenced);
+
+    Program *program = program_of(self);
+    atomic_flag_clear(&program->busy);
+    program->bell = AS_POINTER(bell);
+    program->lane_count = PyList_Size(lane_ends);
+    program->lanes = PyMem_Calloc((size_t)program->lane_count + 1, sizeof(Lane));
+    if (!program->lanes) {
+        Py_DECREF(self);
+        return PyErr_NoMemory();
+    }
+    const Step *first = first_step(self);
+    for (int64_t i = 0; i < program->lane_count; i++) {
+        const Step *end = first_step(self) + PyLong_AsLongLong(PyList_GetItem(lane_ends, i));
+        program->lanes[i] = (Lane){first, end, end, 0};
+        first = end;
+    }
+    return self;
+}
+
+static void program_dealloc(PyObject *self)
+{
+    unlist_program(program_of(self));
+    PyMem_Free(program_of(self)->lanes);
+    Py_DECREF(((ProgramObject *)self)->table);
+    Py_DECREF(((ProgramObject *)self)->referenced);
+    free_instance(self);
+}
+
+static PyObject *program_start(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    Py_BEGIN_ALLOW_THREADS
+    program_begin(program_of(self));
+    serve_eagerly(program_of(self), SLICE_SECONDS);
+    Py_END_ALLOW_THREADS
+    Py_RETURN_NONE;
+}
+
+static PyObject *wait_one_slice(PyObject *self, PyObject *timeout, bool begin)
+{
+    double seconds = PyFloat_AsDouble(timeout);
+    if (seconds < 0 && PyErr_Occurred())
+        return NULL;
+    /* Python has work of its own to do, so it only gets a turn here. */
+    seconds = python_servers ? 0 : seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS;
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    if (begin)
+        program_begin(program_of(self));
+    done = wait_for_program(program_of(self), seconds);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(done);
+}
+
+static PyObject *program_run(PyObject *self, PyObject *timeout)
+{
+    return wait_one_slice(self, timeout, true);
+}
+
+static PyObject *program_wait(PyObject *self, PyObject *timeout)
+{
+    return wait_one_slice(self, timeout, false);
+}
+
+static PyObject *program_moved(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return PyLong_FromLongLong(atomic_load(&program_of(self)->moved));
+}
+
+static PyObject *program_pending(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    Program *program = program_of(self);
+    PyObject *rows = PyList_New(0);
+    program_lock(program);
+    for (int64_t i = 0; rows && i < program->lane_count; i++) {
+        if (program->lanes[i].next == program->lanes[i].end)
+            continue;
+        PyObject *row = PyLong_FromLongLong(program->lanes[i].next - first_step(self));
+        if (!row || PyList_Append(rows, row) < 0)
+            Py_CLEAR(rows);
+        Py_XDECREF(row);
+    }
+    program_unlock(program);
+    return rows;
+}
+
+static PyObject *program_stop(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    unlist_program(program_of(self));
+    Py_RETURN_NONE;
+}
+
+static PyMethodDef methods[] = {
+    {"start", program_start, METH_NOARGS, NULL},
+    {"run", program_run, METH_O, NULL},
+    {"wait", program_wait, METH_O, NULL},
+    {"moved", program_moved, METH_NOARGS, NULL},
+    {"pending", program_pending, METH_NOARGS, NULL},
+    {"stop", program_stop, METH_NOARGS, NULL},
+    {0},
+};
+
+static PyType_Slot slots[] = {
+    {Py_tp_new, program_new},
+    {Py_tp_dealloc, program_dealloc},
+    {Py_tp_methods, methods},
+    {0},
+};
+
+PyType_Spec program_spec = {"rmacore._native._core.Program", sizeof(ProgramObject), 0,
+                            Py_TPFLAGS_DEFAULT, slots};

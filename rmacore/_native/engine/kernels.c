@@ -1,0 +1,182 @@
+#include "kernels.h"
+
+#include <string.h>
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#define INLINE static inline __attribute__((always_inline))
+
+#define LINE 64
+/* Longer runs go to memcpy, whose call and set-up then no longer count. */
+#define SHORT_RUN 256
+/* How many runs ahead an irregular list is prefetched: enough to cover a miss to memory. */
+#define PREFETCH_AHEAD 16
+
+/* Copies one run. `width` is a constant: the length itself if `exact`, else the size of the moves,
+ * the last of which overlaps the one before. 0 leaves it to memcpy. */
+INLINE void move(char *target, const char *source, int64_t length, int width, bool exact)
+{
+    if (exact) {
+        memcpy(target, source, (size_t)width);
+    } else if (!width) {
+        memcpy(target, source, (size_t)length);
+    } else {
+        memcpy(target, source, (size_t)width);
+        for (int64_t done = width; width == LINE && done + width < length; done += width)
+            memcpy(target + done, source + done, (size_t)width);
+        memcpy(target + length - width, source + length - width, (size_t)width);
+    }
+}
+
+/* Expands KERNEL(arguments..., width, exact) once for each class of run length. */
+#define BY_LENGTH(length, KERNEL, ...)                                                             \
+    do {                                                                                           \
+        if ((length) == 8)              KERNEL(__VA_ARGS__, 8, true);                              \
+        else if ((length) == 4)         KERNEL(__VA_ARGS__, 4, true);                              \
+        else if ((length) == 16)        KERNEL(__VA_ARGS__, 16, true);                             \
+        else if ((length) == 1)         KERNEL(__VA_ARGS__, 1, true);                              \
+        else if ((length) < 4)          KERNEL(__VA_ARGS__, 2, false);                             \
+        else if ((length) < 8)          KERNEL(__VA_ARGS__, 4, false);                             \
+        else if ((length) < 16)         KERNEL(__VA_ARGS__, 8, false);                             \
+        else if ((length) <= 32)        KERNEL(__VA_ARGS__, 16, false);                            \
+        else if ((length) <= LINE)      KERNEL(__VA_ARGS__, 32, false);                            \
+        else if ((length) <= SHORT_RUN) KERNEL(__VA_ARGS__, LINE, false);                          \
+        else                            KERNEL(__VA_ARGS__, 0, false);                             \
+    } while (0)
+
+#ifdef __SSE2__
+INLINE void stream_line(char *target, const char *source)
+{
+    for (int i = 0; i < LINE; i += 16)
+        _mm_stream_si128((__m128i *)(target + i), _mm_loadu_si128((const __m128i *)(source + i)));
+}
+
+void finish_streaming(void) { _mm_sfence(); }
+#else
+INLINE void stream_line(char *target, const char *source) { memcpy(target, source, LINE); }
+
+void finish_streaming(void) {}
+#endif
+
+/* Only whole lines are streamed: a part of one would be read back from memory. */
+INLINE void stream_run(char *target, const char *source, int64_t length)
+{
+    int64_t done = min64((int64_t)(-(uintptr_t)target % LINE), length);
+    if (done)
+        memcpy(target, source, (size_t)done);
+    for (; done + LINE <= length; done += LINE)
+        stream_line(target + done, source + done);
+    if (done < length)
+        memcpy(target + done, source + done, (size_t)(length - done));
+}
+
+void copy_run(char *target, const char *source, int64_t length, bool streaming)
+{
+    if (streaming && length > SHORT_RUN)
+        stream_run(target, source, length);
+    else if (length == 8)
+        memcpy(target, source, 8);
+    else
+        memcpy(target, source, (size_t)length);
+}
+
+INLINE void plane_kernel(char *target, const char *source, Loop outer, Loop inner, int64_t length,
+                         int width, bool exact)
+{
+    for (int64_t i = 0; i < outer.count; i++) {
+        char *to = target + i * outer.target_step;
+        const char *from = source + i * outer.source_step;
+        /* The two ends of a row, as in a periodic halo: no loop for two moves. */
+        if (inner.count == 2) {
+            move(to, from, length, width, exact);
+            move(to + inner.target_step, from + inner.source_step, length, width, exact);
+            continue;
+        }
+#pragma GCC unroll 4
+        for (int64_t j = 0; j < inner.count; j++)
+            move(to + j * inner.target_step, from + j * inner.source_step, length, width, exact);
+    }
+}
+
+void copy_plane(char *target, const char *source, Loop outer, Loop inner, int64_t length,
+                bool streaming)
+{
+    if (!streaming || length <= SHORT_RUN) {
+        BY_LENGTH(length, plane_kernel, target, source, outer, inner, length);
+        return;
+    }
+    for (int64_t i = 0; i < outer.count; i++)
+        for (int64_t j = 0; j < inner.count; j++)
+            stream_run(target + i * outer.target_step + j * inner.target_step,
+                       source + i * outer.source_step + j * inner.source_step, length);
+}
+
+INLINE void listed_loop(Row target, Row source, int64_t count, int64_t length, int width,
+                        bool exact)
+{
+    int64_t i = 0;
+    for (; i + PREFETCH_AHEAD < count; i++) {
+        if (target.offsets)
+            __builtin_prefetch(row_at(target, i + PREFETCH_AHEAD), 1);
+        if (source.offsets)
+            __builtin_prefetch(row_at(source, i + PREFETCH_AHEAD), 0);
+        move(row_at(target, i), row_at(source, i), length, width, exact);
+    }
+    for (; i < count; i++)
+        move(row_at(target, i), row_at(source, i), length, width, exact);
+}
+
+/* The branches only tell the compiler which side has offsets, so that no loop asks again. */
+INLINE void listed_kernel(Row target, Row source, int64_t count, int64_t length, int width,
+                          bool exact)
+{
+    if (target.offsets && source.offsets)
+        listed_loop(target, source, count, length, width, exact);
+    else if (target.offsets)
+        listed_loop(target, (Row){source.base, source.step, NULL}, count, length, width, exact);
+    else if (source.offsets)
+        listed_loop((Row){target.base, target.step, NULL}, source, count, length, width, exact);
+}
+
+void copy_rows(Row target, Row source, int64_t count, int64_t length, bool streaming)
+{
+    if (count == 1 || length > SHORT_RUN) {
+        for (int64_t i = 0; i < count; i++)
+            copy_run(row_at(target, i), row_at(source, i), length, streaming);
+    } else if (target.offsets || source.offsets) {
+        BY_LENGTH(length, listed_kernel, target, source, count, length);
+    } else {
+        Loop once = {1, 0, 0}, row = {count, target.step, source.step};
+        copy_plane(target.base, source.base, once, row, length, false);
+    }
+}
+
+/* A tile's rows are long enough to use whole lines and few pages on both sides, and the tile
+ * stays in the first-level cache. */
+#define TILE_ROW_BYTES 512
+#define TILE_ROWS 32
+
+void transpose_plane(char *target, const char *source, Loop outer, Loop inner, int64_t length,
+                     bool streaming)
+{
+    /* Padded, so that a column of it does not fall into one cache set. */
+    enum { PITCH = TILE_ROW_BYTES + LINE };
+    _Alignas(LINE) char tile[TILE_ROWS * PITCH];
+    int64_t columns = TILE_ROW_BYTES / length;
+    /* The first tile ends on a line of the target, so that the others begin on one. */
+    int64_t first = columns - (int64_t)((uintptr_t)target % LINE) / length;
+
+    for (int64_t j = 0, width = first; j < inner.count; j += width, width = columns) {
+        width = min64(width, inner.count - j);
+        for (int64_t i = 0; i < outer.count; i += TILE_ROWS) {
+            int64_t height = min64(TILE_ROWS, outer.count - i);
+            copy_plane(tile, source + i * outer.source_step + j * inner.source_step,
+                       (Loop){width, length, inner.source_step},
+                       (Loop){height, PITCH, outer.source_step}, length, false);
+            copy_plane(target + i * outer.target_step + j * length, tile, (Loop){1, 0, 0},
+                       (Loop){height, outer.target_step, PITCH}, width * length, streaming);
+        }
+    }
+}

@@ -1,0 +1,7 @@
+/* The fast path for two forms of strides alone: one nest of loops, run in the best order. */
+#pragma once
+
+#include "form.h"
+
+/* Copies and returns true, unless a form is irregular or the two share no nest. */
+bool nest_copy(Place target, Place source, int64_t nbytes, bool streaming);

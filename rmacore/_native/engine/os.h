@@ -1,0 +1,26 @@
+/* What the engine needs of the operating system. linux.c is the only port. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Seconds on a clock that never steps. */
+double os_now(void);
+void os_yield(void);
+void os_nap(double seconds);
+
+/* Sleeps while *word is `expected`, for at most `seconds`. The word may be shared by processes. */
+void os_sleep_on(_Atomic uint32_t *word, uint32_t expected, double seconds);
+void os_wake_all(_Atomic uint32_t *word);
+
+/* A file in memory that has no name, so that nothing outlives its users. -1 and errno on failure. */
+int os_create_memory(int64_t nbytes);
+/* NULL and errno on failure. The descriptor may be closed afterwards. */
+char *os_map(int descriptor, int64_t nbytes);
+void os_unmap(char *address, int64_t nbytes);
+/* Backs mapped pages with memory now, instead of at first touch. False if there is not enough. */
+bool os_populate(char *address, int64_t nbytes);
+
+/* Starts a detached thread that takes no signals. */
+bool os_start_thread(void *(*body)(void *));

@@ -1,0 +1,127 @@
+#include "program.h"
+
+/* A long copy stops this often, for the other lanes, for timeouts and for Ctrl-C. */
+#define TURN_BYTES (4 << 20)
+
+typedef enum { BLOCKED, PARTLY_DONE, DONE } Outcome;
+
+static bool try_lock(Program *program)
+{
+    return !atomic_flag_test_and_set_explicit(&program->busy, memory_order_acquire);
+}
+
+void program_lock(Program *program)
+{
+    while (!try_lock(program))
+        os_yield();
+}
+
+void program_unlock(Program *program)
+{
+    atomic_flag_clear_explicit(&program->busy, memory_order_release);
+}
+
+void program_begin(Program *program)
+{
+    program_lock(program);
+    for (int64_t i = 0; i < program->lane_count; i++)
+        program->lanes[i].next = program->lanes[i].first;
+    program->runs++;
+    atomic_store_explicit(&program->moved, 0, memory_order_relaxed);
+    atomic_store_explicit(&program->lanes_left, program->lane_count, memory_order_relaxed);
+    program_unlock(program);
+}
+
+static Outcome copy(Lane *lane, const Step *step, int64_t *moved)
+{
+    int64_t nbytes = min64(step->transfer.nbytes - lane->copied, TURN_BYTES);
+    transfer_part(&step->transfer, lane->copied, nbytes);
+    *moved += nbytes;
+    lane->copied += nbytes;
+    if (lane->copied < step->transfer.nbytes)
+        return PARTLY_DONE;
+    lane->copied = 0;
+    if (step->counter)
+        counter_add(step->counter, 1, step->bell);
+    return DONE;
+}
+
+/* Copies one piece of the transfers that follow a shared step, taken as one sequence. */
+static int64_t copy_piece(const Step *step, int64_t piece)
+{
+    int64_t skip = piece * step->reach, left = step->reach;
+    for (const Step *row = step + 1; left && row <= step + step->rows; row++) {
+        if (skip >= row->transfer.nbytes) {
+            skip -= row->transfer.nbytes;
+            continue;
+        }
+        int64_t nbytes = min64(row->transfer.nbytes - skip, left);
+        transfer_part(&row->transfer, skip, nbytes);
+        left -= nbytes;
+        skip = 0;
+    }
+    return step->reach - left;
+}
+
+static Outcome share(Program *program, const Step *step, bool may_claim, int64_t *moved)
+{
+    Counter *claims = step->counter + CLAIMS_WORD;
+    uint64_t pieces = (uint64_t)step->period, end = pieces * program->runs;
+    uint64_t claimed = atomic_load(claims);
+    do {
+        if (claimed >= end)
+            return DONE;
+        if (!may_claim)
+            return BLOCKED;
+    } while (!atomic_compare_exchange_weak(claims, &claimed, claimed + 1));
+
+    *moved += copy_piece(step, (int64_t)(claimed + pieces - end));
+    counter_add(step->counter, 1, step->bell);
+    /* Another thread of this rank may be the one that waits. */
+    doorbell_ring(program->bell);
+    return claimed + 1 == end ? DONE : PARTLY_DONE;
+}
+
+static Outcome take_step(Program *program, Lane *lane, bool steal, int64_t *moved)
+{
+    const Step *step = lane->next;
+    switch (step->kind) {
+    case STEP_AWAIT: {
+        uint64_t value = (uint64_t)step->reach + (uint64_t)step->period * (program->runs - 1);
+        return counter_reached(step->counter, value) ? DONE : BLOCKED;
+    }
+    case STEP_COPY:
+        return copy(lane, step, moved);
+    default:
+        return share(program, step, steal || step->kind == STEP_SHARE, moved);
+    }
+}
+
+static bool advance_lane(Program *program, Lane *lane, bool steal)
+{
+    bool advanced = false;
+    int64_t moved = 0;
+    while (lane->next != lane->end && moved < TURN_BYTES) {
+        Outcome outcome = take_step(program, lane, steal, &moved);
+        advanced |= outcome != BLOCKED;
+        if (outcome != DONE)
+            break;
+        lane->next += 1 + lane->next->rows;
+    }
+    if (moved)
+        atomic_fetch_add_explicit(&program->moved, moved, memory_order_relaxed);
+    if (advanced && lane->next == lane->end && atomic_fetch_sub(&program->lanes_left, 1) == 1)
+        doorbell_ring(program->bell);
+    return advanced;
+}
+
+bool program_advance(Program *program, bool steal)
+{
+    if (!try_lock(program))
+        return false;
+    bool advanced = false;
+    for (int64_t i = 0; i < program->lane_count; i++)
+        advanced |= advance_lane(program, &program->lanes[i], steal);
+    program_unlock(program);
+    return advanced;
+}

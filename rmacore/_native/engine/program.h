@@ -1,0 +1,55 @@
+/* A schedule on mapped memory: lanes of steps, each lane in order and none waiting for another. */
+#pragma once
+
+#include "counter.h"
+#include "transfer.h"
+
+/* rmacore/toolkit/_program.py has the same kinds, and writes Steps as rows of 64-bit words. */
+enum {
+    STEP_AWAIT, /* until counter >= reach + period * run */
+    STEP_COPY,  /* the transfer, which may be empty, then adds 1 to the counter if there is one */
+    /* The next `rows` transfers, cut into `period` pieces of `reach` bytes, which either of two
+     * ranks may claim. The counter counts the pieces done. */
+    STEP_SHARE,
+    STEP_STEAL, /* the same, left to the other rank until this one has nothing else to do */
+};
+
+typedef struct {
+    int64_t kind;
+    Counter *counter;
+    Doorbell *bell; /* rung after adding to the counter */
+    int64_t reach, period, rows;
+    Transfer transfer;
+} Step;
+
+/* A shared counter's line also counts the claimed pieces, this many words further on. */
+#define CLAIMS_WORD 2
+
+typedef struct {
+    const Step *first, *end, *next;
+    int64_t copied; /* of the next step */
+} Lane;
+
+typedef struct Program {
+    Lane *lanes;
+    int64_t lane_count;
+    Doorbell *bell; /* of this rank */
+    uint64_t runs;  /* started so far */
+    _Atomic int64_t lanes_left, moved;
+    atomic_flag busy;
+    bool listed;
+    struct Program *next_listed;
+} Program;
+
+static inline bool program_done(Program *program) { return !atomic_load(&program->lanes_left); }
+
+/* Begins the next run. The last one must be done. */
+void program_begin(Program *program);
+
+/* Gives each lane one turn of bounded length. False if nothing could be done, or another thread
+ * is at it. */
+bool program_advance(Program *program, bool steal);
+
+/* Keeps other threads out, to look at the lanes. */
+void program_lock(Program *program);
+void program_unlock(Program *program);

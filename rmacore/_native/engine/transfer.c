@@ -1,0 +1,59 @@
+#include "transfer.h"
+
+#include "kernels.h"
+#include "nest.h"
+#include "reduce.h"
+
+/* A target this large would push everything else out of the cache before it is read. */
+#define STREAMING_BYTES (6 << 20)
+
+/* Walks both forms at once, handing the kernels the longest rows of equal pieces. */
+static void walk(Place target, Place source, int64_t nbytes, int reduction, bool streaming)
+{
+    Cursor to, from;
+    cursor_seek(&to, target);
+    cursor_seek(&from, source);
+    while (nbytes) {
+        cursor_fill(&to);
+        cursor_fill(&from);
+        int64_t length = min64(min64(cursor_run_left(&to), cursor_run_left(&from)), nbytes);
+        int64_t to_count, from_count;
+        Row to_row = cursor_pieces(&to, length, &to_count);
+        Row from_row = cursor_pieces(&from, length, &from_count);
+        int64_t count = min64(to_count, from_count);
+        if (count * length > nbytes)
+            count = nbytes / length;
+
+        if (reduction)
+            reduce_rows(to_row, from_row, count, length, reduction);
+        else
+            copy_rows(to_row, from_row, count, length, streaming);
+        cursor_pass(&to, length, count);
+        cursor_pass(&from, length, count);
+        nbytes -= count * length;
+    }
+}
+
+static bool is_run(Place place) { return form_root(place.code)[NODE_KIND] == NODE_RUN; }
+static char *run_address(Place place) { return place.base + place.code[0] + place.start; }
+
+void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
+{
+    if (!nbytes)
+        return;
+    Place target = transfer->target, source = transfer->source;
+    target.start += from;
+    source.start += from;
+    if (transfer->reduction) {
+        walk(target, source, nbytes, (int)transfer->reduction, false);
+        return;
+    }
+
+    bool streaming = form_bytes(target.code) >= STREAMING_BYTES;
+    if (is_run(target) && is_run(source))
+        copy_run(run_address(target), run_address(source), nbytes, streaming);
+    else if (!nest_copy(target, source, nbytes, streaming))
+        walk(target, source, nbytes, 0, streaming);
+    if (streaming)
+        finish_streaming();
+}

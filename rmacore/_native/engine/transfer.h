@@ -1,0 +1,18 @@
+/* Copying or reducing from any form to any other. */
+#pragma once
+
+#include "form.h"
+
+typedef struct {
+    Place target, source;
+    int64_t nbytes;
+    int64_t reduction; /* as in reduce.h; 0 copies */
+} Transfer;
+
+/* Does `nbytes` of it from byte `from`. It keeps no state, so any thread or process may resume it. */
+void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes);
+
+static inline void transfer_all(const Transfer *transfer)
+{
+    transfer_part(transfer, 0, transfer->nbytes);
+}

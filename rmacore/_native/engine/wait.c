@@ -1,0 +1,200 @@
+#include "wait.h"
+
+#include <pthread.h>
+
+/* Waking from a sleep takes tens of microseconds, so sleep only once that no longer counts. */
+#define SPIN_SECONDS 20e-6
+#define YIELD_SECONDS 1e-3
+#define SPINS_PER_CLOCK_READ 32
+#define BRIEF_SPINS 48
+/* A program of another team rings another doorbell, so it is polled. */
+#define POLL_SECONDS 200e-6
+/* The background thread is a safety net: it must not compete with a rank that computes. */
+#define SWEEP_SECONDS 20e-3
+
+static atomic_bool crowded;
+
+static struct {
+    pthread_mutex_t lock;
+    Program *first;
+    _Atomic int count;
+    _Atomic uint32_t listings; /* the background thread parks on it */
+    atomic_bool parked;
+    bool has_thread, has_fork_handler;
+} listed = {.lock = PTHREAD_MUTEX_INITIALIZER};
+
+void wait_set_crowded(bool value) { atomic_store(&crowded, value); }
+
+static bool serve(bool steal)
+{
+    if (!atomic_load(&listed.count) || pthread_mutex_trylock(&listed.lock))
+        return false;
+    bool advanced = false;
+    for (Program *program = listed.first; program; program = program->next_listed)
+        if (!program_done(program))
+            advanced |= program_advance(program, false) || (steal && program_advance(program, true));
+    pthread_mutex_unlock(&listed.lock);
+    return advanced;
+}
+
+bool any_listed(void) { return atomic_load(&listed.count); }
+bool serve_listed(void) { return serve(true); }
+
+double longest_sleep(double wanted)
+{
+    /* Also for programs of this team: another thread may hold one just as its doorbell rings. */
+    return atomic_load(&listed.count) && wanted > POLL_SECONDS ? POLL_SECONDS : wanted;
+}
+
+/* Finishes what a peer waits for while the application is busy outside rmacore. */
+static void *sweep(void *unused)
+{
+    (void)unused;
+    for (uint32_t seen = 0;;) {
+        os_nap(SWEEP_SECONDS);
+        /* Steps come in bursts, with the peer's answer between them. */
+        if (serve(false)) {
+            for (double last = os_now(); os_now() - last < YIELD_SECONDS; os_yield())
+                if (serve(false))
+                    last = os_now();
+        }
+        /* It parks only after a quiet spell, so that a busy solver never pays for waking it. */
+        atomic_store(&listed.parked, true);
+        uint32_t listings = atomic_load(&listed.listings);
+        if (listings == seen && !atomic_load(&listed.count))
+            os_sleep_on(&listed.listings, listings, 3600);
+        atomic_store(&listed.parked, false);
+        seen = listings;
+    }
+    return NULL;
+}
+
+/* A forked child has no threads, and must not take part in its parent's runs. */
+static void forget_in_child(void)
+{
+    pthread_mutex_init(&listed.lock, NULL);
+    for (Program *program = listed.first; program; program = program->next_listed)
+        program->listed = false;
+    listed.first = NULL;
+    listed.has_thread = false;
+    atomic_store(&listed.count, 0);
+}
+
+void list_program(Program *program)
+{
+    if (program->listed)
+        return;
+    pthread_mutex_lock(&listed.lock);
+    program->listed = true;
+    program->next_listed = listed.first;
+    listed.first = program;
+    atomic_fetch_add(&listed.count, 1);
+    if (!listed.has_fork_handler)
+        listed.has_fork_handler = !pthread_atfork(NULL, NULL, forget_in_child);
+    if (!listed.has_thread)
+        listed.has_thread = os_start_thread(sweep);
+    pthread_mutex_unlock(&listed.lock);
+
+    atomic_fetch_add(&listed.listings, 1);
+    if (atomic_load(&listed.parked))
+        os_wake_all(&listed.listings);
+}
+
+void unlist_program(Program *program)
+{
+    if (!program->listed)
+        return;
+    pthread_mutex_lock(&listed.lock);
+    Program **link = &listed.first;
+    while (*link != program)
+        link = &(*link)->next_listed;
+    *link = program->next_listed;
+    program->listed = false;
+    atomic_fetch_sub(&listed.count, 1);
+    pthread_mutex_unlock(&listed.lock);
+}
+
+bool wait_briefly(Counter *counter, uint64_t value)
+{
+    int spins = atomic_load_explicit(&crowded, memory_order_relaxed) ? 0 : BRIEF_SPINS;
+    while (!counter_reached(counter, value)) {
+        if (!spins--)
+            return false;
+        cpu_relax();
+    }
+    return true;
+}
+
+/* The end of a program if there is one, else a counter's value. */
+typedef struct {
+    Program *program;
+    Counter *counter;
+    uint64_t value;
+} Goal;
+
+static bool reached(Goal goal)
+{
+    return goal.program ? program_done(goal.program) : counter_reached(goal.counter, goal.value);
+}
+
+static bool work_towards(Goal goal)
+{
+    Program *own = goal.program;
+    return (own && (program_advance(own, false) || program_advance(own, true))) || serve(true);
+}
+
+static bool wait_for(Goal goal, Doorbell *bell, double seconds)
+{
+    bool may_spin = !atomic_load_explicit(&crowded, memory_order_relaxed);
+    double now = os_now(), deadline = now + seconds, idle_since = now;
+    for (unsigned spins = 1;; spins++) {
+        bool worked = work_towards(goal);
+        if (reached(goal))
+            return true;
+        bool spinning = may_spin && now - idle_since < SPIN_SECONDS;
+        if (!worked && spinning && seconds > 0 && spins % SPINS_PER_CLOCK_READ) {
+            cpu_relax();
+            continue;
+        }
+        now = os_now();
+        if (now >= deadline)
+            return false;
+        if (worked) {
+            idle_since = now;
+        } else if (now - idle_since >= YIELD_SECONDS) {
+            uint32_t ticket = doorbell_arm(bell);
+            if (work_towards(goal))
+                idle_since = now;
+            else if (!reached(goal))
+                doorbell_sleep(bell, ticket, longest_sleep(deadline - now));
+        } else if (!spinning) {
+            os_yield();
+        }
+    }
+}
+
+bool wait_for_counter(Counter *counter, uint64_t value, Doorbell *bell, double seconds)
+{
+    return wait_for((Goal){NULL, counter, value}, bell, seconds);
+}
+
+bool wait_for_program(Program *program, double seconds)
+{
+    /* The caller serves it now, so that the doorbell alone can wake it. */
+    unlist_program(program);
+    bool done = wait_for((Goal){program, NULL, 0}, program->bell, seconds);
+    if (!done)
+        list_program(program);
+    return done;
+}
+
+void serve_eagerly(Program *program, double seconds)
+{
+    if (program_advance(program, false) && !program_done(program)) {
+        double deadline = os_now() + seconds;
+        while (program_advance(program, false) && os_now() < deadline) {
+        }
+    }
+    if (!program_done(program))
+        list_program(program);
+}

@@ -1,0 +1,27 @@
+/* Waiting: spin, then yield, then sleep, and all the while serve the process's started programs. */
+#pragma once
+
+#include "program.h"
+
+/* With more ranks than cores, spinning only delays the rank that is waited for. */
+void wait_set_crowded(bool crowded);
+
+/* Spins for about a microsecond, with no system call. */
+bool wait_briefly(Counter *counter, uint64_t value);
+
+/* These return false after `seconds`, which callers keep short so as to notice signals. */
+bool wait_for_counter(Counter *counter, uint64_t value, Doorbell *bell, double seconds);
+bool wait_for_program(Program *program, double seconds);
+
+/* Does what a program can do without waiting, for at most `seconds`. */
+void serve_eagerly(Program *program, double seconds);
+
+/* A listed program is served by every wait and, if nobody waits, by a background thread.
+ * One must be unlisted before its memory goes. */
+void list_program(Program *program);
+void unlist_program(Program *program);
+bool any_listed(void);
+/* One turn for each listed program. Whether any advanced. */
+bool serve_listed(void);
+/* How long a sleep may last without neglecting a listed program. */
+double longest_sleep(double wanted);
