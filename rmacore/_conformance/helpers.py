@@ -15,7 +15,8 @@ from numpy.typing import ArrayLike, NDArray
 
 def read(where: Any, index: Any = ...) -> NDArray[Any]:
     """A host copy of ``index`` of an array, or of this rank's part of a window."""
-    part = _array(where)[index]
+    array = _array(where)
+    part = (np.asarray(array) if isinstance(array, np.generic) else array)[index]
     return np.array(part if isinstance(part, np.ndarray | np.generic) else part.get())
 
 
@@ -31,6 +32,38 @@ def write(where: Any, values: ArrayLike, index: Any = ...) -> None:
 def own(team: Any, array: ArrayLike) -> Any:
     """A copy in ``team.xp`` that belongs to the application, and lies in no window."""
     return team.xp.asarray(np.array(array))
+
+
+def filled(team: Any, values: ArrayLike, order: str = "C") -> Any:
+    """Collective. A window that holds ``values`` on this rank, ready for peers to use."""
+    values = np.asarray(values)
+    window = team.window(values.shape, values.dtype, order=order)
+    write(window, values)
+    team.barrier()
+    return window
+
+
+def neighbours(team: Any) -> tuple[int, int]:
+    """The ranks to the left and to the right, in a ring."""
+    return (team.rank - 1) % team.size, (team.rank + 1) % team.size
+
+
+def assert_holds(where: Any, expected: ArrayLike, note: object = "") -> None:
+    """Checks shape and values. A NumPy ``expected`` must match in dtype and bit for bit."""
+    actual = read(where)
+    if not isinstance(expected, np.ndarray | np.generic):
+        expected = np.asarray(expected, actual.dtype)
+    if (actual.shape, actual.dtype) != (expected.shape, expected.dtype):
+        raise AssertionError(
+            f"got {actual.dtype} of shape {actual.shape}, "
+            f"wanted {expected.dtype} of shape {expected.shape} {note}"
+        )
+    if actual.dtype.names:
+        # Field by field, since NumPy does not copy the padding between them.
+        for name in actual.dtype.names:
+            assert_holds(actual[name], np.asarray(expected)[name], f"in field {name!r} {note}")
+    elif actual.tobytes() != expected.tobytes():
+        raise AssertionError(f"wrong data {note}\ngot:\n{actual}\nwanted:\n{expected}")
 
 
 def _array(where: Any) -> Any:
