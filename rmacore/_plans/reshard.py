@@ -1,0 +1,152 @@
+"""``plan_reshard``: from any layout to any other."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from functools import cache
+from typing import Any
+
+from rmacore._layouts import Layout
+from rmacore._planners.reshard import reshard_traffic
+from rmacore._plans.parts import (
+    Flow,
+    HeldPart,
+    check_ranks,
+    check_team,
+    element_facts,
+    flow_schedule,
+    held_part,
+    named,
+    refuse_overlap,
+)
+from rmacore._schedules import Schedule
+from rmacore._team import Team
+
+
+def plan_reshard(
+    team: Team,
+    source: Any,
+    source_layout: Layout | Sequence[Layout],
+    target: Any,
+    target_layout: Layout | Sequence[Layout],
+) -> Schedule:
+    """Plans the copying of a global array from one layout to another. Collective; moves nothing.
+
+    An element that several ranks hold is taken from one of them: the receiver itself if it can.
+
+    Args:
+        source, target: this rank's parts. Each is a window, a view of one or the application's
+            own array, of shape ``layout.local_shape(team.rank)`` with any further axes after
+            those; or a list of such arrays. Any strides will do, so a transpose is a reshard.
+            They are held by reference, and may be None where the part is empty.
+        source_layout, target_layout: layouts of one shape. With lists of arrays, each may be a
+            list too.
+
+    Raises:
+        TypeError: on every rank, if on any a source and its target differ in dtype, or an
+            argument has the wrong type.
+        ValueError: on every rank, if on any a shape is wrong, a target shares memory with
+            another array, or no source holds an element of a target.
+        MismatchError: the ranks disagree on a dtype or a layout.
+    """
+    check_team(team, "plan_reshard")
+
+    def checked_layouts() -> tuple[list[Layout], list[Layout]]:
+        return (
+            _layouts(team, source_layout, "source_layout"),
+            _layouts(team, target_layout, "target_layout"),
+        )
+
+    def layout_facts(layouts: tuple[list[Layout], list[Layout]]) -> dict[str, object]:
+        return {
+            "source_layout": _fingerprint(layouts[0]),
+            "target_layout": _fingerprint(layouts[1]),
+        }
+
+    # Layouts first: where ranks disagree on one, a wrong shape is only the symptom.
+    old, new = team._together("plan_reshard", checked_layouts, layout_facts)
+
+    def checked_flows() -> list[Flow]:
+        count = _array_count(source, source_layout, target, target_layout)
+        sources, targets = named(source, "source", count), named(target, "target", count)
+        traffic = cache(reshard_traffic)
+        flows = []
+        for number in range(count):
+            before, after = old[number % len(old)], new[number % len(new)]
+            if before.shape != after.shape:
+                raise ValueError(
+                    f"the layouts of {sources[number][0]} and {targets[number][0]} must have "
+                    f"one shape, but have {before.shape} and {after.shape}"
+                )
+            giving = _part(team, *sources[number], before, writable=False)
+            taking = _part(team, *targets[number], after, writable=True)
+            if giving and taking:
+                _check_alike(giving, taking)
+            flows.append(Flow(giving, taking, traffic(before, after, team.rank)))
+        refuse_overlap(targets=(f.target for f in flows), sources=(f.source for f in flows))
+        return [] if source is None and target is None else flows
+
+    flows = team._together("plan_reshard", checked_flows, _flow_facts)
+    return flow_schedule(team, "reshard", flows)
+
+
+def _layouts(team: Team, given: object, what: str) -> list[Layout]:
+    layouts = list(given) if isinstance(given, list | tuple) else [given]
+    if not layouts:
+        raise ValueError(f"{what} is an empty list, but at least one layout is needed")
+    for layout in layouts:
+        if not isinstance(layout, Layout):
+            raise TypeError(
+                f"{what} must be a Block, a BlockCyclic, a Boxes or a list of them, "
+                f"not {type(layout).__name__}"
+            )
+        check_ranks(team, layout, what)
+    return layouts
+
+
+def _fingerprint(layouts: Sequence[Layout]) -> str:
+    prints = [layout._fingerprint for layout in layouts]
+    if len(set(prints)) == 1:
+        return prints[0]
+    digest = hashlib.blake2b(repr(prints).encode(), digest_size=8).hexdigest()
+    return f"a list of {len(prints)} layouts #{digest}"
+
+
+def _array_count(source: Any, source_layout: Any, target: Any, target_layout: Any) -> int:
+    """How many arrays travel. A single layout, and None, stand for any number."""
+    counts = {
+        what: len(named(given, what))
+        for what, given in (("source", source), ("target", target))
+        if given is not None
+    }
+    for what, given in ("source_layout", source_layout), ("target_layout", target_layout):
+        if isinstance(given, list | tuple):
+            counts[what] = len(given)
+    if len(set(counts.values())) > 1:
+        found = ", ".join(f"{what} has {count}" for what, count in counts.items())
+        raise ValueError(f"the lists of a reshard must have one length, but {found}")
+    return max(counts.values(), default=1)
+
+
+def _part(team: Team, name: str, given: Any, layout: Layout, *, writable: bool) -> HeldPart | None:
+    shape, empty = layout.local_shape(team.rank), layout._owned(team.rank) is None
+    return held_part(team, name, given, shape, empty=empty, writable=writable)
+
+
+def _check_alike(source: HeldPart, target: HeldPart) -> None:
+    if source.array.dtype != target.array.dtype:
+        raise TypeError(
+            f"{source.name} has dtype {source.array.dtype} and {target.name} has "
+            f"{target.array.dtype}, but a reshard converts nothing"
+        )
+    if None not in (source.trailing, target.trailing) and source.trailing != target.trailing:
+        raise ValueError(
+            f"{source.name} and {target.name} must have the same axes after the layout's, "
+            f"but have {source.trailing} and {target.trailing}"
+        )
+
+
+def _flow_facts(flows: Sequence[Flow]) -> dict[str, object]:
+    sources, targets = [flow.source for flow in flows], [flow.target for flow in flows]
+    return element_facts(sources) | element_facts(targets)
