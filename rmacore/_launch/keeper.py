@@ -1,0 +1,128 @@
+"""The parent of ranks. It forks them, reports how each ended, and never lets them outlive the job.
+
+Forking from an interpreter that has imported NumPy and run nothing else is as clean as starting
+one for each rank, and costs milliseconds.
+"""
+
+import contextlib
+import gc
+import mmap
+import os
+import select
+import signal
+import sys
+import time
+import warnings
+from typing import Any, NoReturn
+
+from rmacore import _plugins
+from rmacore._launch import channel, environment
+from rmacore._launch.exits import exit_now
+from rmacore._launch.failures import Failure
+from rmacore._launch.orders import Orders, die_with
+from rmacore._launch.rank import Rank
+
+# Launchers send these to the whole process group. They are meant for the ranks.
+_SIGNALS_FOR_RANKS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+
+
+def main(fields: dict[str, Any]) -> None:
+    """Returns only in a rank, which then ends as any Python program does."""
+    orders = Orders(**fields)
+    supervisor = channel.connect(orders.job)
+    if supervisor is None and not (orders.script and orders.under_launcher):
+        sys.exit("rmacore: a rank cannot reach the process that started it" + _advice(orders))
+    program = None
+    if supervisor and not orders.script:
+        import cloudpickle  # noqa: F401 - once for all ranks
+
+        _, (program,) = supervisor.receive()
+    _plugins.load(orders.backend)
+
+    # A rank sets its byte once it has finished, so that one that just vanishes is noticed.
+    finished = mmap.mmap(-1, orders.size)
+    signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+    for number in _SIGNALS_FOR_RANKS:
+        signal.signal(number, signal.SIG_IGN)
+    gc.freeze()  # Otherwise each rank copies every page of objects, just to collect none.
+
+    keeper = os.getpid()
+    children = {}
+    for rank in _ranks_to_start(orders):
+        if pid := _fork():
+            children[pid] = rank
+            continue
+        die_with(keeper)
+        for number in _SIGNALS_FOR_RANKS:
+            signal.signal(number, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+        Rank(orders, rank, supervisor, finished).run(program)
+        return
+    _keep(children, supervisor, finished)
+
+
+def _advice(orders: Orders) -> str:
+    if not orders.under_launcher:
+        return ""
+    return "; rma.run starts ranks on its own host only, so use `rmacore run` or mpiexec for more"
+
+
+def _ranks_to_start(orders: Orders) -> range:
+    if not orders.under_launcher:
+        return range(orders.size)
+    place = environment.mpi_place()
+    if place is None:
+        sys.exit("rmacore: the launcher set none of PMI_RANK, PMIX_RANK and SLURM_PROCID")
+    if place.size not in (None, orders.size) or place.rank >= orders.size:
+        sys.exit(f"rmacore: {orders.size} ranks were asked for, but {place.size} were started")
+    return range(place.rank, place.rank + 1)
+
+
+def _fork() -> int:
+    with warnings.catch_warnings():
+        # The only other threads are those of NumPy's BLAS, which prepares for a fork by itself.
+        warnings.simplefilter("ignore", DeprecationWarning)
+        return os.fork()
+
+
+def _keep(
+    children: dict[int, int], supervisor: channel.Channel | None, finished: mmap.mmap
+) -> NoReturn:
+    child_ended, wake = os.pipe2(os.O_NONBLOCK)
+    signal.signal(signal.SIGCHLD, lambda *_: None)
+    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+    events = select.poll()
+    events.register(child_ended, select.POLLIN)
+    if supervisor:
+        events.register(supervisor.socket, select.POLLIN)
+        # A child that the caller forked would keep the socket open after the caller's death.
+        with contextlib.suppress(OSError):
+            events.register(os.pidfd_open(supervisor.peer_pid), select.POLLIN)
+
+    status = 0
+    while children:
+        pid, raw = os.waitpid(-1, os.WNOHANG)
+        if pid in children:
+            rank, code = children.pop(pid), os.waitstatus_to_exitcode(raw)
+            if supervisor:
+                with contextlib.suppress(OSError):
+                    supervisor.send("ended", rank=rank, code=code, when=time.monotonic())
+            if code or not finished[rank]:
+                # A status other than 0 is what makes an MPI launcher end the other ranks.
+                status = status or Failure.of_exit(rank, code).status
+        elif any(descriptor != child_ended for descriptor, _ in events.poll()):
+            _kill(children)
+            status = status or 1
+        else:
+            os.read(child_ended, 4096)
+
+    if os.getpgrp() == os.getpid():
+        os.killpg(0, signal.SIGTERM)  # Whatever the ranks started and left running.
+    exit_now(status)
+
+
+def _kill(children: dict[int, int]) -> None:
+    for pid in children:
+        os.kill(pid, signal.SIGKILL)
+    while children:
+        os.waitpid(children.popitem()[0], 0)

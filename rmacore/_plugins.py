@@ -1,0 +1,139 @@
+"""Finds backends by entry point. Only the one that is chosen is imported."""
+
+from __future__ import annotations
+
+import functools
+import os
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+from rmacore import api
+from rmacore._errors import BackendUnavailable
+
+if TYPE_CHECKING:
+    from importlib.metadata import EntryPoint
+
+GROUP = "rmacore"
+
+
+@dataclass(frozen=True)
+class Plugin:
+    """A loaded backend, with the variant that was asked for."""
+
+    name: str
+    """``name`` or ``name:variant``."""
+    backend: api.Backend
+    variant: str | None
+
+    def probe(self) -> api.Capabilities:
+        """Raises ``BackendUnavailable`` unless the backend can run here."""
+        with _blaming(self.name):
+            return self.backend.probe(self.variant)
+
+    def describe(self) -> str:
+        with _blaming(self.name):
+            return self.backend.describe(self.variant)
+
+    def checked_options(self, options: Mapping[str, Any] | None) -> dict[str, Any]:
+        """A copy of ``options``, all of which the backend takes."""
+        if options is None:
+            return {}
+        if not isinstance(options, Mapping):
+            raise TypeError(f"options must be a mapping, not {type(options).__name__}")
+        for key in options:
+            if key not in self.backend.options:
+                known = ", ".join(sorted(self.backend.options)) or "none"
+                raise ValueError(f"backend {self.name!r} has no option {key!r}; it takes {known}")
+        return dict(options)
+
+
+def installed() -> list[str]:
+    """The names of the installed backends, whether or not they work."""
+    return sorted({entry.name for entry in _entry_points()})
+
+
+def choose(name: str | None, default: str = "shm") -> Plugin:
+    """Loads the backend named by the argument, else by ``RMACORE_BACKEND``, else ``default``."""
+    if name is None:
+        name = os.environ.get("RMACORE_BACKEND") or default
+    return load(name)
+
+
+def load(name: str) -> Plugin:
+    """Loads ``name`` or ``name:variant``, or raises ``BackendUnavailable``."""
+    if not isinstance(name, str):
+        raise TypeError(f"backend must be a name such as 'shm', not {type(name).__name__}")
+    base, colon, variant = name.partition(":")
+    backend = _backend(base)
+    if colon and variant not in backend.variants:
+        known = ", ".join([base, *(f"{base}:{each}" for each in backend.variants)])
+        raise BackendUnavailable(f"backend {base!r} has no variant {variant!r}; use {known}")
+    return Plugin(name, backend, variant or None)
+
+
+def _entry_points() -> list[EntryPoint]:
+    from importlib.metadata import entry_points
+
+    return list(entry_points(group=GROUP))
+
+
+@functools.cache
+def _backend(name: str) -> api.Backend:
+    entries = [entry for entry in _entry_points() if entry.name == name]
+    if not entries:
+        raise BackendUnavailable(
+            f"no backend named {name!r} is installed; install its package, "
+            f"or choose one of: {', '.join(installed()) or 'none'}"
+        )
+    if len(entries) > 1:
+        raise BackendUnavailable(
+            f"backend {name!r} is provided more than once, by "
+            f"{' and '.join(sorted(map(_origin, entries)))}; uninstall all but one"
+        )
+    (entry,) = entries
+
+    # A manager for each plugin, so that one that is broken cannot spoil the hook for the others.
+    manager = pluggy.PluginManager(GROUP)
+    manager.add_hookspecs(api)
+    with _blaming(name):
+        manager.register(entry.load(), name)
+        backend = manager.hook.rmacore_backend()
+
+    if backend is None:
+        raise BackendUnavailable(
+            f"backend {name!r} from {_origin(entry)} is broken: it needs a function "
+            "rmacore_backend(), marked with @rmacore.api.hookimpl, that returns a Backend"
+        )
+    version = getattr(backend, "api_version", None)
+    if version != api.API_VERSION:
+        raise BackendUnavailable(
+            f"backend {name!r} from {_origin(entry)} has api_version {version!r}, and this "
+            f"rmacore needs {api.API_VERSION}; install versions that match"
+        )
+    if not isinstance(backend, api.Backend):
+        raise BackendUnavailable(
+            f"backend {name!r} from {_origin(entry)} is broken: its hook returned "
+            f"{backend!r}, which is not an instance of rmacore.api.Backend"
+        )
+    return backend
+
+
+def _origin(entry: EntryPoint) -> str:
+    return f"{entry.dist.name} ({entry.value})" if entry.dist else entry.value
+
+
+@contextmanager
+def _blaming(name: str) -> Iterator[None]:
+    try:
+        yield
+    except BackendUnavailable:
+        raise
+    except (Exception, SystemExit) as error:
+        raise BackendUnavailable(
+            f"backend {name!r} is broken: {type(error).__name__}: {error}; "
+            "reinstall or update its package"
+        ) from error
