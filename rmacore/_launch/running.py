@@ -27,6 +27,7 @@ def run(
     args: Iterable[Any] = (),
     timeout: float | None = None,
     options: Mapping[str, Any] | None = None,
+    launcher_args: Sequence[str] = (),
 ) -> list[T]:
     """Starts ``size`` ranks, calls ``fn(team, *args)`` on each, and returns the results by rank.
 
@@ -44,6 +45,7 @@ def run(
         timeout: The team's default limit for each wait, in seconds; by default
             ``RMACORE_TIMEOUT``, else none. It is not a deadline for the job.
         options: The backend's own settings.
+        launcher_args: Arguments for ``mpiexec``, if the backend uses it.
 
     Raises:
         RankError: For the first rank that raised, exited or was killed. The others have two
@@ -56,8 +58,10 @@ def run(
         raise TypeError(f"fn must be a function that takes the team, not {fn!r}")
     if isinstance(args, str | bytes | Mapping) or hasattr(args, "__array__"):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
+    if isinstance(launcher_args, str):
+        raise TypeError(f"launcher_args must be a list of strings, not {launcher_args!r}")
     plugin, settings = _settings(backend, size, timeout, options)
-    outcome = Job(Function(fn, tuple(args)), plugin, settings).launch()
+    outcome = Job(Function(fn, tuple(args)), plugin, settings, launcher_args).launch()
     failure = outcome.cause()
     if failure is None:
         return outcome.results
@@ -110,5 +114,8 @@ def _settings(
         backend = outer.backend if backend is None else backend
         timeout = outer.timeout if timeout is None else timeout
     plugin = _plugins.choose(backend)
-    options = {**(outer.options_for(plugin.name) if outer else {}), **plugin.checked_options(options)}
+    options = {
+        **(outer.options_for(plugin.name) if outer else {}),
+        **plugin.checked_options(options),
+    }
     return plugin, Settings(plugin.name, size, options, environment.resolve_timeout(timeout), trace)
