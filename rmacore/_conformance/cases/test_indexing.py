@@ -15,7 +15,6 @@ chains = pytest.mark.parametrize(
     [(basic,), (basic, basic), (advanced,), (advanced, basic), (basic, advanced, advanced)],
     ids=lambda kinds: "-".join(kind.__name__ for kind in kinds),
 )
-host_only = pytest.mark.needs("host_memory")
 PARTICLE = np.dtype([("id", "i2"), ("at", "f8", 3), ("spin", [("up", "?"), ("z", "f4")])], True)
 
 
@@ -32,6 +31,11 @@ def noise(rng, shape, dtype):
     if dtype == np.bool_:
         return rng.random(shape) < 0.5
     return np.frombuffer(rng.bytes(int(np.prod(shape)) * dtype.itemsize), dtype).reshape(shape)
+
+
+def read_as_bytes(window, dtype):
+    """A GPU array can hold any dtype, but works only with numbers."""
+    return read(window.local.view("u1")).view(dtype)
 
 
 @chains
@@ -145,11 +149,11 @@ def test_wrong_indices_fail_as_in_numpy(team):
     [
         pytest.param(["?", "i1", "u2", "i4", "u8"], id="integers"),
         pytest.param(["f2", "f4", "f8", "c8", "c16"], id="floats"),
-        pytest.param([ml_dtypes.bfloat16], id="bfloat16", marks=host_only),
-        pytest.param([">i4", ">f8"], id="big-endian", marks=host_only),
-        pytest.param(["M8[ns]", "m8[s]"], id="times", marks=host_only),
-        pytest.param(["S5", "V7", "V100"], id="bytes", marks=host_only),
-        pytest.param([[("a", "u1"), ("b", "f8")], PARTICLE], id="structured", marks=host_only),
+        pytest.param([ml_dtypes.bfloat16], id="bfloat16"),
+        pytest.param([">i4", ">f8"], id="big-endian"),
+        pytest.param(["M8[ns]", "m8[s]"], id="times"),
+        pytest.param(["S5", "V7", "V100"], id="bytes"),
+        pytest.param([[("a", "u1"), ("b", "f8")], PARTICLE], id="structured"),
     ],
 )
 def test_dtypes_travel_bit_for_bit(team, rng, dtypes):
@@ -159,20 +163,21 @@ def test_dtypes_travel_bit_for_bit(team, rng, dtypes):
         parts = noise(rng, (team.size, 3, 4), dtype)
         window = team.window((6, 5), dtype)
         region = window.at(right)[::2, :0:-1]
-        region.put(own(team, parts[team.rank]), flag=arrived)
+        region.put(parts[team.rank], flag=arrived)
         arrived.wait(count)
         expected = np.zeros((6, 5), dtype)
         expected[::2, :0:-1] = parts[left]
-        assert_holds(window, expected)
+        assert_holds(read_as_bytes(window, dtype), expected)
         team.barrier()
-        assert_holds(region.get(), parts[team.rank])
+        assert_holds(region.get(np.empty((3, 4), dtype)), parts[team.rank])
 
 
-@host_only
 def test_field_indices_touch_their_fields_alone(team, rng):
     left, right = neighbours(team)
     before, parts = noise(rng, (6,), PARTICLE), noise(rng, (team.size, 6), PARTICLE)
-    window, arrived = filled(team, before), team.flag()
+    window, arrived = team.window(6, PARTICLE), team.flag()
+    write(window.local.view("u1"), before.view("u1"))
+    team.barrier()
     there, mine = window.at(right), rma.local(parts[team.rank])
     assert (there["at"].shape, there["at"].dtype) == ((6, 3), np.dtype("f8"))
     there["at"][[4, 1], ::2].put(mine[:2]["at"][:, 1:], flag=arrived)
@@ -184,7 +189,7 @@ def test_field_indices_touch_their_fields_alone(team, rng):
     expected["at"][[4, 1], ::2] = parts[left]["at"][:2, 1:]
     expected["spin"]["z"][1::2] = parts[left]["spin"]["z"][[5, 0, 2]]
     expected[["id", "spin"]][:1] = parts[left][["id", "spin"]][3:4]
-    assert_holds(window, expected)
+    assert_holds(read_as_bytes(window, PARTICLE), expected)
     with pytest.raises(ValueError, match="mass"):
         there["mass"]
 

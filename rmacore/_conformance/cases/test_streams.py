@@ -17,7 +17,7 @@ def assign(target, source):
 
 
 def test_puts_gets_and_accumulates_take_effect_in_order(team):
-    left, right = neighbours(team)
+    _, right = neighbours(team)
     first, inbox = filled(team, np.arange(50) + team.rank), team.window((2, 50), "i8")
     relay, arrived, done = own(team, np.zeros(50, "i8")), team.flag(), team.flag()
     with team.stream() as stream:
