@@ -105,7 +105,6 @@ class Job(api.Job):
         with channel.memory_file() as file:
             if isinstance(self._program, Function):
                 self._program.dump(file, self._settings)
-                file.flush()
             supervisor = Supervisor(orders, self._outcome, None if orders.script else file.fileno())
             supervisor.run([*launcher, *orders.command()], job_environment(environment))
 

@@ -66,7 +66,7 @@ class Placement:
 
     def end_trace(self) -> None:
         if self.recorder:
-            self.recorder.close()
+            self.recorder.flush()
 
 
 _of_process: Placement | None = None
@@ -221,7 +221,11 @@ def _check_kind_of_rank(
 
 
 def _join(plugin: _plugins.Plugin, request: api.Request, recorder: Recorder | None) -> Team:
-    backend = recorder.wrap(plugin.backend) if recorder else plugin.backend
+    backend = plugin.backend
+    if recorder:
+        from rmacore._trace import traced
+
+        backend = traced(backend, recorder)
     transport = backend.join(request)
     if request.size not in (None, transport.size):
         transport.close(abandoned=True)

@@ -34,8 +34,6 @@ def main(fields: dict[str, Any]) -> None:
         sys.exit("rmacore: a rank cannot reach the process that started it" + _advice(orders))
     program = None
     if supervisor and not orders.script:
-        import cloudpickle  # noqa: F401 - once for all ranks
-
         _, (program,) = supervisor.receive()
     _plugins.load(orders.backend)
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import builtins
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -14,9 +13,6 @@ from typing import IO, Any
 
 from rmacore._launch.exits import exit_status
 from rmacore._launch.joining import Placement, current_placement, init
-
-# cloudpickle's list of modules to pickle by value is global.
-_by_value_lock = threading.RLock()
 
 
 @dataclass(frozen=True)
@@ -31,11 +27,11 @@ class Function:
 
     def dump(self, file: IO[bytes], *beside: object) -> None:
         """Pickles ``(self, *beside)`` for another process."""
-        import cloudpickle
+        from rmacore._launch import pickling
 
         try:
-            with _by_value_lock, _by_value_unless_importable(self.function):
-                cloudpickle.dump((self, *beside), file)
+            with pickling.by_value_unless_importable(self.function):
+                pickling.dump((self, *beside), file)
         except MemoryError:
             raise
         except Exception as error:
@@ -90,33 +86,3 @@ class _MainOfCurrentRank(ModuleType):
         if placement is None or name not in placement.main_globals:
             raise AttributeError(f"module '__main__' has no attribute {name!r}")
         return placement.main_globals[name]
-
-
-@contextmanager
-def _by_value_unless_importable(function: object) -> Iterator[None]:
-    """cloudpickle names a function's module, which is wrong if ranks cannot safely import it."""
-    import cloudpickle
-
-    module = sys.modules.get(getattr(function, "__module__", None) or "")
-    if (
-        module is None
-        or _is_importable(module)
-        or module.__name__ in cloudpickle.list_registry_pickle_by_value()
-    ):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
-
-
-def _is_importable(module: ModuleType) -> bool:
-    spec = getattr(module, "__spec__", None)
-    # A module that starts a job while it is being imported would start another in each rank.
-    if spec is None or getattr(spec, "_initializing", False):
-        return False
-    top = module.__name__.partition(".")[0]
-    finders = [finder for finder in sys.meta_path if hasattr(finder, "find_spec")]
-    return any(finder.find_spec(top, None) for finder in finders)

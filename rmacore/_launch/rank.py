@@ -8,13 +8,11 @@ import contextlib
 import io
 import mmap
 import os
-import pickle
 import sys
 from dataclasses import replace
 from types import ModuleType
-from typing import Any
 
-from rmacore._launch import channel, environment
+from rmacore._launch import channel, environment, pickling
 from rmacore._launch.exits import exit_now, flush_output
 from rmacore._launch.failures import Blame, Failure
 from rmacore._launch.joining import Placement, Settings, place_process
@@ -76,8 +74,6 @@ class Rank:
         self._finish()
 
     def _run_function(self, program: int) -> None:
-        import cloudpickle
-
         function, self._placement.settings = channel.unpickle(program)
         os.close(program)
         result = function.run(self._placement)
@@ -86,11 +82,10 @@ class Rank:
         self._placement.teams.close()
         with channel.memory_file() as file:
             try:
-                cloudpickle.dump(result, file)
+                pickling.dump(result, file)
             except Exception as error:
                 error.add_note("The result of a rank must be picklable, to be returned by run.")
                 raise
-            file.flush()
             self._finish(file.fileno())
 
     def _finish(self, *result: int) -> None:
@@ -108,8 +103,7 @@ class Rank:
         flush_output()
         self._placement.end_trace()
         with channel.memory_file() as file:
-            pickle.dump((replace(failure, error=None), _pickled_if_possible(error)), file)
-            file.flush()
+            pickling.dump((replace(failure, error=None), _pickled_if_possible(error)), file)
             self._report("failed", file.fileno())
         self._placement.teams.abandon()
         return failure.status
@@ -152,10 +146,10 @@ def _show(failure: Failure, error: BaseException) -> None:
             sys.excepthook(type(error), error, error.__traceback__)
 
 
-def _pickled_if_possible(error: BaseException) -> Any:
-    import cloudpickle
-
+def _pickled_if_possible(error: BaseException) -> bytes | None:
+    file = io.BytesIO()
     try:
-        return cloudpickle.dumps(error)
+        pickling.dump(error, file)
     except Exception:
         return None
+    return file.getvalue()
