@@ -1,0 +1,53 @@
+"""What the planners are given, what they return, and how they talk to other ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+T = TypeVar("T")
+
+Counts: TypeAlias = Mapping[int, int]
+"""A positive number of blocks for each of some other ranks."""
+
+
+class Load(NamedTuple):
+    """What every rank knows about one rank. All but ``edges`` count blocks."""
+
+    edges: int
+    """The other ranks that it sends to."""
+    incoming: int
+    spare: int
+    """Its dead slots at the start."""
+    intake: int
+    """What it can receive in a round, while it is no fuller than at the start or at the end."""
+    overflow: int
+    """What can wait in its scratch for a slot."""
+
+
+class Action(NamedTuple):
+    """A round, done ``times`` times. The ranks at both ends of a transfer have the same ``times``.
+
+    In a round, a rank tells its senders that it is ready, sends to each receiver once that is
+    ready, and waits for what it receives. With both sides filled, it is a send-and-replace.
+    """
+
+    times: int
+    sends: Counts
+    receives: Counts
+
+
+class Allgather(NamedTuple):
+    """Answered with every rank's ``value``."""
+
+    value: Any
+
+
+class Exchange(NamedTuple):
+    """Answered with the messages for this rank, by sender."""
+
+    messages: Mapping[int, Any]
+
+
+Conversation: TypeAlias = Generator[Allgather | Exchange, Any, T]
+"""One rank's side of a collective computation. It yields each request to whoever drives it."""
