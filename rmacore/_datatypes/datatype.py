@@ -91,7 +91,7 @@ class Datatype:
         members = [_base(base) for base in bases]
         _same_length(blocklengths=lengths.size, displacements=places.size, bases=len(members))
         blocks = zip(lengths.tolist(), places.tolist(), members, strict=True)
-        typemap = joined([_block(n, element).shifted(at) for n, at, (_, element) in blocks])
+        typemap = joined([(_block(n, element), at) for n, at, (_, element) in blocks if n])
         return _made("struct", (lengths, places, tuple(base for base, _ in members)), typemap)
 
     @staticmethod

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from rmacore._datatypes.datatype import MAX_DEPTH, Datatype
-from rmacore._datatypes.elements import DType, fields, is_union, plain_dtype
+from rmacore._datatypes.elements import DType, element_form, fields, is_union, plain_dtype
 from rmacore._errors import RmaError
 
 if TYPE_CHECKING:
@@ -100,7 +100,7 @@ class _Reader:
         for name, value in _PAIRS.items():
             if handle == getattr(self.mpi, name):
                 return np.dtype([("value", value), ("index", "i")], align=True)
-        if handle.combiner == self.mpi.COMBINER_VALUE_INDEX:
+        if not handle.is_named and handle.combiner == self.mpi.COMBINER_VALUE_INDEX:
             pair = handle.decode()[2]
             return np.dtype([(key, self._predefined(pair[key])) for key in pair], align=True)
         if handle == self.mpi.BFLOAT16_T:
@@ -189,10 +189,8 @@ class _Writer:
         named: MPI.Datatype = getattr(self.mpi, _MPI_NAMES.get(dtype, "DATATYPE_NULL"))
         if named != self.mpi.DATATYPE_NULL:
             return named
-        offsets, lengths = (
-            Datatype.contiguous(1, dtype)._form.runs() if dtype.itemsize else ((), ())
-        )
-        return self._kept(self.mpi.BYTE.Create_hindexed(list(lengths), list(offsets)))
+        offsets, lengths = element_form(dtype).runs()
+        return self._kept(self.mpi.BYTE.Create_hindexed(lengths.tolist(), offsets.tolist()))
 
     def _derived(self, datatype: Datatype) -> MPI.Datatype:
         name = datatype._constructor
@@ -201,8 +199,10 @@ class _Writer:
             # Libraries refuse some empty types, such as a subarray.
             return self._kept(self.mpi.BYTE.Create_contiguous(0))
         if name == "struct":
-            handles = [self.write(base) for base in given.pop()]
-            return self._kept(self.mpi.Datatype.Create_struct(*given, handles))
+            # MPICH divides by the size of an empty member when it packs.
+            blocks = [(n, at, self.write(base)) for n, at, base in zip(*given, strict=True)]
+            blocks = [block for block in blocks if block[0] * block[2].size]
+            return self._kept(self.mpi.Datatype.Create_struct(*zip(*blocks, strict=True)))
         if name == "subarray":
             given.append(self.mpi.ORDER_C if given.pop() == "C" else self.mpi.ORDER_F)
         base = self.write(given.pop({"resized": 0, "subarray": 3}.get(name, -1)))

@@ -30,6 +30,8 @@ class Typemap(NamedTuple):
     sticky: bool = False
     """The bounds were set by ``resized``. They override those of neighbours, and get no padding."""
     alignment: int = 1
+    padding: int = 0
+    """What was added to ``ub`` to align the next copy."""
 
     @staticmethod
     @functools.lru_cache(maxsize=256)
@@ -44,7 +46,7 @@ class Typemap(NamedTuple):
 
     def resized(self, lb: int, extent: int) -> Typemap:
         _check_reach(lb, extent, lb + extent)
-        return self._replace(lb=lb, ub=lb + extent, sticky=True)
+        return self._replace(lb=lb, ub=lb + extent, sticky=True, padding=0)
 
     def shifted(self, distance: int) -> Typemap:
         return self._copies(self.form.shifted(distance), 1, distance, distance)
@@ -74,27 +76,33 @@ class Typemap(NamedTuple):
         if not count or not (self.sticky or self.extent):
             return Typemap()
         signature = self.signature.repeated(count)
-        lb, ub = self.lb + least, self.ub + most
+        lb, ub = self.lb + least, self.ub - self.padding + most
         return _padded(Typemap(form, signature, lb, ub, self.sticky, self.alignment))
 
 
-def joined(members: Sequence[Typemap]) -> Typemap:
-    """The members of a struct, one after another."""
-    bounding = [m for m in members if m.sticky] or [m for m in members if m.extent]
-    if not bounding:
+def joined(placed: Sequence[tuple[Typemap, int]]) -> Typemap:
+    """The members of a struct, each with its displacement.
+
+    As in C, MPICH and Open MPI, a member takes up its padding, and an empty one its place.
+    """
+    members = [member for member, _ in placed]
+    sticky = any(member.sticky for member in members)
+    if not sticky and not any(member.extent for member in members):
         return Typemap()
-    form = Form.joined(member.form for member in members)
+    form = Form.joined(member.form.shifted(at) for member, at in placed)
     if isinstance(form.body, list):
         _check_cost(_cost(form, {}))
     signature = sum((member.signature for member in members), Signature())
-    lb, ub = min(member.lb for member in bounding), max(member.ub for member in bounding)
+    lb = min(member.lb + at for member, at in placed if member.sticky == sticky)
+    ub = max(member.ub + at for member, at in placed if member.sticky == sticky)
     alignment = max(member.alignment for member in members)
-    return _padded(Typemap(form, signature, lb, ub, bounding[0].sticky, alignment))
+    return _padded(Typemap(form, signature, lb, ub, sticky, alignment))
 
 
 def _padded(typemap: Typemap) -> Typemap:
     if not typemap.sticky:
-        typemap = typemap._replace(ub=typemap.ub + -typemap.extent % typemap.alignment)
+        padding = -typemap.extent % typemap.alignment
+        typemap = typemap._replace(ub=typemap.ub + padding, padding=padding)
     _check_reach(typemap.lb, typemap.ub, typemap.extent)
     return typemap
 
