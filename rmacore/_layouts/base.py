@@ -123,10 +123,6 @@ class Layout(ABC):
         """A rank's part, which may be empty, or None if the layout gives it no place."""
 
     @abstractmethod
-    def _ranks_near(self, part: Part) -> Iterable[int]:
-        """The ranks with an element inside the bounding box of ``part``, which is not empty."""
-
-    @abstractmethod
     def _owners(self, indices: Sequence[Int64s]) -> Int64s:
         """``owner``, for indices of one shape that are in bounds and not negative."""
 

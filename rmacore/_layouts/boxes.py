@@ -62,6 +62,7 @@ class Boxes(Layout):
         return self._parts[rank] if rank < len(self._parts) else None
 
     def _ranks_near(self, part: Part) -> list[int]:
+        """The ranks with an element within the bounds of ``part``."""
         starts, stops = [span.start for span in part], [span.stop for span in part]
         meets = ((self._starts < stops) & (self._stops > starts)).all(axis=1)
         ranks: list[int] = self._filled_ranks[meets].tolist()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
-from itertools import product
 from typing import Any, SupportsIndex
 
 import numpy as np
@@ -70,11 +69,6 @@ class GridLayout(Layout):
         if coordinates is None:
             return None
         return tuple(axis.span(part) for axis, part in zip(self._axes, coordinates, strict=True))
-
-    def _ranks_near(self, part: Part) -> Iterable[int]:
-        pairs = zip(self._axes, part, strict=True)
-        near = (axis.parts_between(span.start, span.stop) for axis, span in pairs)
-        return map(self._rank_at, product(*near))
 
     def _owners(self, indices: Sequence[Int64s]) -> Int64s:
         places = np.zeros((), np.int64)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import cache
 from itertools import product
 
 from rmacore._layouts import Boxes, Layout
 from rmacore._layouts.axes import Span
 from rmacore._layouts.base import Part
+from rmacore._layouts.grids import GridLayout
 from rmacore._planners.overlap import shared, within
 from rmacore._planners.picks import Pattern, Stretch, Traffic, Transfer
 from rmacore._planners.replicas import Suppliers, without
@@ -36,10 +37,10 @@ def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
     sends: list[Transfer] = []
     receives: list[Transfer] = []
     if (held := source._owned(rank)) is not None:
-        for peer in target._ranks_near(held):
+        for peer in _ranks_meeting(target, held):
             sends += transfers(rank, peer, peer, held)
     if (needed := target._owned(rank)) is not None:
-        for peer in source._ranks_near(needed):
+        for peer in _ranks_meeting(source, needed):
             receives += transfers(peer, rank, peer, needed)
         arriving = sum(math.prod(pick.size for pick in picks) for _, picks in receives)
         if arriving < math.prod(span.size for span in needed):
@@ -50,9 +51,21 @@ def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
     return Traffic(sends, receives)
 
 
+def _ranks_meeting(layout: Layout, part: Part) -> Iterable[int]:
+    """The ranks that have an element of ``part``; for boxes, an element within its bounds."""
+    if isinstance(layout, Boxes):
+        return layout._ranks_near(part)
+    assert isinstance(layout, GridLayout)
+    coordinates = (
+        [at for at in axis.parts_between(span.start, span.stop) if shared(axis.span(at), span)]
+        for axis, span in zip(layout._axes, part, strict=True)
+    )
+    return map(layout._rank_at, product(*coordinates))
+
+
 def _first_missing(source: Layout, part: Part) -> tuple[int, ...]:
     bounds = tuple(Span(span.start, span.stop) for span in part)
-    gaps = without(bounds, map(source._spans, source._ranks_near(part)))
+    gaps = without(bounds, map(source._spans, _ranks_meeting(source, part)))
     overlaps = (list(map(shared, gap, part)) for gap in gaps)
     return min(tuple(_first(picks[0]) for picks in axes) for axes in overlaps if all(axes))
 

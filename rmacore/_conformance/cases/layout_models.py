@@ -1,10 +1,31 @@
-"""Random layouts, and what NumPy says that a halo of one should hold."""
+"""For the cases on plans: random layouts, places for arrays, and what NumPy expects of them."""
 
 import math
 
 import numpy as np
 
 from rmacore import Block, BlockCyclic, Boxes
+from rmacore._conformance.helpers import own, write
+
+KINDS = ["window", "own", "strided", "column-major", "mixed"]
+
+
+def placed(team, kind, values):
+    """Collective. An array of one of the ``KINDS`` that holds ``values``."""
+    if kind == "own":
+        return own(team, values)
+    if kind == "strided":
+        wider = team.window([2 * length + 1 for length in values.shape], values.dtype)
+        array = wider.local[(np.s_[-2::-2],) * values.ndim]
+    else:
+        array = team.window(values.shape, values.dtype, "F" if kind == "column-major" else "C")
+    write(array, values)
+    # Odd ranks differ from even ones both in where their memory lies and in its order.
+    return own(team, values.T.copy()).T if kind == "mixed" and team.rank % 2 else array
+
+
+def numbered(shape, dtype="f8"):
+    return np.arange(math.prod(shape)).reshape(shape).astype(dtype)
 
 
 def random_grid(rng, ndim, size):

@@ -1,0 +1,163 @@
+"""``plan_halo``: ghost cells end up as NumPy's indexing of the whole array says."""
+
+import time
+
+import numpy as np
+import pytest
+
+import rmacore as rma
+from rmacore._conformance.cases.layout_models import (
+    KINDS,
+    numbered,
+    padded_part,
+    placed,
+    random_block,
+)
+from rmacore._conformance.helpers import own, read, write
+
+
+def check_halo(team, layout, kind, width=1, periodic=False, corners=True, trailing=(), runs=2):
+    def states(run):
+        whole = numbered(layout.shape + trailing) + 1000 * run
+        return padded_part(whole, layout, team.rank, width, periodic, corners, blank=-1)
+
+    array = placed(team, kind, states(0)[0])
+    with rma.plan_halo(team, array, layout, width, periodic=periodic, corners=corners) as halo:
+        np.testing.assert_array_equal(read(array), states(0)[0], "planning moved something")
+        for run in range(runs):
+            before, after = states(run)
+            write(array, before)
+            halo.run()
+            np.testing.assert_array_equal(read(array), after, f"{layout}, run {run}")
+
+
+def slabs(team, rows=3):
+    return rma.Block((rows * team.size + 1, 5), (team.size, 1))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_random_halos(team, rng, kind):
+    for ndim in 1, 2, 3:
+        layout = random_block(rng, tuple(rng.integers(1, 8, ndim).tolist()), team.size)
+        width, periodic = rng.integers(0, 4, ndim), rng.random(ndim) < 0.6
+        trailing = (3,) if rng.random() < 0.3 else ()
+        check_halo(team, layout, kind, width, periodic, bool(rng.integers(2)), trailing)
+
+
+@pytest.mark.parametrize("corners", [False, True])
+def test_a_periodic_cube(team, corners):
+    shape = (6, 7, 8)
+    layout = rma.Block(shape, rma.balanced_grid(shape, team.size))
+    check_halo(team, layout, "window", periodic=True, corners=corners)
+
+
+@pytest.mark.parametrize("periodic", [False, True])
+def test_a_halo_wider_than_the_whole_axis_with_more_ranks_than_rows(team, periodic):
+    check_halo(team, rma.Block((2, 3), (team.size, 1)), "window", (5, 1), periodic)
+
+
+def test_a_width_of_zero_moves_nothing(team):
+    check_halo(team, slabs(team), "own", 0, periodic=True)
+
+
+def test_a_list_of_arrays_and_none_where_a_rank_owns_nothing(team):
+    ranks = range(team.size - 1, 0, -1) or [0]
+    layout = rma.Block((4, 7), (1, len(ranks)), ranks=ranks)
+    wholes = [numbered((4, 7), "i1"), numbered((4, 7, 2), "c16"), numbered((4, 7), "f4")]
+    states = [padded_part(whole, layout, team.rank, 1, True, True, -1) for whole in wholes]
+    arrays = [placed(team, kind, state[0]) for kind, state in zip(KINDS, states, strict=False)]
+    rma.plan_halo(team, arrays if team.rank in ranks else None, layout, periodic=True).run()
+    for array, (_, after) in zip(arrays, states, strict=True):
+        np.testing.assert_array_equal(read(array), after)
+
+
+@pytest.mark.needs("host_memory")
+def test_a_view_of_some_fields_leaves_the_others_alone(team):
+    layout = slabs(team)
+    before, after = padded_part(numbered(layout.shape), layout, team.rank, 1, True, True, -1)
+    cells = team.window(before.shape, [("a", "f8"), ("b", "i2"), ("c", "f4")]).local
+    cells["a"], cells["b"], cells["c"] = before, before, before
+    rma.plan_halo(team, cells[["a", "c"]], layout, periodic=True).run()
+    for field, expected in ("a", after), ("b", before), ("c", after):
+        np.testing.assert_array_equal(cells[field], expected)
+
+
+@pytest.mark.parametrize("kind", ["window", "own"])
+def test_fast_ranks_neither_overwrite_a_slow_one_nor_read_it_early(team, kind):
+    layout = slabs(team)
+    array = placed(team, kind, np.zeros(layout.local_shape(team.rank, halo=1)))
+    halo = rma.plan_halo(team, array, layout, periodic=True)
+    for run in range(6):
+        whole = numbered(layout.shape) + 1000 * run
+        _, after = padded_part(whole, layout, team.rank, 1, True, True, -1)
+        write(array, after[1:-1, 1:-1], np.s_[1:-1, 1:-1])
+        halo.start()
+        halo.wait()
+        if team.rank == run // 2 % team.size:
+            time.sleep(0.01)
+        np.testing.assert_array_equal(read(array), after)
+
+
+def test_halos_may_be_awaited_in_any_order(team):
+    layout = slabs(team)
+    wholes = [numbered(layout.shape) + 1000 * number for number in range(3)]
+    states = [padded_part(whole, layout, team.rank, 1, True, True, -1) for whole in wholes]
+    arrays = [placed(team, kind, state[0]) for kind, state in zip(KINDS, states, strict=False)]
+    halos = [rma.plan_halo(team, array, layout, periodic=True) for array in arrays]
+    for halo in halos:
+        halo.start()
+    for number in np.roll(range(3), team.rank):
+        halos[number].wait()
+        np.testing.assert_array_equal(read(arrays[number]), states[number][1])
+
+
+def test_a_wrong_argument_on_one_rank_is_raised_on_all(team):
+    layout = slabs(team)
+    array = own(team, np.zeros(layout.local_shape(team.rank, halo=1)))
+    good = {"array": array, "layout": layout}
+    for wrong, error, message in [
+        ({"array": array[1:]}, ValueError, "array has shape"),
+        ({"array": None}, ValueError, "array is None"),
+        ({"array": []}, ValueError, "empty list"),
+        ({"array": [array, array]}, ValueError, r"array\[0\] and array\[1\] overlap"),
+        ({"array": "u"}, TypeError, "str"),
+        ({"layout": rma.BlockCyclic(layout.shape, layout.grid, 1)}, TypeError, "must be a Block"),
+        ({"layout": rma.Block((9, 5), (9, 1))}, ValueError, "needs 9 ranks"),
+        ({"width": -1}, ValueError, "width must be at least 0"),
+        ({"width": 1.0}, TypeError, "width must be an integer"),
+        ({"width": (1, 1, 1)}, ValueError, "one entry per axis"),
+        ({"periodic": [True]}, ValueError, "one entry per axis"),
+        ({"periodic": "no"}, TypeError, "True or False"),
+    ]:
+        with pytest.raises(error, match=message):
+            rma.plan_halo(team, **(good | wrong if team.rank == team.size - 1 else good))
+    check_halo(team, layout, "window", runs=1)
+
+
+@pytest.mark.needs("host_memory")
+def test_an_array_that_cannot_be_written_is_refused(team):
+    layout = slabs(team)
+    array = np.zeros(layout.local_shape(team.rank, halo=1))
+    array.flags.writeable = team.rank != 0
+    with pytest.raises(ValueError, match="read-only"):
+        rma.plan_halo(team, array, layout)
+
+
+@pytest.mark.ranks(least=2)
+def test_ranks_that_disagree_are_told(team):
+    layout = slabs(team)
+    shape = layout.local_shape(team.rank, halo=1)
+    array = own(team, np.zeros(shape))
+    good = {"array": array, "layout": layout}
+    for other, message in [
+        ({"array": own(team, np.zeros(shape, "i8"))}, "dtype"),
+        ({"array": own(team, np.zeros((*shape, 2)))}, "trailing axes"),
+        ({"array": [array, own(team, np.zeros(shape))]}, "number of arrays"),
+        ({"layout": slabs(team, rows=4)}, "layout"),
+        ({"width": 2}, "width"),
+        ({"periodic": (True, False)}, "periodic"),
+        ({"corners": False}, "corners"),
+    ]:
+        with pytest.raises(rma.MismatchError, match=message):
+            rma.plan_halo(team, **(good | other if team.rank == 1 else good))
+    check_halo(team, layout, "window", runs=1)
