@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations, islice, pairwise
 
 # A picture shows no more than these, and says what it left out.
-_MOST_CELLS = 24
+_MOST_CELLS = 16
 _MOST_PEERS = 24
 _MOST_TITLE_LINES = 3
 
@@ -91,9 +91,11 @@ def layout_svg(
     pixels = {axis: max(side * edges[axis][-1] / longest, _THINNEST_PANEL) for axis in drawn}
     bottom = 0.0
     for number, (down, across) in enumerate(faces):
-        left, top = _MARGIN + gutter + number * (gutter + side), canvas.top + 2 * _LINE
-        where = [":" if axis in (down, across) else "0" for axis in range(len(shape))]
-        canvas.text(left, canvas.top, f"[{', '.join(where)}]")
+        left, top = _MARGIN + gutter + number * (gutter + side), canvas.top + _LINE / 2
+        if len(faces) > 1:
+            where = [":" if axis in (down, across) else "0" for axis in range(len(shape))]
+            canvas.text(left, canvas.top, f"[{', '.join(where)}]")
+            top += 1.5 * _LINE
         xs = [left + pixels[across] * edge / edges[across][-1] for edge in edges[across]]
         for x, edge in _spaced(xs, edges[across], _CHARACTER * len(str(edges[across][-1])) + 6):
             canvas.text(x, top - _LINE / 2, str(edge), "middle", _FAINT)
@@ -134,7 +136,7 @@ def traffic_svg(
         canvas.text(middle, y, "itself" if peer == rank else f"rank {peer}", "middle")
         for side, word, nbytes in ((-1, "from", received.get(peer)), (1, "to", sent.get(peer))):
             if nbytes:
-                length, foot = max(_BAR * nbytes / most, 1), middle + side * _LABEL / 2
+                length, foot = max(_BAR * nbytes / most, 3), middle + side * _LABEL / 2
                 tip = f"{nbytes:,} bytes {word} rank {peer}"
                 left = min(foot, foot + side * length)
                 canvas.box(left, y - _LINE / 2, length, _LINE, _colour(peer), tip)
