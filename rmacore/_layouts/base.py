@@ -45,7 +45,7 @@ class Layout(ABC):
         return tuple(span.size + 2 * width for span, width in zip(spans, widths, strict=True))
 
     @overload
-    def owner(self, *indices: int) -> int: ...  # type: ignore[overload-overlap]
+    def owner(self, *indices: int) -> int: ...
     @overload
     def owner(self, *indices: ArrayLike) -> Int64s: ...
     def owner(self, *indices: ArrayLike) -> int | Int64s:

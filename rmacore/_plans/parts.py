@@ -18,7 +18,7 @@ from rmacore._team import Team
 from rmacore.api import Local
 
 # Telling whether strided arrays overlap is NP-complete; views made by indexing need far less.
-_MOST_OVERLAP_WORK = 1_000_000
+_MOST_OVERLAP_WORK: Any = 1_000_000
 
 
 class HeldPart(NamedTuple):
@@ -163,7 +163,7 @@ def _share_memory(one: Array, other: Array) -> bool:
     if one.on_device != other.on_device or 0 in one.shape or 0 in other.shape:
         return False
     try:
-        return np.shares_memory(_outline(one), _outline(other), _MOST_OVERLAP_WORK)
+        return np.shares_memory(_outline(one), _outline(other), max_work=_MOST_OVERLAP_WORK)
     except np.exceptions.TooHardError:
         return True
 

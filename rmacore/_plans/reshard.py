@@ -91,7 +91,7 @@ def plan_reshard(
     return flow_schedule(team, "reshard", flows)
 
 
-def _layouts(team: Team, given: object, what: str) -> list[Layout]:
+def _layouts(team: Team, given: Any, what: str) -> list[Layout]:
     layouts = list(given) if isinstance(given, list | tuple) else [given]
     if not layouts:
         raise ValueError(f"{what} is an empty list, but at least one layout is needed")
