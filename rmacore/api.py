@@ -13,7 +13,7 @@ They may be empty. Times are in seconds; ``0`` polls and ``math.inf`` never expi
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
@@ -58,6 +58,7 @@ __all__ = [
     "RaceError",
     "Reduction",
     "Remote",
+    "Repeat",
     "Request",
     "RmaError",
     "Run",
@@ -278,7 +279,33 @@ class Copy(NamedTuple):
     lane: int = 0
 
 
-Step: TypeAlias = Await | Signal | Put | Copy
+class Repeat(NamedTuple):
+    """Runs ``steps`` ``times`` times, so that a long plan stays small.
+
+    After each turn the source and the target of ``steps[i]`` move on in their sequences by the two
+    byte counts ``advances[i]``, which may be negative. An ``Await``'s reach grows by the first.
+    """
+
+    times: int
+    steps: Sequence[Await | Signal | Put | Copy]
+    advances: Sequence[tuple[int, int]]
+    lane: int = 0
+
+    def unrolled(self) -> Iterator[Await | Signal | Put | Copy]:
+        """The steps of every turn, one after another."""
+        for turn in range(self.times):
+            for step, (first, second) in zip(self.steps, self.advances, strict=True):
+                if isinstance(step, Await):
+                    yield step._replace(reach=step.reach + turn * first)
+                elif isinstance(step, Signal):
+                    yield step
+                else:
+                    source = step.source.cut(turn * first, step.source.nbytes)
+                    target: Any = step.target.cut(turn * second, step.target.nbytes)
+                    yield step._replace(source=source, target=target)
+
+
+Step: TypeAlias = Await | Signal | Put | Copy | Repeat
 """Steps of one lane run in order. Lanes may run side by side, or all in the order listed."""
 
 
@@ -394,8 +421,11 @@ class Queue(Operations):
         """Waits for what is queued. Raises the first error, after which work was skipped, once."""
 
     @abstractmethod
-    def close(self) -> None:
-        """Releases a blocked wait, skips what is left, and frees the stream."""
+    def close(self, abandoned: bool) -> None:
+        """Frees the stream. A blocked wait is released, and what follows it is skipped.
+
+        Unless ``abandoned``, work that is not blocked is done first, as by ``synchronize``.
+        """
 
 
 class Transport(Operations):
@@ -461,6 +491,14 @@ class Transport(Operations):
         """Collective. Called once, before anything else, to set up what needs communication."""
 
     @abstractmethod
+    def announce_close(self) -> None:
+        """This rank will send nothing more, and is about to wait for the others to close."""
+
+    @abstractmethod
+    def retire(self) -> None:
+        """Called once, just before ``close``, to undo ``open`` without communication."""
+
+    @abstractmethod
     def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
         """Collective. Delivers each message to its rank, and returns those received, by sender."""
 
@@ -471,6 +509,10 @@ class Transport(Operations):
     @abstractmethod
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
         """Serves until ``ready()``; false if time ran out. ``str(what)`` says what is awaited."""
+
+    @abstractmethod
+    def sender(self, target: Remote, signal: Counter | None) -> Callable[[Any], None] | None:
+        """A quicker ``put``, if there is one, from a contiguous NumPy array to this target."""
 
     @abstractmethod
     def array(
@@ -607,7 +649,9 @@ class Backend(ABC):
         """Runs a job's ranks, by one of its three methods."""
         job.run_processes()
 
-    def split(self, parent: Transport, members: Sequence[int], request: Request) -> Transport | None:
+    def split(
+        self, parent: Transport, members: Sequence[int], request: Request
+    ) -> Transport | None:
         """Collective over ``parent``. Joins the team of ``members``, which are ranks of it.
 
         ``request`` has a fresh name and the rank and size in the new team. A rank that joins

@@ -1,0 +1,24 @@
+"""The ``shm`` backend: processes of one machine that store directly into each other's memory."""
+
+from rmacore import api
+from rmacore.toolkit import MappedTransport
+
+__all__ = ["rmacore_backend"]
+
+
+class _SharedMemory(api.Backend):
+    api_version = 1
+
+    def probe(self, variant: str | None) -> api.Capabilities:
+        return MappedTransport.capabilities
+
+    def describe(self, variant: str | None) -> str:
+        return "direct stores to mapped memory, between processes of one machine"
+
+    def join(self, request: api.Request) -> api.Transport:
+        return MappedTransport(request)
+
+
+@api.hookimpl
+def rmacore_backend() -> api.Backend:
+    return _SharedMemory()

@@ -1,13 +1,16 @@
 /* A native schedule, made from a table of steps. One thread at a time calls its methods. */
 #include "binding.h"
 
+/* start() leaves what takes longer than this to the wait. */
+#define EAGER_SECONDS 0.01
+
 typedef struct {
     PyObject_HEAD
     Program program;
     PyObject *table, *referenced;
 } ProgramObject;
 
-_Static_assert(sizeof(Step) == 14 * sizeof(int64_t), "a Step is a row of the table");
+_Static_assert(sizeof(Step) == 16 * sizeof(int64_t), "a Step is a row of the table");
 
 static Program *program_of(PyObject *self) { return &((ProgramObject *)self)->program; }
 
@@ -42,7 +45,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     const Step *first = first_step(self);
     for (int64_t i = 0; i < program->lane_count; i++) {
         const Step *end = first_step(self) + PyLong_AsLongLong(PyList_GetItem(lane_ends, i));
-        program->lanes[i] = (Lane){first, end, end, 0};
+        program->lanes[i] = (Lane){first, end, end, 0, 0};
         first = end;
     }
     return self;
@@ -62,7 +65,7 @@ static PyObject *program_start(PyObject *self, PyObject *unused)
     (void)unused;
     Py_BEGIN_ALLOW_THREADS
     program_begin(program_of(self));
-    serve_eagerly(program_of(self), SLICE_SECONDS);
+    serve_eagerly(program_of(self), EAGER_SECONDS);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }

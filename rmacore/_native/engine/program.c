@@ -35,7 +35,10 @@ void program_begin(Program *program)
 static Outcome copy(Lane *lane, const Step *step, int64_t *moved)
 {
     int64_t nbytes = min64(step->transfer.nbytes - lane->copied, TURN_BYTES);
-    transfer_part(&step->transfer, lane->copied, nbytes);
+    Transfer transfer = step->transfer;
+    transfer.source.start += lane->repeats * step->source_advance;
+    transfer.target.start += lane->repeats * step->target_advance;
+    transfer_part(&transfer, lane->copied, nbytes);
     *moved += nbytes;
     lane->copied += nbytes;
     if (lane->copied < step->transfer.nbytes)
@@ -87,13 +90,27 @@ static Outcome take_step(Program *program, Lane *lane, bool steal, int64_t *move
     const Step *step = lane->next;
     switch (step->kind) {
     case STEP_AWAIT: {
-        uint64_t value = (uint64_t)step->reach + (uint64_t)step->period * (program->runs - 1);
+        uint64_t reach = (uint64_t)(step->reach + lane->repeats * step->source_advance);
+        uint64_t value = reach + (uint64_t)step->period * (program->runs - 1);
         return counter_reached(step->counter, value) ? DONE : BLOCKED;
     }
     case STEP_COPY:
         return copy(lane, step, moved);
     default:
         return share(program, step, steal || step->kind == STEP_SHARE, moved);
+    }
+}
+
+static void move_on(Lane *lane)
+{
+    lane->next += 1 + lane->next->rows;
+    if (lane->next == lane->end || lane->next->kind != STEP_REPEAT)
+        return;
+    if (++lane->repeats < lane->next->reach) {
+        lane->next -= lane->next->period;
+    } else {
+        lane->repeats = 0;
+        lane->next++;
     }
 }
 
@@ -106,7 +123,7 @@ static bool advance_lane(Program *program, Lane *lane, bool steal)
         advanced |= outcome != BLOCKED;
         if (outcome != DONE)
             break;
-        lane->next += 1 + lane->next->rows;
+        move_on(lane);
     }
     if (moved)
         atomic_fetch_add_explicit(&program->moved, moved, memory_order_relaxed);

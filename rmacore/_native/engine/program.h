@@ -12,6 +12,7 @@ enum {
      * ranks may claim. The counter counts the pieces done. */
     STEP_SHARE,
     STEP_STEAL, /* the same, left to the other rank until this one has nothing else to do */
+    STEP_REPEAT, /* goes back `period` steps, until they have been taken `reach` times */
 };
 
 typedef struct {
@@ -20,6 +21,7 @@ typedef struct {
     Doorbell *bell; /* rung after adding to the counter */
     int64_t reach, period, rows;
     Transfer transfer;
+    int64_t source_advance, target_advance; /* for each repeat; a reach grows by the first */
 } Step;
 
 /* A shared counter's line also counts the claimed pieces, this many words further on. */
@@ -27,7 +29,8 @@ typedef struct {
 
 typedef struct {
     const Step *first, *end, *next;
-    int64_t copied; /* of the next step */
+    int64_t copied;  /* of the next step */
+    int64_t repeats; /* completed so far */
 } Lane;
 
 typedef struct Program {

@@ -1,0 +1,111 @@
+"""The native engine, for this process's host memory."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from rmacore._native import core
+from rmacore.api import Form, Local, Reduction, Remote, Runs, Segment
+from rmacore.toolkit._capacity import require_memory
+
+LINE = 64
+
+# In the order of _native/engine/reduce.h.
+_OPS = ("", "sum", "min", "max")
+_TYPES = (
+    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
+    *("float16", "bfloat16", "float32", "float64", "float128"),
+)
+_RUNS_AT_ONCE = 1 << 14
+
+atomic = core.atomic
+load = core.load
+view = core.view
+
+
+def round_up(nbytes: int, unit: int = LINE) -> int:
+    return -(-nbytes // unit) * unit
+
+
+@functools.lru_cache(maxsize=128)
+def reduction_code(reduction: Reduction | None) -> int:
+    """The engine's number for a reduction. Raises ``TypeError`` if it has none."""
+    if reduction is None:
+        return 0
+    op, dtype = reduction
+    name = dtype.name
+    if dtype.kind == "b":
+        name, op = "uint8", "min" if op == "min" else "max"
+    elif dtype.kind == "c" and op == "sum":
+        name = f"float{dtype.itemsize * 4}"
+    if name not in _TYPES or not dtype.isnative:
+        raise TypeError(
+            f"cannot take the {op} of dtype {dtype}: that needs real numbers (or complex ones, "
+            "for a sum) in this machine's byte order"
+        )
+    return _TYPES.index(name) * len(_OPS) + _OPS.index(op)
+
+
+def transfer_arguments(source: Local, target: Local, reduction: Reduction | None) -> Any:
+    if source.on_device or target.on_device:
+        raise TypeError("this array is in GPU memory, which only the 'device' backend can reach")
+    return (
+        *(target.address, target.form.code, target.start),
+        *(source.address, source.form.code, source.start),
+        *(source.nbytes, reduction_code(reduction)),
+    )
+
+
+def copy(source: Local, target: Local, reduction: Reduction | None = None) -> None:
+    """Copies or reduces ``source`` into ``target``, which has as many bytes and no overlap."""
+    core.transfer(*transfer_arguments(source, target, reduction))
+
+
+def copier(source: Local, target: Local, reduction: Reduction | None = None) -> Callable[[], None]:
+    """That ``copy``, prepared once to be called often. It keeps both sides alive."""
+    call = functools.partial(core.transfer, *transfer_arguments(source, target, reduction))
+    call.__dict__["sides"] = source, target
+    return call
+
+
+def local_bytes(buffer: Any) -> Local:
+    """All the bytes of a contiguous buffer."""
+    array = np.frombuffer(buffer, np.uint8)
+    return Local(Form.run(array.size), core.address_of(array), array)
+
+
+def runs(where: Local | Remote) -> Iterator[Runs]:
+    """The offsets and lengths of the adjacent bytes, in order, a bounded number at a time."""
+    start, left = where.start, where.nbytes
+    while left:
+        capacity = min(where.form.run_count, _RUNS_AT_ONCE)
+        offsets, lengths = np.empty((2, capacity), np.int64)
+        count = core.list_runs(where.form.code, start, left, offsets, lengths, capacity)
+        listed = int(lengths[:count].sum())
+        start, left = start + listed, left - listed
+        yield Runs(offsets[:count], lengths[:count])
+
+
+def host_segment(key: int, nbytes: int) -> Segment:
+    """A zeroed, aligned segment of private memory. Raises ``MemoryError`` if it would not fit."""
+    require_memory(nbytes)
+    memory = np.zeros(nbytes + LINE, np.uint8)
+    return Segment(key, round_up(core.address_of(memory)), nbytes, memory)
+
+
+class _Exported:
+    def __init__(self, address: int, nbytes: int, owner: object) -> None:
+        self.owner = owner
+        self.__array_interface__ = {
+            "version": 3,
+            "data": (address, False),
+            "shape": (nbytes,),
+            "typestr": "|u1",
+        }
+
+
+def host_array(segment: Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: Any) -> Any:
+    memory = np.asarray(_Exported(segment.address, segment.nbytes, segment.owner))
+    return np.ndarray(shape, dtype, memory, order=order)

@@ -1,0 +1,77 @@
+"""Any transfer, from contiguous puts and gets through a bounded buffer."""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from rmacore.api import Form, Local, Reduction, Remote, Segment, Transport
+from rmacore.toolkit._memory import copy, local_bytes, runs, view
+
+_BUFFER_BYTES = 1 << 20
+
+_MoveBytes = Callable[[Segment, int, int, memoryview], None]
+
+
+def put(transport: Transport, source: Local, target: Remote) -> None:
+    for here, there in _pieces(source, target):
+        _move(transport.put_bytes, there, _packed(here))
+
+
+def get(transport: Transport, source: Remote, target: Local) -> None:
+    for here, there in _pieces(target, source):
+        buffer = here if here.form.is_run else _buffer(here.nbytes)
+        _move(transport.get_bytes, there, buffer)
+        if buffer is not here:
+            copy(buffer, here)
+
+
+def accumulate(transport: Transport, source: Local, target: Remote, reduction: Reduction) -> None:
+    """Reads, reduces and writes back. The caller keeps other updates away meanwhile."""
+    itemsize = reduction.dtype.itemsize
+    done = 0
+    for _, there in _pieces(source, target):
+        for offsets, lengths in runs(there):
+            counts = lengths // itemsize
+            within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
+            elements = np.repeat(offsets, counts) + within * itemsize
+            # Each element is fetched once, however often it is named.
+            distinct, which = np.unique(elements, return_inverse=True)
+            element = Form.run(itemsize)
+            remote = Remote(element.placed(distinct), target.segment, target.rank)
+            values = _buffer(remote.nbytes)
+            get(transport, remote, values)
+            updated = Local(element.placed(which * itemsize), values.address, values.owner)
+            copy(source.cut(done, updated.nbytes), updated, reduction)
+            put(transport, values, remote)
+            transport.flush(target.rank)
+            done += updated.nbytes
+
+
+def _pieces(here: Local, there: Remote) -> Iterator[tuple[Local, Remote]]:
+    if here.nbytes <= _BUFFER_BYTES:
+        yield here, there
+        return
+    for start in range(0, here.nbytes, _BUFFER_BYTES):
+        nbytes = min(_BUFFER_BYTES, here.nbytes - start)
+        yield here.cut(start, nbytes), there.cut(start, nbytes)
+
+
+def _buffer(nbytes: int) -> Local:
+    return local_bytes(np.empty(nbytes, np.uint8))
+
+
+def _packed(source: Local) -> Local:
+    if source.form.is_run:
+        return source
+    buffer = _buffer(source.nbytes)
+    copy(source, buffer)
+    return buffer
+
+
+def _move(move_bytes: _MoveBytes, there: Remote, buffer: Local) -> None:
+    data = view(buffer.address + buffer.form.offset + buffer.start, buffer.nbytes)
+    done = 0
+    for offsets, lengths in runs(there):
+        for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+            move_bytes(there.segment, there.rank, offset, data[done : done + length])
+            done += length

@@ -1,0 +1,84 @@
+"""The ways that only mapped ranks have: either end of a leg can do its copy.
+
+Between two windows the copy is cut into pieces that both ranks claim, so the work balances and
+a rank that has started and gone computing holds nobody up.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from rmacore.api import Await, Copy, Counter, Leg, Local, Remote, Signal
+from rmacore.toolkit._lowering import DIRECT, STAGED, Lowering, fused
+from rmacore.toolkit._memory import round_up
+
+if TYPE_CHECKING:
+    from rmacore.toolkit._mapped import MappedTransport
+
+_SHARED, _PULLED = "copied by either rank", "read by the receiver"
+# Pieces are few enough that claiming them costs nothing, and small enough to even out the work.
+_PIECES = 8
+_LEAST_PIECE, _LARGEST_PIECE = 64 << 10, 2 << 20
+
+
+class Share(NamedTuple):
+    """Copies pieces until none is left to claim. ``counter`` counts those done."""
+
+    copies: Sequence[tuple[Local, Local]]
+    counter: Counter
+    peer: int
+    piece_bytes: int
+    pieces: int
+    only_if_idle: bool
+    lane: int
+
+
+class MappedLowering(Lowering):
+    transport: MappedTransport
+
+    def way(self, source: Local | Remote | None, target: Local | Remote | None) -> str:
+        if target is None:
+            return STAGED if source is None else _PULLED
+        return DIRECT if source is None else _SHARED
+
+    def counter_roles(self, peer: int) -> Iterator[str]:
+        roles = {*super().counter_roles(peer)}
+        sends, receives = self.sends[peer], self.receives[peer]
+        if _SHARED in sends or _SHARED in receives or _PULLED in receives:
+            roles.add("ready")
+        if _SHARED in receives:
+            roles.add("pieces")
+        if _PULLED in sends:
+            roles.add("read")
+        return iter(sorted(roles))
+
+    def direct_steps(self, peer: int) -> tuple[list[Any], list[Any]]:
+        work, waits = super().direct_steps(peer)
+        own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)
+        steps: list[Any] = []
+        if legs := self.receives[peer].get(_PULLED):
+            steps += [Copy(*ends, None, lane) for ends in self._ends(legs, False)]
+            steps.append(Signal(theirs["read"], lane))
+        shares = []
+        if legs := self.sends[peer].get(_SHARED):
+            shares.append(self._share(legs, True, theirs["pieces"], lane))
+        if legs := self.receives[peer].get(_SHARED):
+            shares.append(self._share(legs, False, own["pieces"], lane))
+        if steps or shares:
+            work += [Await(own["ready"], 1, 1, peer, lane), *steps, *shares]
+        waits += [Await(share.counter, share.pieces, share.pieces, peer, lane) for share in shares]
+        if "read" in own:
+            waits.append(Await(own["read"], 1, 1, peer, lane))
+        return work, waits
+
+    def _share(self, legs: Sequence[Leg], sending: bool, counter: Counter, lane: int) -> Share:
+        nbytes = sum(leg.here.nbytes for leg in legs)
+        size = round_up(min(max(nbytes // _PIECES, _LEAST_PIECE), _LARGEST_PIECE), 4096)
+        copies = self._ends(legs, sending)
+        return Share(copies, counter, legs[0].peer, size, -(-nbytes // size), not sending, lane)
+
+    def _ends(self, legs: Sequence[Leg], sending: bool) -> list[tuple[Local, Local]]:
+        """Sources and targets. Both ranks fuse alike, so a piece is the same bytes to each."""
+        ends = [(leg.here, self.transport.reach(leg.there)) for leg in legs if leg.there]
+        return fused(ends if sending else [(there, here) for here, there in ends])
