@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from rmacore._planners.blocks import balanced
-from rmacore._planners.blocks.actions import Allgather, Exchange, Load
+from rmacore._planners.blocks.actions import Exchange, Load, in_lock_step
 from rmacore._planners.blocks.credits import plan_by_credits
 from rmacore._planners.blocks.cyclic import plan_cyclic
 from rmacore._planners.blocks.landing import Way, choose_way, land
@@ -23,30 +23,6 @@ PLANNERS = {
 }
 
 
-def converse(conversations, listen=lambda requests: None):
-    """Drives every rank's conversation in lock step, and returns their results."""
-    answers = [None] * len(conversations)
-    while True:
-        requests, results = [], []
-        for conversation, answer in zip(conversations, answers, strict=True):
-            try:
-                requests.append(conversation.send(answer))
-            except StopIteration as end:
-                results.append(end.value)
-        if results:
-            assert not requests, "some ranks ended while others are in a collective call"
-            return results
-        assert len(set(map(type, requests))) == 1
-        listen(requests)
-        if isinstance(requests[0], Allgather):
-            answers = [[request.value for request in requests]] * len(requests)
-        else:
-            answers = [{} for _ in requests]
-            for sender, request in enumerate(requests):
-                for receiver, message in request.messages.items():
-                    answers[receiver][sender] = message
-
-
 def transposed(rows):
     columns = [{} for _ in rows]
     for sender, row in enumerate(rows):
@@ -57,7 +33,7 @@ def transposed(rows):
 
 def plan(planner, loads, rows, **listening):
     ranks = enumerate(zip(rows, transposed(rows), strict=True))
-    return converse(
+    return in_lock_step(
         [PLANNERS[planner](rank, loads, *counts) for rank, counts in ranks], **listening
     )
 
@@ -172,7 +148,7 @@ def test_the_cyclic_root_asks_for_edges_in_chunks():
                 assert (receiver, len(edges)) == (0, asked.pop(rank))
                 chunks.append(len(edges))
 
-    plans = converse([plan_cyclic(rank, loads, rows[rank], 3) for rank in range(12)], listen)
+    plans = in_lock_step([plan_cyclic(rank, loads, rows[rank], 3) for rank in range(12)], listen)
     check_actions(plans, loads, rows)
     assert sum(chunks) == sum(map(len, rows))
     assert max(chunks) == 3 and max(batches) <= 3
@@ -219,9 +195,9 @@ def shuffled(values, moves):
 @pytest.mark.parametrize("width", [1, 2, 7, 1000])
 def test_any_local_moves_are_slides_or_two_rotations(width):
     rng = np.random.default_rng(width)
-    for length in [*range(12)] * 10 + [500] * 5:
+    for length in [*range(12)] * 10 + [500, 30_000] * 5:
         origin = rng.permutation(length).astype(np.int32)
-        origin[rng.random(length) < rng.choice([0, 0.3])] = -1
+        origin[rng.random(length) < rng.choice([0, 0.001, 0.3])] = -1
         wanted = origin >= 0
         if rng.random() < 0.3:
             origin[wanted] = np.sort(origin[wanted])

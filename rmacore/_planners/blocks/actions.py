@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping
+from collections.abc import Callable, Generator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 T = TypeVar("T")
@@ -51,3 +51,30 @@ class Exchange(NamedTuple):
 
 Conversation: TypeAlias = Generator[Allgather | Exchange, Any, T]
 """One rank's side of a collective computation. It yields each request to whoever drives it."""
+
+
+def in_lock_step(
+    conversations: Sequence[Conversation[T]],
+    listen: Callable[[Sequence[Allgather | Exchange]], object] | None = None,
+) -> list[T]:
+    """Drives all ranks in this thread, to check or time a planner. ``listen`` sees each turn."""
+    answers: list[Any] = [None] * len(conversations)
+    while True:
+        requests, results = [], []
+        for conversation, answer in zip(conversations, answers, strict=True):
+            try:
+                requests.append(conversation.send(answer))
+            except StopIteration as end:
+                results.append(end.value)
+        if not requests:
+            return results
+        if results or len(set(map(type, requests))) > 1:
+            raise AssertionError("the ranks are in different collective calls")
+        if listen:
+            listen(requests)
+        values = [request.value for request in requests if isinstance(request, Allgather)]
+        answers = [values or {} for _ in requests]
+        for sender, request in enumerate(requests):
+            if isinstance(request, Exchange):
+                for receiver, message in request.messages.items():
+                    answers[receiver][sender] = message

@@ -38,6 +38,13 @@ class Arrivals(NamedTuple):
     """The final slots of the blocks from each other rank."""
 
 
+class BadFinal(Exception):
+    """A final slot is out of range, or named twice."""
+
+    def __init__(self, slot: int) -> None:
+        self.slot = slot
+
+
 def depart(rank: int, size: int, ranks: Int64s, indices: Int64s | None) -> Departures:
     """Groups a map, given as contiguous arrays of one length. ``IndexError`` for a wrong rank."""
     counts = np.zeros(size, np.int64)
@@ -59,15 +66,12 @@ def depart(rank: int, size: int, ranks: Int64s, indices: Int64s | None) -> Depar
 
 
 def arrive_at(rank: int, capacity: int, staying: Slots, finals: Mapping[int, Slots]) -> Arrivals:
-    """Places blocks at the ``finals`` that each rank, this one included, has named.
-
-    Raises ``LookupError`` with the first final slot that is out of range or named twice.
-    """
+    """Places blocks at the ``finals`` that each rank, this one included, has named."""
     origin = np.full(capacity, UNWANTED, np.int32)
     for sender in sorted(finals):
         wrong = _slots.claim(origin, finals[sender], staying if sender == rank else NO_SLOTS)
         if wrong is not None:
-            raise LookupError(int(finals[sender][wrong]))
+            raise BadFinal(int(finals[sender][wrong]))
     return Arrivals(origin, {sender: each for sender, each in finals.items() if sender != rank})
 
 
