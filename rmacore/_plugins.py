@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import ast
 import functools
+import json
 import os
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -73,6 +75,18 @@ def load(name: str) -> Plugin:
         known = ", ".join([base, *(f"{base}:{each}" for each in backend.variants)])
         raise BackendUnavailable(f"backend {base!r} has no variant {variant!r}; use {known}")
     return Plugin(name, backend, variant or None)
+
+
+def parse_option(text: str) -> tuple[str, Any]:
+    """Splits ``KEY=VALUE``. The value is read as Python or JSON, or else stays text."""
+    key, equals, value = text.partition("=")
+    if not (key and equals):
+        raise ValueError(f"an option must be KEY=VALUE, not {text!r}")
+    for parse in (ast.literal_eval, json.loads):
+        with suppress(ValueError, SyntaxError):
+            # It reaches the ranks as a literal, which infinity, for one, is not.
+            return key, ast.literal_eval(repr(parse(value)))
+    return key, value
 
 
 def _entry_points() -> list[EntryPoint]:

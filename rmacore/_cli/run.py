@@ -1,9 +1,7 @@
 """``rmacore run``."""
 
 import argparse
-import ast
 import contextlib
-import json
 import shlex
 import signal
 import sys
@@ -30,7 +28,6 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     add("--backend", metavar="NAME", help="NAME or NAME:VARIANT (default: RMACORE_BACKEND or shm)")
     add(
         "--option",
-        type=_option,
         action="append",
         default=[],
         metavar="KEY=VALUE",
@@ -56,7 +53,7 @@ def execute(arguments: argparse.Namespace) -> int:
         del arguments.program[0]
     if not arguments.program:
         raise ValueError("name the script to run, as in `rmacore run -n 4 script.py`")
-    options = dict(arguments.option)
+    options = dict(map(_plugins.parse_option, arguments.option))
     with _sigterm_as_interrupt():
         if arguments.seeds is None:
             return _run_once(arguments, options)
@@ -99,18 +96,6 @@ def _sweep(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
             return status
     print(f"rmacore: all {arguments.seeds} seeds passed", file=sys.stderr)
     return 0
-
-
-def _option(text: str) -> tuple[str, Any]:
-    """The value is read as Python or JSON if it is either, and otherwise stays text."""
-    key, equals, value = text.partition("=")
-    if not (key and equals):
-        raise argparse.ArgumentTypeError(f"expected KEY=VALUE, not {text!r}")
-    for parse in (ast.literal_eval, json.loads):
-        with contextlib.suppress(ValueError, SyntaxError):
-            # It reaches the ranks as a literal, which infinity, for one, is not.
-            return key, ast.literal_eval(repr(parse(value)))
-    return key, value
 
 
 @contextlib.contextmanager
