@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import timeit
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
@@ -11,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 NumPyArray: TypeAlias = NDArray[Any]
+Work: TypeAlias = Callable[[], object]
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class Case:
     limit: Setup | None = None
     """What the hardware allows. It is given the team of ``shm``."""
     ranks: int = 2
+    """More than two are confined to two cores."""
+    shm_only: bool = False
     must: float | None = None
     """The least that the best peer's time may be, divided by rmacore's."""
     goal: float | None = None
@@ -57,7 +61,7 @@ class Case:
     """The same between two hosts. A case without it does not run there."""
 
 
-def looped(work: Callable[[], object]) -> Callable[[int], None]:
+def looped(work: Work) -> Callable[[int], None]:
     """A ``Method.run`` that calls ``work``."""
 
     def run(times: int) -> None:
@@ -65,6 +69,27 @@ def looped(work: Callable[[], object]) -> Callable[[int], None]:
             work()
 
     return run
+
+
+def in_turn(steps: Iterable[Work]) -> Work:
+    """The steps as one, with no loop around a single step."""
+    listed = list(steps)
+
+    def work() -> None:
+        for step in listed:
+            step()
+
+    return listed[0] if len(listed) == 1 else work
+
+
+def fastest(*candidates: Work) -> Work:
+    """Tunes a peer: the quickest here and now, of local steps that have the same effect."""
+    once = min(timeit.timeit(work, number=1) for work in candidates)
+    number, times = max(1, int(2e-4 / once)), [float("inf")] * len(candidates)
+    for _ in range(5 if once < 1e-3 else 2):
+        for i, work in enumerate(candidates):
+            times[i] = min(times[i], timeit.timeit(work, number=number))
+    return candidates[times.index(min(times))]
 
 
 def one_copy(nbytes: int) -> Setup:

@@ -1,0 +1,140 @@
+"""The command. It fails if a result is wrong or a job breaks, never for a missed target."""
+
+from __future__ import annotations
+
+import argparse
+import fnmatch
+import json
+import os
+import platform
+import re
+import shutil
+import signal
+import sys
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchmarks import planning, programs, report
+from benchmarks.catalogue import all_cases
+from benchmarks.contenders import contenders
+from benchmarks.measure import Arena, Effort
+from benchmarks.results import Result
+
+
+def _python(path: str) -> str:
+    found = shutil.which(path)
+    if found is None:
+        raise argparse.ArgumentTypeError(f"{path} is not a program")
+    # Following the link would lead out of the virtual environment.
+    return os.path.abspath(found)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
+    add = parser.add_argument
+    environment: dict[str, Any] = {"type": _python, "metavar": "PYTHON"}
+    add("--mpich", **environment, help="a Python with rmacore, mpi4py and MPICH")
+    add("--openmpi", **environment, help="a Python with rmacore, mpi4py and Open MPI")
+    add("--torch", **environment, help="a Python with PyTorch, to add DTensor as a peer")
+    add("--only", action="append", metavar="PATTERN", help="such as halo, halo/16 or '*/face-*'")
+    add("--list", action="store_true", help="name the cases, and run none")
+    add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages")
+    add("--two-hosts", action="store_true", help="between two network namespaces; needs root")
+    add("--quick", action="store_true", help="a smoke test on small data: ignore its figures")
+    add("--rounds", type=int, help="samples of each method (default 15)")
+    add("--json", type=Path, metavar="FILE", help="write every sample here")
+    add("--plots", type=Path, metavar="DIR", help="draw SVG plots here; needs Matplotlib")
+    return parser
+
+
+def _progress(place: str, activity: str) -> None:
+    if sys.stderr.isatty():
+        line = f"{place}: {activity}" if activity else ""
+        sys.stderr.write(f"\r\x1b[K{line[: shutil.get_terminal_size().columns - 1]}")
+        sys.stderr.flush()
+
+
+def _machine() -> dict[str, object]:
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return {
+        "processor": model[1] if model else platform.machine(),
+        "cores": len(os.sched_getaffinity(0)),
+        "system": platform.platform(),
+        "python": platform.python_version(),
+        "numpy": np.__version__,
+    }
+
+
+def main() -> int:
+    parser = _parser()
+    options = parser.parse_args()
+    quick, two_hosts = options.quick, options.two_hosts
+
+    def chosen(name: str) -> bool:
+        patterns = options.only or ["*"]
+        return any(fnmatch.fnmatch(n, p) for p in patterns for n in (name, name.partition("/")[0]))
+
+    cases = [
+        c for c in all_cases(quick) if chosen(c.name) and (c.must_on_two_hosts or not two_hosts)
+    ]
+    wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and not two_hosts]
+    plans = chosen("planning") and not two_hosts
+    if options.list:
+        print(
+            *(f"{c.name:24}{c.title}" for c in (*cases, *wholes)), *["planning"] * plans, sep="\n"
+        )
+        return 0
+    if not (cases or wholes or plans):
+        parser.error("no case matches --only: --list names them")
+    given = {"MPICH": options.mpich, "Open MPI": options.openmpi}
+    mpis = {name: python for name, python in given.items() if python}
+    if two_hosts and not mpis:
+        parser.error("--two-hosts needs --mpich or --openmpi")
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.plots:
+        from benchmarks import plots  # Before the long wait, in case Matplotlib is missing.
+    backends = options.backends or ("mpi,mpi:rma,mpi:messages" if two_hosts else "shm,mpi")
+    entered = contenders(mpis, options.torch, backends.split(","), two_hosts)
+    effort = Effort(quick, options.rounds or (1 if quick else 15), 0.001 if quick else 0.02)
+
+    results: list[Result] = []
+
+    def place(name: str) -> str:
+        return f"[{len(results) + 1}/{len(cases) + len(wholes)}] {name}"
+
+    def show(result: Result) -> None:
+        _progress("", "")
+        print(place(report.in_full(result)), end="\n\n", flush=True)
+        results.append(result)
+
+    # A time limit from outside must end the ranks too.
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
+    with closing(Arena(entered, effort, two_hosts)) as arena:
+        for case in cases:
+            show(arena.measure(case, partial(_progress, place(case.name))))
+    for program in wholes:
+        show(programs.measure(program, entered, effort, partial(_progress, place(program.name))))
+    rows = planning.measure(quick) if plans else []
+    print(*filter(None, [report.table(rows), report.summary(results)]), sep="\n\n")
+
+    if options.json:
+        record = {"machine": _machine(), "versions": sorted(filter(None, arena.versions))}
+        record |= {"quick": quick, "two_hosts": two_hosts, "planning": rows}
+        record["cases"] = [result.as_json() for result in results]
+        options.json.parent.mkdir(parents=True, exist_ok=True)
+        options.json.write_text(json.dumps(record, indent=1, default=str) + "\n")
+    if options.plots:
+        plots.draw(results, options.plots, "two-hosts-" if two_hosts else "")
+    failed = [result.name for result in results if any(t.error for t in result.timings)]
+    if failed:
+        print(f"\nFailed: {', '.join(failed)}", file=sys.stderr)
+    return int(bool(failed))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

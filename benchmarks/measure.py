@@ -1,0 +1,143 @@
+"""Times a case. Methods take turns, in shuffled rounds, so that noise falls on all alike."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from benchmarks.case import Case
+from benchmarks.contenders import Contender
+from benchmarks.jobs import Job, JobFailed
+from benchmarks.results import Result, Role, Timing
+
+# After so many rounds, a peer stops if its best time is so many times the leader's median.
+_SCREENING_ROUNDS = 3
+_HOPELESS = 1.5
+
+
+class Effort(NamedTuple):
+    """How many rounds, and how many seconds a method's turn in each lasts at least."""
+
+    quick: bool
+    rounds: int
+    turn: float
+
+
+@dataclass
+class _Entrant:
+    job: Job
+    timing: Timing
+    times: int = 1
+
+    def take_turn(self) -> tuple[float, int]:
+        """The slowest rank's seconds, and the units of work done."""
+        slowest: tuple[float, int] = max(self.job.ask("time", self.timing.method, self.times))
+        return slowest
+
+
+class Arena:
+    """The jobs of all contenders, each started when a case first needs it."""
+
+    def __init__(self, contenders: Sequence[Contender], effort: Effort, two_hosts: bool) -> None:
+        self.contenders, self.effort, self.two_hosts = contenders, effort, two_hosts
+        self.jobs: dict[tuple[Contender, int], Job] = {}
+        self.versions: set[str] = set()
+
+    def measure(self, case: Case, progress: Callable[[str], None]) -> Result:
+        targets = (case.must_on_two_hosts, None) if self.two_hosts else (case.must, case.goal)
+        result = Result(case.name, case.title, *targets)
+        jobs = [self._job(c, case.ranks) for c in self.contenders if any(_setups(case, c))]
+        entrants = []
+        for job in jobs:
+            progress(f"setting up {job.contender.name}")
+            entrants += self._enter(case, job, result)
+        # Ranks that share cores start out of step by whole time slices.
+        turn = self.effort.turn * (4 if case.ranks > 2 else 1)
+        for entrant in entrants:
+            progress(f"checking {entrant.timing.contender}: {entrant.timing.method}")
+            self._guarded(entrant, lambda e: self._check_and_calibrate(e, turn))
+        shuffler = random.Random(0)
+        for number in range(self.effort.rounds):
+            progress(f"round {number + 1} of {self.effort.rounds}")
+            if number == _SCREENING_ROUNDS:
+                entrants = [entrant for entrant in entrants if not _hopeless(entrant, result)]
+            for entrant in shuffler.sample(entrants, len(entrants)):
+                self._guarded(entrant, _sample)
+        for job in jobs:
+            self.versions.add(job.version)
+            try:
+                if job.alive:
+                    job.ask("release")
+            except JobFailed as error:
+                result.timings.append(
+                    Timing(job.contender.name, "closing", "variant", error=str(error))
+                )
+        return result
+
+    def close(self) -> None:
+        for job in self.jobs.values():
+            job.dismiss()
+        while self.jobs:
+            self.jobs.popitem()[1].close()
+
+    def _job(self, contender: Contender, ranks: int) -> Job:
+        job = self.jobs.get((contender, ranks))
+        if job is None or not job.alive:
+            job = self.jobs[contender, ranks] = Job(contender, ranks, self.effort.quick)
+        return job
+
+    @staticmethod
+    def _enter(case: Case, job: Job, result: Result) -> Iterator[_Entrant]:
+        for setup, role in _setups(case, job.contender):
+            name = setup if setup in ("baseline", "limit") else job.contender.name
+            try:
+                methods = job.ask("prepare", case.name, setup)[0]
+            except JobFailed as error:
+                result.timings.append(Timing(name, "setting up", role, error=str(error)))
+                return
+            for method, notes in methods.items():
+                result.timings.append(Timing(name, method, role, notes=notes))
+                yield _Entrant(job, result.timings[-1])
+                role = "variant" if role == "rmacore" else role
+
+    @staticmethod
+    def _check_and_calibrate(entrant: _Entrant, turn: float) -> None:
+        if not all(entrant.job.ask("verify", entrant.timing.method)):
+            entrant.timing.error = "its result is wrong"
+            return
+        while (seconds := entrant.take_turn()[0]) < turn / 2:
+            entrant.times = int(entrant.times * min(100, turn / seconds))
+
+    @staticmethod
+    def _guarded(entrant: _Entrant, step: Callable[[_Entrant], None]) -> None:
+        try:
+            if not entrant.timing.error:
+                step(entrant)
+        except JobFailed as error:
+            entrant.timing.error = str(error)
+
+
+def _sample(entrant: _Entrant) -> None:
+    seconds, units = entrant.take_turn()
+    entrant.timing.seconds.append(seconds / units)
+
+
+def _hopeless(entrant: _Entrant, result: Result) -> bool:
+    timing, leader = entrant.timing, result.best("peer")
+    if timing.role != "peer" or timing.error or leader is None:
+        return False
+    return min(timing.seconds) > _HOPELESS * leader.median
+
+
+def _setups(case: Case, contender: Contender) -> list[tuple[str, Role]]:
+    """The fields of the case that this contender runs."""
+    setups: list[tuple[str, Role]] = [(contender.library, "peer")]
+    if contender.backend == "shm":
+        setups = [("rmacore", "rmacore"), ("baseline", "peer"), ("limit", "limit")]
+    elif case.shm_only:
+        setups = []
+    elif contender.library == "rmacore":
+        setups = [("rmacore", "variant" if ":" in contender.backend else "rmacore")]
+    return [(setup, role) for setup, role in setups if getattr(case, setup)]

@@ -1,0 +1,178 @@
+"""The access patterns of real codes, after DDTBench: each goes to the other rank and back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from benchmarks import peers
+from benchmarks.case import Case, Method, NumPyArray, Work, fastest, one_copy
+
+
+class Selection(NamedTuple):
+    """The part of an array that travels: a basic index, or a list of rows."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    where: Any
+
+
+def cases(quick: bool) -> list[Case]:
+    n, rows, listed = (16, 500, 30) if quick else (128, 50_000, 3000)
+    shuffled = np.random.default_rng(0).permutation(rows)[:listed]
+
+    def face(index: Any) -> list[Selection]:
+        return [Selection((n + 2,) * 3, "f8", index)]
+
+    def atoms(dtype: str, *row: int) -> Selection:
+        return Selection((rows, *row), dtype, shuffled)
+
+    def rows_of(width: int) -> list[Selection]:
+        return [Selection((n // 2,) * 3 + (width,), "f8", np.s_[:, :, 1])]
+
+    patterns = {
+        "face-0": (f"{n}² face of a cube, across axis 0", face(np.s_[1, 1:-1, 1:-1])),
+        "face-1": (f"{n}² face of a cube, across axis 1", face(np.s_[1:-1, 1, 1:-1])),
+        "face-2": (f"{n}² face of a cube, across axis 2", face(np.s_[1:-1, 1:-1, 1])),
+        "rows-3": (f"{n // 2}² strided rows of 3 float64", rows_of(3)),
+        "rows-5": (f"{n // 2}² strided rows of 5 float64", rows_of(5)),
+        "list-1": (f"{listed} shuffled float32", [atoms("f4")]),
+        "list-3": (f"{listed} shuffled rows of 3 float32", [atoms("f4", 3)]),
+        "atoms": (
+            f"{listed} shuffled rows of 5 arrays, one flag",
+            [atoms("f8", 3), atoms("f8", 3), atoms("f8"), atoms("i4"), atoms("i4")],
+        ),
+        "fields": (
+            "Edges of 4 arrays, 3 cells wide, one flag",
+            [Selection((n // 4, n // 2, n // 2), "f4", np.s_[:, :, 3:6])] * 3
+            + [Selection((n // 2, n // 2), "f4", np.s_[:, 3:6])],
+        ),
+    }
+    return [
+        Case(
+            name=f"pattern/{name}",
+            title=title,
+            rmacore=partial(_rmacore, parts),
+            mpi4py=partial(_mpi4py, parts),
+            limit=one_copy(sum(np.empty(p.shape, p.dtype)[p.where].nbytes for p in parts)),
+            must=1,
+        )
+        for name, (title, parts) in patterns.items()
+    ]
+
+
+def _method(
+    run: Callable[[int], None], rank: int, parts: list[Selection], arrays: list[NumPyArray]
+) -> Method:
+    def values(number: int) -> NumPyArray:
+        shape, dtype, _ = parts[number]
+        return np.arange(number, number + np.prod(shape), dtype=dtype).reshape(shape)
+
+    def reset() -> None:
+        for number, array in enumerate(arrays):
+            array[...] = values(number) if rank == 0 else -1
+
+    def check() -> bool:
+        for number, (part, array) in enumerate(zip(parts, arrays, strict=True)):
+            expected = values(number) if rank == 0 else np.full_like(array, -1)
+            expected[part.where] = values(number)[part.where]
+            if not np.array_equal(array, expected):
+                return False
+        return True
+
+    return Method(run, reset, check, divisor=2)
+
+
+def _rmacore(parts: list[Selection], team: Any, stack: ExitStack) -> dict[str, Method]:
+    import rmacore as rma
+
+    windows = [stack.enter_context(team.window(part.shape, part.dtype)) for part in parts]
+    arrived = stack.enter_context(team.flag())
+    *others, (last, last_source) = [
+        (window.at(1 - team.rank)[part.where], rma.local(window.local)[part.where])
+        for window, part in zip(windows, parts, strict=True)
+    ]
+    trips, answers = 0, team.rank == 1
+
+    def run(times: int) -> None:
+        nonlocal trips
+        for count in range(trips + 1, trips + times + 1):
+            if answers:
+                arrived.wait(count)
+            for region, source in others:
+                region.put(source)
+            last.put(last_source, flag=arrived)
+            if not answers:
+                arrived.wait(count)
+        trips += times
+
+    return {"kept regions": _method(run, team.rank, parts, [window.local for window in windows])}
+
+
+def _mpi4py(parts: list[Selection], comm: Any, stack: ExitStack) -> dict[str, Method]:
+    from mpi4py import MPI
+
+    arrays = [np.zeros(part.shape, part.dtype) for part in parts]
+    selections = [(array, part.where) for array, part in zip(arrays, parts, strict=True)]
+
+    def method(message: Any, packs: list[Work], unpacks: list[Work]) -> Method:
+        send = peers.freed(stack, comm.Send_init(message, 1 - comm.rank))
+        receive = peers.freed(stack, comm.Recv_init(message, 1 - comm.rank))
+        out, back = [*packs, send.Start, send.Wait], [receive.Start, receive.Wait, *unpacks]
+        steps = out + back if comm.rank == 0 else back + out
+
+        def run(times: int) -> None:
+            for _ in range(times):
+                for step in steps:
+                    step()
+
+        return _method(run, comm.rank, parts, arrays)
+
+    members, addresses = zip(*(_datatype(stack, *each) for each in selections), strict=True)
+    struct = MPI.Datatype.Create_struct([1] * len(parts), addresses, members)
+    typed = [MPI.BOTTOM, 1, peers.freed(stack, struct.Commit())]
+    if len(parts) == 1:
+        typed = [MPI.buffer.fromaddress(addresses[0], 0), 1, members[0].Commit()]
+
+    ends = np.cumsum([array[where].nbytes for array, where in selections])
+    buffer = np.zeros(ends[-1], "u1")
+    pieces = zip(selections, np.split(buffer, ends[:-1]), strict=True)
+    packs, unpacks = zip(*(_packing(*each, piece) for each, piece in pieces), strict=True)
+    return {
+        "persistent datatype": method(typed, [], []),
+        "NumPy packing": method(buffer, list(packs), list(unpacks)),
+    }
+
+
+def _datatype(stack: ExitStack, array: NumPyArray, where: Any) -> tuple[Any, int]:
+    """The datatype of ``array[where]``, and the address of its origin."""
+    from mpi4py import MPI
+
+    made = MPI.Datatype.fromcode(array.dtype.char)
+    if isinstance(where, np.ndarray):
+        width = array[0].size
+        made = made.Create_indexed_block(width, (where * width).tolist())
+        return peers.freed(stack, made), array.ctypes.data
+    view = array[where]
+    axes = list(zip(view.shape, view.strides, strict=True))
+    block = axes.pop()[0] if view.strides[-1] == view.itemsize else 1
+    for count, stride in reversed(axes):
+        made, block = peers.freed(stack, made.Create_hvector(count, block, stride)), 1
+    return made, view.ctypes.data
+
+
+def _packing(array: NumPyArray, where: Any, piece: NumPyArray) -> tuple[Work, Work]:
+    """NumPy's quickest copies from ``array[where]`` to the bytes ``piece``, and back."""
+    packed = piece.view(array.dtype).reshape(array[where].shape)
+    if not isinstance(where, np.ndarray):
+        return peers.copier(packed, array[where]), peers.copier(array[where], packed)
+    row = f"V{array[0].nbytes}"
+    pairs = [(array, packed), (array.reshape(-1).view(row), piece.view(row))]
+    # Any mode but "raise" lets take write straight to its output.
+    takes = [partial(whole.take, where, 0, out, "clip") for whole, out in pairs]
+    stores = [partial(whole.__setitem__, where, values) for whole, values in pairs]
+    return fastest(*takes), fastest(*stores, partial(pairs[1][0].put, where, pairs[1][1], "clip"))

@@ -1,0 +1,54 @@
+"""What the mpi4py peers share. They use nothing of rmacore."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, TypeVar
+
+import numpy as np
+
+from benchmarks.case import NumPyArray, Work, fastest
+
+Handle = TypeVar("Handle")
+
+
+def freed(stack: ExitStack, handle: Handle) -> Handle:
+    """An MPI object, to be freed with the stack."""
+    stack.callback(handle.free)  # type: ignore[attr-defined]
+    return handle
+
+
+def subarray(stack: ExitStack, shape: Sequence[int], box: Sequence[slice], dtype: Any) -> Any:
+    """The committed datatype of ``box`` in an array of ``shape``."""
+    from mpi4py import MPI
+
+    spans = [range(length)[part] for length, part in zip(shape, box, strict=True)]
+    base = MPI.Datatype.fromcode(np.dtype(dtype).char)
+    made = base.Create_subarray(shape, [len(s) for s in spans], [s.start for s in spans])
+    return freed(stack, made.Commit())
+
+
+def window(stack: ExitStack, comm: Any, shape: Sequence[int], dtype: Any) -> tuple[Any, NumPyArray]:
+    """A window that MPI allocates, which is its fastest kind, and an array over it."""
+    from mpi4py import MPI
+
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    made = freed(stack, MPI.Win.Allocate(nbytes, comm=comm))
+    return made, np.frombuffer(made.tomemory(), dtype, np.prod(shape)).reshape(shape)
+
+
+def assignment(target: NumPyArray, source: NumPyArray) -> Work:
+    """``target[...] = source``, with no Python frame around it."""
+    return partial(target.__setitem__, ..., source)
+
+
+def copier(target: NumPyArray, source: NumPyArray) -> Work:
+    """NumPy's quickest copy between two views."""
+    candidates = [assignment(target, source), partial(np.positive, source, target)]
+    if source.ndim > 1 and source.strides[-1] == target.strides[-1] == source.itemsize:
+        # NumPy pays for every row, unless rows pass for elements.
+        row = f"V{source.shape[-1] * source.itemsize}"
+        candidates.append(assignment(target.view(row), source.view(row)))
+    return fastest(*candidates)

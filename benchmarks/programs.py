@@ -1,0 +1,93 @@
+"""Whole programs, from the launcher's start to its end. Each checks its own result."""
+
+from __future__ import annotations
+
+import subprocess
+import tempfile
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from benchmarks.contenders import Contender
+from benchmarks.measure import Effort
+from benchmarks.results import Result, Timing
+
+_HERE = Path(__file__).resolve().parent
+_ROUNDS = 5
+_PATIENCE = 120
+_RUN = "import rmacore; assert rmacore.run(lambda team: team.rank, 4) == [0, 1, 2, 3]"
+
+
+class Program(NamedTuple):
+    """An example and its twin, by their file's name; or, with none, an empty job of 4 ranks."""
+
+    name: str
+    title: str
+    file: str = ""
+    arguments: tuple[str, ...] = ()
+    input_shape: tuple[int, ...] = ()
+
+    def command(self, contender: Contender) -> list[str] | None:
+        if contender.library == "torch":
+            return None
+        if self.file:
+            folder = _HERE / "twins" if contender.library == "mpi4py" else _HERE.parent / "examples"
+            return contender.commands(2, [str(folder / self.file), *self.arguments])[0]
+        if contender.library == "mpi4py":
+            return contender.commands(4, ["-c", "import numpy, mpi4py.MPI"])[0]
+        return [contender.python, "-c", _RUN] if contender.backend == "shm" else None
+
+
+def all_programs(quick: bool) -> list[Program]:
+    side, steps, cube = (16, 4, 8) if quick else (128, 3000, 128)
+    return [
+        Program("program/start", "Python, with rma.run of 4 ranks, from start to end"),
+        Program(
+            "program/heat",
+            f"heat.py, {side}² for {steps} steps",
+            "heat.py",
+            ("--size", str(side), "--steps", str(steps)),
+        ),
+        Program(
+            "program/fft3d", f"fft3d.py, {cube}³", "fft3d.py", ("in.npy", "out.npy"), (cube,) * 3
+        ),
+    ]
+
+
+def measure(
+    program: Program,
+    contenders: Sequence[Contender],
+    effort: Effort,
+    progress: Callable[[str], None],
+) -> Result:
+    result = Result(program.name, program.title, within=None if program.file else 1.0)
+    commands = []
+    for contender in contenders:
+        if command := program.command(contender):
+            commands.append(command)
+            ours = contender.library == "rmacore"
+            result.timings.append(
+                Timing(contender.name, "whole run", "rmacore" if ours else "peer")
+            )
+    rounds = min(effort.rounds, _ROUNDS)
+    with tempfile.TemporaryDirectory(prefix="rmacore-bench-") as folder:
+        np.save(Path(folder, "in.npy"), np.random.default_rng(0).random(program.input_shape))
+        for number in range(rounds):
+            progress(f"round {number + 1} of {rounds}")
+            for timing, command in zip(result.timings, commands, strict=True):
+                if not timing.error:
+                    _run(command, folder, timing)
+    return result
+
+
+def _run(command: list[str], folder: str, timing: Timing) -> None:
+    limited, start = ["timeout", "-k", "5", str(_PATIENCE), *command], time.perf_counter()
+    done = subprocess.run(
+        limited, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True
+    )
+    timing.seconds.append(time.perf_counter() - start)
+    if done.returncode:
+        timing.error = f"exit status {done.returncode}\n{(done.stdout + done.stderr)[-2000:]}"

@@ -1,0 +1,92 @@
+"""Results as text: each case in full as it ends, and a Markdown summary at the end."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Mapping, Sequence
+
+from benchmarks.results import Result, Timing
+
+
+def duration(seconds: float) -> str:
+    for unit, scale in ("µs", 1e6), ("ms", 1e3):
+        if seconds * scale < 999.5:
+            return f"{seconds * scale:.3g} {unit}"
+    return f"{seconds:.3g} s"
+
+
+def in_full(result: Result) -> str:
+    rows = []
+    ours = result.measured("rmacore", "variant")
+    others = sorted(result.measured("peer", "limit"), key=lambda t: (t.role, t.median))
+    for timing in ours + others:
+        notes = [str(v) if k == "explain" else f"{k}: {v}" for k, v in timing.notes.items()]
+        rows.append(
+            [
+                f"  {timing.contender}",
+                timing.method,
+                duration(timing.median),
+                _ratio(result, timing) if timing in ours else "",
+                " ".join([result.verdict(timing), _against_shm(result, timing), *notes]).strip(),
+            ]
+        )
+    lines = [f"{result.name}: {result.title}. Target: {_target(result) or 'none'}"]
+    lines += ["  ".join(row).rstrip() for row in _aligned(rows)]
+    for timing in result.timings:
+        if timing.error:
+            lines.append(f"  FAILED {timing.contender}, {timing.method}:")
+            lines.append(textwrap.indent(timing.error, "    "))
+    return "\n".join(lines)
+
+
+def summary(results: Sequence[Result]) -> str:
+    """A row a case: rmacore's time and its speed over the best peer's, with the quartiles."""
+    names = dict.fromkeys(t.contender for result in results for t in result.measured("rmacore"))
+    rows = []
+    for result in results:
+        peer, limit = result.best("peer"), result.best("limit")
+        row = {"Case": result.title, "Target": _target(result), **dict.fromkeys(names, "")}
+        for timing in result.measured("rmacore"):
+            missed = "**missed**" if result.verdict(timing) == "MISSED" else ""
+            parts = duration(timing.median), _ratio(result, timing), missed
+            row[timing.contender] = ", ".join(filter(None, parts))
+        row["Best peer"] = (
+            f"{duration(peer.median)}, {peer.contender}: {peer.method}" if peer else ""
+        )
+        rows.append({**row, "Limit": duration(limit.median) if limit else ""})
+    return table(rows)
+
+
+def table(rows: Iterable[Mapping[str, object]]) -> str:
+    """Markdown, with a new table wherever the keys change."""
+    groups: list[list[list[str]]] = []
+    for row in rows:
+        if not groups or groups[-1][0] != list(row):
+            groups.append([list(row), ["---"] * len(row)])
+        groups[-1].append([f"{v:.3g}" if isinstance(v, float) else str(v) for v in row.values()])
+    texts = ("\n".join(f"| {' | '.join(row)} |" for row in _aligned(group)) for group in groups)
+    return "\n\n".join(texts)
+
+
+def _aligned(rows: list[list[str]]) -> list[list[str]]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [[cell.ljust(width) for cell, width in zip(row, widths, strict=True)] for row in rows]
+
+
+def _target(result: Result) -> str:
+    if result.within is not None:
+        return f"under {duration(result.within)}"
+    goal = "" if result.goal is None else f", goal {result.goal:.3g}x"
+    return "" if result.must is None else f"{result.must:.3g}x{goal}"
+
+
+def _ratio(result: Result, timing: Timing) -> str:
+    ratio = result.ratio(timing)
+    return f"{ratio.median:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})" if ratio else ""
+
+
+def _against_shm(result: Result, timing: Timing) -> str:
+    for shm in result.measured("rmacore"):
+        if shm.contender == "rmacore shm" and timing.role == "rmacore" and timing is not shm:
+            return f"[{timing.median / shm.median - 1:+.0%} on shm's time]"
+    return ""

@@ -1,0 +1,83 @@
+"""What was measured, and the ratios that follow from it."""
+
+from __future__ import annotations
+
+import statistics
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+Role = Literal["rmacore", "variant", "peer", "limit"]
+"""Targets apply to ``rmacore``. A ``variant`` is another way to use it."""
+
+
+class Spread(NamedTuple):
+    """The quartiles of some samples."""
+
+    low: float
+    median: float
+    high: float
+
+
+@dataclass
+class Timing:
+    """One method of one contender. Sample ``i`` of every timing comes from the same round."""
+
+    contender: str
+    method: str
+    role: Role
+    seconds: list[float] = field(default_factory=list)
+    notes: dict[str, object] = field(default_factory=dict)
+    error: str | None = None
+
+    @property
+    def median(self) -> float:
+        return statistics.median(self.seconds)
+
+
+@dataclass
+class Result:
+    """A case. ``must`` and ``goal`` are ratios; ``within`` is a limit in seconds."""
+
+    name: str
+    title: str
+    must: float | None = None
+    goal: float | None = None
+    within: float | None = None
+    timings: list[Timing] = field(default_factory=list)
+
+    def measured(self, *roles: Role) -> list[Timing]:
+        return [t for t in self.timings if t.role in roles and t.seconds and not t.error]
+
+    def best(self, role: Role) -> Timing | None:
+        return min(self.measured(role), key=lambda timing: timing.median, default=None)
+
+    def ratio(self, timing: Timing) -> Spread | None:
+        """The best peer's time over this one's, round by round, so that slow spells cancel."""
+        peer = self.best("peer")
+        if peer is None:
+            return None
+        ratios = [theirs / ours for theirs, ours in zip(peer.seconds, timing.seconds, strict=False)]
+        return Spread(*np.quantile(ratios, [0.25, 0.5, 0.75]).tolist())
+
+    def verdict(self, timing: Timing) -> str:
+        if timing.role != "rmacore":
+            return ""
+        if self.within is not None:
+            return "met" if timing.median < self.within else "MISSED"
+        ratio = self.ratio(timing)
+        if ratio is None or self.must is None:
+            return ""
+        if self.goal is not None and ratio.median >= self.goal:
+            return "goal met"
+        return "met" if ratio.median >= self.must else "MISSED"
+
+    def as_json(self) -> dict[str, Any]:
+        record = asdict(self)
+        for timing, entry in zip(self.timings, record["timings"], strict=True):
+            if timing.seconds and not timing.error:
+                ratio = self.ratio(timing)
+                entry.update(median=timing.median, verdict=self.verdict(timing))
+                entry.update(ratio_to_best_peer=ratio and ratio._asdict())
+        return record
