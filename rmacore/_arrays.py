@@ -70,6 +70,9 @@ def _from_ndarray(array: NDArray[Any], owner: Any) -> Array:
 
 def _from_dlpack(obj: Any) -> Array:
     address, shape, strides, dtype, writable, on_device, capsule = _dlpack.read(obj)
+    # A PyTorch tensor that only wraps or stands for others exports a null pointer, plus its offset.
+    if all(shape) and address == getattr(obj, "storage_offset", int)() * dtype.itemsize:
+        raise BufferError("it has no memory of its own (of a DTensor, pass to_local())")
     if writable is None:
         other = None if on_device else _from_host_protocols(obj)
         writable = other is None or other.writable

@@ -157,6 +157,7 @@ def test_the_owner_keeps_a_buffer_from_moving():
         (np.ma.masked_array([1.0]), "mask"),
         (SimpleNamespace(__cuda_array_interface__={"mask": WHOLE}), "mask"),
         (SimpleNamespace(__array_interface__={"mask": WHOLE}), "mask"),
+        (DLPack(WHOLE, edit=tensor_fields(data=None)), "no memory"),
         (DLPack(WHOLE, device=10), "device type 10"),
         (DLPack(WHOLE, edit=tensor_fields(lanes=4)), "4 x 64 bits"),
         (DLPack(WHOLE, edit=lambda managed: setattr(managed, "flags", 2)), "a copy"),

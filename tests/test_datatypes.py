@@ -74,7 +74,7 @@ MARKED = Datatype.resized("i4", -3, 9)
         (Datatype.hvector(2, 1, 9, "f8"), 16, 0, 24),
         (Datatype.hvector(2, 1, 1, Datatype.hvector(2, 1, 9, "f8")), 32, 0, 24),
         (Datatype.struct([1, 1], [0, 64], [MARKED, "f8"]), 12, -3, 9),
-        (Datatype.struct([1, 1, 1], [4, 9, 0], ["f8", "i1", "i1"]), 10, 0, 16),
+        (Datatype.struct([1, 1, 1], [4, 12, 0], ["f8", "i1", "i1"]), 10, 0, 16),
         (Datatype.vector(3, 2, -1, "u1"), 6, -2, 4),
         (Datatype.vector(3, 0, 4, "f8"), 0, 0, 0),
         # Where they agree that a member's padding, or an empty member, counts.
