@@ -46,6 +46,8 @@ class Contender:
         if self.mpi == "MPICH":
             return [] if crowded else ["-bind-to", "core"]
         options = ["--allow-run-as-root", "--oversubscribe", "--mca", "osc_ucx_verbose", "-1"]
+        # Naming the shared-memory route spares a second of probing for networks.
+        options += ["--mca", "pml", "ob1", "--mca", "btl", "self,sm"]
         if crowded:
             return [*options, "--bind-to", "none", "--mca", "mpi_yield_when_idle", "1"]
         return [*options, "--bind-to", "core"]
