@@ -1,0 +1,228 @@
+"""``accumulate``, ``fetch_add``, ``compare_swap``, and schedules that reduce."""
+
+import time
+
+import numpy as np
+import pytest
+
+import rmacore as rma
+from rmacore._conformance.helpers import own, read, write
+
+UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+NUMBERS = ["f8", "i4", "u1", "c16", "f4", "i8", "u4", "u8", "i1", "i2", "u2", "f2", "c8"]
+WORDS = ["i4", "u4", "i8", "u8"]
+HOST_ONLY = pytest.mark.needs("host_memory")
+
+
+@pytest.mark.parametrize("dtype", [*NUMBERS, pytest.param("bfloat16", marks=HOST_ONLY)])
+def test_accumulate_is_what_numpy_does(team, rng, dtype):
+    window, arrived = team.window((5, 6), dtype), team.flag()
+    left, right, count = (team.rank - 1) % team.size, (team.rank + 1) % team.size, 0
+    indices = [
+        ...,
+        np.s_[::-2, 1::2],
+        np.s_[3, 4],
+        np.s_[[4, 0, 4, 4]],
+        np.s_[[1, 1, 3], [2, 2, 0]],
+    ]
+
+    def numbers(*shape):
+        values = rng.integers(-20, 20, (team.size, *shape))
+        return (values * (1 + 2j) if dtype[0] == "c" else values).astype(window.local.dtype)
+
+    for op in ["sum"] if dtype[0] == "c" else UFUNCS:
+        expected = numbers(5, 6)[team.rank]
+        write(window, expected)
+        team.barrier()
+        # One operation throughout, so that the order of arrival cannot matter.
+        for index in indices:
+            values = numbers(*expected[index].shape)
+            window.at(right)[index].accumulate(own(team, values[team.rank]), op, flag=arrived)
+            places = np.arange(30).reshape(5, 6)[index]
+            UFUNCS[op].at(expected.reshape(-1), places, values[left])
+        count += len(indices)
+        arrived.wait(count)
+        assert np.array_equal(read(window), expected), op
+
+
+def test_accumulate_broadcasts_and_counts_repeats(team):
+    window, arrived, done = team.window((3, 2), "i8"), team.flag(), team.flag()
+    region = window.at(0)[[2, 0, 2, 2]]
+    region.accumulate(1)
+    region.accumulate(own(team, np.array([10, 100])), local_flag=done)
+    window.at(0)[:0].accumulate(1, flag=arrived, local_flag=done)
+    done.wait(2)
+    if team.rank == 0:
+        arrived.wait(team.size)
+        assert np.array_equal(read(window), team.size * np.array([[11, 101], [0, 0], [33, 303]]))
+
+
+@pytest.mark.parametrize("op", ["min", "max"])
+def test_min_and_max_keep_a_nan_from_either_side(team, op):
+    window = team.window(3, "f8")
+    write(window, [np.nan, 1, 1])
+    team.barrier()
+    window.at(0).accumulate(own(team, np.array([1, np.nan, 1])), op)
+    team.barrier()
+    assert np.isnan(read(window)).tolist() == [True, team.rank == 0, False]
+
+
+def test_accumulate_between_datatypes(team):
+    window = team.window(8, "f8")
+    twice = rma.Datatype.indexed([2, 2], [5, 4], "f8")
+    source = rma.typed(own(team, np.arange(8.0)), rma.Datatype.vector(4, 1, 2, "f8"), 1, 8)
+    rma.typed(window.at(0), twice).accumulate(source)
+    team.barrier()
+    expected = np.array([0, 0, 0, 0, 5, 1 + 7, 3, 0]) * team.size * (team.rank == 0)
+    assert np.array_equal(read(window), expected)
+
+
+def test_accumulate_reads_an_overlapping_source_first(team):
+    window = team.window(50, "i8")
+    write(window, 1)
+    window.at(team.rank)[1:].accumulate(window.local[:-1])
+    team.flush()
+    assert read(window).tolist() == [1] + [2] * 49
+
+
+@pytest.mark.parametrize("dtype", ["f8", "i4", "f4", "i8"])
+def test_concurrent_accumulates_lose_nothing(team, dtype):
+    window, ones, rounds = team.window(2000, dtype), own(team, np.ones(2000, dtype)), 40
+    region = window.at(0)
+    team.barrier()
+    for _ in range(rounds):
+        region.accumulate(ones)
+    team.barrier()
+    assert (read(window) == rounds * team.size * (team.rank == 0)).all()
+
+
+@pytest.mark.parametrize("dtype", WORDS)
+def test_fetch_add_hands_out_each_number_once(team, dtype):
+    window, rounds = team.window(4, dtype), 40
+    # Two 32-bit words share 8 bytes, which a wider atomic must not mix up.
+    first, second = window.at(0)[0], window.at(0)[1]
+    team.barrier()
+    tickets = [(first.fetch_add(1), second.fetch_add(3)) for _ in range(rounds)]
+    assert tickets == sorted(tickets)
+    ones, threes = zip(*(pair for each in team.allgather(tickets) for pair in each), strict=True)
+    assert sorted(ones) == list(range(rounds * team.size))
+    assert sorted(threes) == list(range(0, 3 * rounds * team.size, 3))
+    if team.rank == 0:
+        assert read(window).tolist() == [rounds * team.size, 3 * rounds * team.size, 0, 0]
+
+
+@pytest.mark.parametrize("dtype", WORDS)
+def test_atomics_wrap_and_keep_to_their_word(team, dtype):
+    window, (least, most) = team.window(4, dtype), (np.iinfo(dtype).min, np.iinfo(dtype).max)
+    for place in 1, 2:
+        word = window.at((team.rank + 1) % team.size)[place]
+        assert word.compare_swap(0, most) == 0
+        assert word.fetch_add(1) == most
+        assert word.compare_swap(most, 5) == least
+        assert word.fetch_add(-1) == least
+        assert word.compare_swap(most, least + 7) == most
+        assert word.fetch_add(0) == least + 7
+    team.barrier()
+    assert read(window).tolist() == [0, least + 7, least + 7, 0]
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u4"])
+def test_compare_swap_has_one_winner(team, dtype):
+    window = team.window(20, dtype)
+    team.barrier()
+    seen = np.array(
+        team.allgather([window.at(0)[i].compare_swap(0, team.rank + 1) for i in range(20)])
+    )
+    assert ((seen == 0).sum(axis=0) == 1).all()
+    winners = (seen == 0).argmax(axis=0) + 1
+    assert ((seen == 0) | (seen == winners)).all()
+    if team.rank == 0:
+        assert np.array_equal(read(window), winners)
+
+
+def test_bad_atomics_are_refused_with_nothing_written(team):
+    right, flag = (team.rank + 1) % team.size, team.flag()
+    windows = [team.window(2, dtype) for dtype in ("i4", "u8", "i2", "f8", "c16")]
+    narrow, unsigned, short, real, complex_ = (window.at(right) for window in windows)
+    askew = rma.typed(unsigned, rma.Datatype.contiguous(1, "u8"), 1, 4)
+    pair = rma.Datatype.struct([1, 1], [0, 8], ["u8", "f8"])
+    mixed, pairs = rma.typed(unsigned, pair), rma.typed(own(team, np.ones(2)), pair)
+    out_of_range = (ValueError, OverflowError)
+    for error, words, call in [
+        (TypeError, "32- or 64-bit", lambda: short[0].fetch_add(1)),
+        (TypeError, "32- or 64-bit", lambda: real[0].compare_swap(0, 1)),
+        (ValueError, "one ", lambda: narrow.fetch_add(1)),
+        (ValueError, "one ", lambda: narrow[:0].compare_swap(0, 1)),
+        (TypeError, "integer", lambda: narrow[0].fetch_add(1.0)),
+        (TypeError, "integer", lambda: narrow[0].compare_swap(0, 1.5)),
+        (out_of_range, "int32", lambda: narrow[0].fetch_add(2**32 + 1)),
+        (out_of_range, "int32", lambda: narrow[0].compare_swap(0, 2**31)),
+        (out_of_range, "uint64", lambda: unsigned[0].compare_swap(0, -1)),
+        (ValueError, "align", lambda: askew.fetch_add(1)),
+        (ValueError, "align", lambda: askew.compare_swap(0, 1)),
+        (ValueError, "align", lambda: askew.accumulate(own(team, np.ones(1, "u8")), flag=flag)),
+        (ValueError, "prod", lambda: real.accumulate(1, "prod", flag=flag)),
+        (TypeError, "complex128", lambda: complex_.accumulate(1, "max", flag=flag)),
+        (TypeError, "int32", lambda: narrow.accumulate(1.5, flag=flag)),
+        (TypeError, "float32", lambda: real.accumulate(own(team, np.ones(2, "f4")), flag=flag)),
+        (TypeError, "type", lambda: mixed.accumulate(pairs, flag=flag)),
+        (ValueError, "shape", lambda: real.accumulate(own(team, np.ones(3)), flag=flag)),
+    ]:
+        with pytest.raises(error, match=words):
+            call()
+    team.barrier()
+    assert flag.value == 0
+    assert not any(read(window).any() for window in windows)
+
+
+@HOST_ONLY
+def test_a_misaligned_field_is_refused_and_an_aligned_one_is_not(team):
+    window = team.window(9, "u1,i8")
+    field = window.at((team.rank + 1) % team.size)["f1"]
+    for call in lambda: field[0].fetch_add(1), lambda: field[7:].accumulate(1):
+        with pytest.raises(ValueError, match="align"):
+            call()
+    assert field[7].fetch_add(5) == 0
+    team.barrier()
+    assert read(window).tolist() == [(0, 0)] * 7 + [(0, 5), (0, 0)]
+
+
+@pytest.mark.parametrize("op", UFUNCS)
+def test_a_schedule_reduces_into_overlapping_targets(team, rng, op):
+    window = team.window(12, "i8")
+    places = rng.integers(12, size=(team.size, team.size, 7))
+    source, expected = own(team, np.zeros(7, "i8")), np.zeros(12, "i8")
+    pairs = [(rma.local(source), window.at(r)[places[team.rank, r]]) for r in range(team.size)]
+    plan = rma.plan_exchange(team, pairs, op=op)
+    for _ in range(3):
+        values = rng.integers(-99, 99, (team.size, 7))
+        write(source, values[team.rank])
+        plan.run()
+        UFUNCS[op].at(expected, places[:, team.rank], values)
+        assert np.array_equal(read(window), expected)
+
+
+def test_a_schedules_sums_have_the_same_bits_whichever_rank_is_late(team, rng):
+    window = team.window(64, "f4")
+    # Terms of very different sizes, so that another order of addition rounds otherwise.
+    terms = rng.standard_normal((team.size, 256)) * 10.0 ** rng.integers(-3, 4, (team.size, 256))
+    terms, places = terms.astype("f4"), rng.integers(64, size=256)
+    source = rma.local(own(team, terms[team.rank]))
+    pairs = [(source, window.at(rank)[places]) for rank in range(team.size)]
+    plan, sums = rma.plan_exchange(team, pairs, op="sum"), set()
+    for late in 2 * [*range(team.size)]:
+        write(window, 0)
+        time.sleep(0.004 * ((team.rank - late) % team.size))
+        plan.run()
+        sums.add(read(window).tobytes())
+    assert len(sums) == 1
+    exact = np.bincount(places, terms.sum(axis=0, dtype="f8"), 64)
+    assert np.allclose(read(window), exact, rtol=0, atol=1e-5 * abs(terms).max())
+
+
+def test_one_ranks_unknown_op_fails_the_plan_on_all(team):
+    window, source = team.window(2, "f8"), rma.local(own(team, np.ones(2)))
+    with pytest.raises(ValueError, match="prod"):
+        rma.plan_exchange(team, [(source, window.at(0))], op="sum" if team.rank else "prod")
+    rma.plan_exchange(team, [(source, window.at(0))], op="sum").run()
+    assert (read(window) == team.size * (team.rank == 0)).all()
