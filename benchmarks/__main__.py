@@ -84,9 +84,8 @@ def main() -> int:
     wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and not two_hosts]
     plans = chosen("planning") and not two_hosts
     if options.list:
-        print(
-            *(f"{c.name:24}{c.title}" for c in (*cases, *wholes)), *["planning"] * plans, sep="\n"
-        )
+        lines = [f"{c.name:24}{c.title}" for c in cases] + [f"{p.name:24}{p.title}" for p in wholes]
+        print(*lines, *["planning"] * plans, sep="\n")
         return 0
     if not (cases or wholes or plans):
         parser.error("no case matches --only: --list names them")
@@ -123,9 +122,14 @@ def main() -> int:
     print(*filter(None, [report.table(rows), report.summary(results)]), sep="\n\n")
 
     if options.json:
-        record = {"machine": _machine(), "versions": sorted(filter(None, arena.versions))}
-        record |= {"quick": quick, "two_hosts": two_hosts, "planning": rows}
-        record["cases"] = [result.as_json() for result in results]
+        record = {
+            "machine": _machine(),
+            "versions": sorted(filter(None, arena.versions)),
+            "quick": quick,
+            "two_hosts": two_hosts,
+            "cases": [result.as_json() for result in results],
+            "planning": rows,
+        }
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(record, indent=1, default=str) + "\n")
     if options.plots:

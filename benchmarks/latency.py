@@ -153,7 +153,7 @@ def _in_c(echo: bool, team: Any, stack: ExitStack) -> dict[str, Method]:
         return {}  # On one core, each would spin away its whole time slice.
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     compiler, code = os.environ.get("CC", "cc").split(), Path(__file__).with_name("pingpong.c")
-    command = [*compiler, "-O2", "-shared", "-fPIC", code, "-o", folder / "pingpong.so"]
+    command = [*compiler, "-O2", "-shared", "-fPIC", str(code), "-o", f"{folder}/pingpong.so"]
     subprocess.run(command, check=True, timeout=60)
     ping_pong = ctypes.CDLL(str(folder / "pingpong.so")).ping_pong
     word, number = ctypes.c_uint64, ctypes.c_int

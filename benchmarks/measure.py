@@ -49,7 +49,7 @@ class Arena:
         targets = (case.must_on_two_hosts, None) if self.two_hosts else (case.must, case.goal)
         result = Result(case.name, case.title, *targets)
         jobs = [self._job(c, case.ranks) for c in self.contenders if any(_setups(case, c))]
-        entrants = []
+        entrants: list[_Entrant] = []
         for job in jobs:
             progress(f"setting up {job.contender.name}")
             entrants += self._enter(case, job, result)

@@ -36,7 +36,7 @@ def window(stack: ExitStack, comm: Any, shape: Sequence[int], dtype: Any) -> tup
 
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
     made = freed(stack, MPI.Win.Allocate(nbytes, comm=comm))
-    return made, np.frombuffer(made.tomemory(), dtype, np.prod(shape)).reshape(shape)
+    return made, np.asarray(made.tomemory())[:nbytes].view(dtype).reshape(shape)
 
 
 def assignment(target: NumPyArray, source: NumPyArray) -> Work:
@@ -46,7 +46,7 @@ def assignment(target: NumPyArray, source: NumPyArray) -> Work:
 
 def copier(target: NumPyArray, source: NumPyArray) -> Work:
     """NumPy's quickest copy between two views."""
-    candidates = [assignment(target, source), partial(np.positive, source, target)]
+    candidates: list[Work] = [assignment(target, source), partial(np.positive, source, target)]
     if source.ndim > 1 and source.strides[-1] == target.strides[-1] == source.itemsize:
         # NumPy pays for every row, unless rows pass for elements.
         row = f"V{source.shape[-1] * source.itemsize}"

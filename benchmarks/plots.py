@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import matplotlib
 from matplotlib.figure import Figure
@@ -33,7 +34,7 @@ def _figure(results: Sequence[Result]) -> Figure:
     names = list(dict.fromkeys(t.contender for r in results for t in r.measured("rmacore")))
     figure = Figure(figsize=(9, 1.4 + 0.5 * len(results)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(names)
-    legend = {}
+    legend: dict[str, Any] = {}
     for row, result in enumerate(results):
         for timing in result.measured("rmacore"):
             ratio, place = result.ratio(timing), names.index(timing.contender)

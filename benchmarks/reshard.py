@@ -139,7 +139,7 @@ def _mpi4py_slabs(problem: Problem, comm: Any, stack: ExitStack) -> dict[str, Me
     packs = [peers.copier(buffer[r], source[columns[r]]) for r in (0, 1)]
     keep = peers.copier(target[rows[rank]], source[columns[rank]])
     typed, arrival = [source, 1, sent[peer]], target[rows[peer]]
-    works = {
+    works: dict[str, Work] = {
         "Alltoallw": partial(comm.Alltoallw, *messages),
         "persistent Alltoallw": in_turn([planned_alltoallw.Start, planned_alltoallw.Wait]),
         "NumPy packing, Alltoall": in_turn([*packs, partial(comm.Alltoall, buffer, target)]),
@@ -197,7 +197,7 @@ def _mpi4py_transpose(problem: Problem, comm: Any, stack: ExitStack) -> dict[str
     keep = _transposer(target[halves[rank]], source[halves[rank]])
     typed, arrival = [source, 1, squares[peer]], target[halves[peer]]
     put = partial(window.Put, typed, peer, (0, buffer.size, MPI.DOUBLE))
-    works = {
+    works: dict[str, Work] = {
         "Alltoallw": partial(
             comm.Alltoallw, [source, squares], [target, ([1, 1], [0, 4 * n]), [turned, turned]]
         ),
@@ -219,7 +219,8 @@ def _mpi4py_transpose(problem: Problem, comm: Any, stack: ExitStack) -> dict[str
 
 def _dtensor(problem: Problem, distributed: Any, stack: ExitStack) -> dict[str, Method]:
     import torch
-    from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.tensor import DTensor, Shard
 
     rank, mesh = distributed.get_rank(), init_device_mesh("cpu", (2,))
     # Gloo moves no complex numbers, so they go as pairs along the last axis.
