@@ -645,6 +645,12 @@ class Backend(ABC):
         """One line on how data moves, for ``rmacore backends``."""
         return ""
 
+    def abort(self, status: int) -> None:  # noqa: B027
+        """This process is about to exit with ``status``, which is not 0, and has said why.
+
+        A backend whose peers would otherwise wait for it for ever arranges to end the job.
+        """
+
     def launch(self, job: Job) -> None:
         """Runs a job's ranks, by one of its three methods."""
         job.run_processes()

@@ -37,6 +37,7 @@ def meets_marks(
     origin: int,
     shift: int,
     mark: bool,
+    test: bool,
     /,
 ) -> bool: ...
 def load(address: int, /) -> int: ...

@@ -76,13 +76,13 @@ static PyObject *meets_marks(PyObject *Py_UNUSED(module), PyObject *args)
     Place place;
     uint64_t *bits;
     char *origin;
-    int shift, mark;
+    int shift, mark, test;
     bool met;
-    if (!PyArg_ParseTuple(args, PLACE_FORMAT "O&O&ip", PLACE_FIELDS(place), to_data, &bits,
-                          to_pointer, &origin, &shift, &mark))
+    if (!PyArg_ParseTuple(args, PLACE_FORMAT "O&O&ipp", PLACE_FIELDS(place), to_data, &bits,
+                          to_pointer, &origin, &shift, &mark, &test))
         return NULL;
     Py_BEGIN_ALLOW_THREADS
-    met = form_meets_marks(place, bits, origin, shift, mark);
+    met = form_meets_marks(place, bits, origin, shift, mark, test);
     Py_END_ALLOW_THREADS
     return PyBool_FromLong(met);
 }

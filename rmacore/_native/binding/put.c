@@ -31,6 +31,8 @@ static bool read_array(End *end, PyArrayObject *array, bool written)
     for (int i = 0; i < count; i++) {
         end->axes.shape[i] = PyArray_DIM(array, i);
         end->axes.strides[i] = PyArray_STRIDE(array, i);
+        if (written && !end->axes.strides[i] && end->axes.shape[i] > 1)
+            return false;
     }
     return true;
 }

@@ -126,7 +126,8 @@ int64_t form_list_runs(Place place, int64_t nbytes, int64_t *offsets, int64_t *l
     return count;
 }
 
-bool form_meets_marks(Place place, uint64_t *bits, const char *origin, int shift, bool mark)
+bool form_meets_marks(Place place, uint64_t *bits, const char *origin, int shift, bool mark,
+                      bool test)
 {
     Cursor cursor;
     int64_t length, left = form_bytes(place.code) - place.start;
@@ -137,7 +138,7 @@ bool form_meets_marks(Place place, uint64_t *bits, const char *origin, int shift
         for (int64_t end = bit + (length >> shift), taken; bit < end; bit += taken) {
             taken = min64(64 - bit % 64, end - bit);
             uint64_t mask = (UINT64_MAX >> (64 - taken)) << (bit % 64);
-            if (bits[bit / 64] & mask)
+            if (test && bits[bit / 64] & mask)
                 return true;
             if (mark)
                 bits[bit / 64] |= mask;

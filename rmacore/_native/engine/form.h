@@ -100,6 +100,7 @@ static inline void cursor_pass(Cursor *cursor, int64_t length, int64_t count)
 int64_t form_list_runs(Place place, int64_t nbytes, int64_t *offsets, int64_t *lengths,
                        int64_t capacity);
 
-/* Whether any of the bytes has its bit set; with `mark`, sets each bit after testing it.
+/* With `test`, whether any of the bytes has its bit set; with `mark`, sets each bit after that.
  * Bit i stands for the bytes from origin + (i << shift), and no run splits such a group. */
-bool form_meets_marks(Place place, uint64_t *bits, const char *origin, int shift, bool mark);
+bool form_meets_marks(Place place, uint64_t *bits, const char *origin, int shift, bool mark,
+                      bool test);

@@ -1,0 +1,92 @@
+"""Reductions over a team. Each element is folded in rank order, so all ranks get the same bits."""
+
+import functools
+import numbers
+import operator
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rmacore import _checks
+from rmacore._arrays import describe
+from rmacore._group import Group, dumps, require_agreement
+from rmacore._regions.operands import check_reachable, whole
+from rmacore._regions.ports import ArrayPort
+from rmacore.api import Reduction
+from rmacore.toolkit._memory import reduction_code
+
+_UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+# Up to this size every rank folds everything; above it each folds one share.
+_SMALL_BYTES = 32 << 10
+
+
+def allreduce(group: Group, value: Any, op: str) -> Any:
+    def check() -> tuple[Any, object]:
+        name = _checks.op(op)
+        own = _number(value, name) if _is_number(value) else _host_array(group, value, name)
+        if not isinstance(own, np.ndarray):
+            return own, (name, "a number", own)
+        what = f"an array of shape {own.shape} and dtype {own.dtype}"
+        return own, (name, what, own if own.nbytes <= _SMALL_BYTES else None)
+
+    own, entries = group.share("allreduce()", check)
+    if any(entry[:2] != entries[0][:2] for entry in entries):
+        require_agreement("allreduce()", [{"op": e[0], "the value": e[1]} for e in entries])
+    values = [entry[2] for entry in entries]
+    if not isinstance(own, np.ndarray):
+        return _fold_numbers(values, op)
+    result = _fold(values, op) if own.nbytes <= _SMALL_BYTES else _fold_shares(group, own, op)
+    array = describe(value)
+    return group.transport.xp.asarray(result) if array and array.on_device else result
+
+
+def _is_number(value: Any) -> bool:
+    if isinstance(value, np.generic):
+        return isinstance(value.item(), numbers.Number) and value.dtype.kind not in "mM"
+    return isinstance(value, int | float | numbers.Number)
+
+
+def _number(value: Any, op: str) -> Any:
+    number = value.item() if isinstance(value, np.generic) else value
+    if op != "sum" and isinstance(number, complex):
+        raise TypeError(f"cannot take the {op} of complex numbers")
+    return number
+
+
+def _host_array(group: Group, value: Any, op: _checks.Op) -> NDArray[Any]:
+    array = describe(np.asarray(value) if isinstance(value, list | tuple) else value)
+    if array is None:
+        raise TypeError(f"allreduce takes a number or an array, not {type(value).__name__}")
+    reduction_code(Reduction(op, array.dtype.newbyteorder("=")))
+    host = np.empty(array.shape, array.dtype)
+    target = describe(host)
+    assert target is not None
+    source = ArrayPort(array).local(whole(array).form)
+    check_reachable(group, source)
+    group.transport.copy(source, ArrayPort(target).local(whole(target).form))
+    # Truths are counted, as numpy.sum does.
+    return host.astype(np.int64) if op == "sum" and host.dtype == bool else host
+
+
+def _fold_numbers(values: Sequence[Any], op: str) -> Any:
+    if op == "sum":
+        return functools.reduce(operator.add, values, 0)
+    not_a_number = next((value for value in values if value != value), None)
+    return not_a_number or (min(values) if op == "min" else max(values))
+
+
+def _fold(arrays: Sequence[NDArray[Any]], op: str) -> NDArray[Any]:
+    result = np.array(arrays[0])
+    with np.errstate(all="ignore"):
+        for array in arrays[1:]:
+            _UFUNCS[op](result, array, out=result)
+    return result
+
+
+def _fold_shares(group: Group, own: NDArray[Any], op: str) -> NDArray[Any]:
+    shares = np.array_split(own.reshape(-1), group.size)
+    received = group.deliver({rank: dumps(share) for rank, share in enumerate(shares)})
+    folded = group.gather("allreduce()", _fold(list(received.values()), op).tobytes())
+    return np.frombuffer(bytearray().join(folded), own.dtype).reshape(own.shape)

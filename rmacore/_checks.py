@@ -1,0 +1,59 @@
+"""Checks of the plain arguments that many calls take."""
+
+import math
+import numbers
+import operator
+from typing import Any, Literal
+
+Op = Literal["sum", "min", "max"]
+
+
+class OutOfRange(OverflowError, ValueError):
+    """A number that its type cannot hold. NumPy raises the first base; it is also a bad value."""
+
+
+def integer(value: Any, what: str) -> int:
+    if not isinstance(value, bool):
+        try:
+            return operator.index(value)
+        except TypeError:
+            pass
+    raise TypeError(f"{what} must be an integer, not {value!r}")
+
+
+def integer_within(value: Any, what: str, low: int, high: int) -> int:
+    """An integer from ``low`` to ``high``, both included."""
+    number = value if type(value) is int else integer(value, what)
+    if not low <= number <= high:
+        raise OutOfRange(f"{what} must be from {low} to {high}, not {number}")
+    return number
+
+
+def count(value: Any, what: str) -> int:
+    return integer_within(value, what, 0, 2**63 - 1)
+
+
+def rank(value: Any, size: int) -> int:
+    number = integer(value, "a rank")
+    if not 0 <= number < size:
+        raise IndexError(f"rank {number} is outside a team of {size}: it must be 0 to {size - 1}")
+    return number
+
+
+def timeout(value: Any, default: float) -> float:
+    if value is None:
+        return default
+    if isinstance(value, bool) or not isinstance(value, int | float | numbers.Real):
+        raise TypeError(f"timeout must be a number of seconds or None, not {value!r}")
+    seconds = float(value)
+    if seconds < 0 or math.isnan(seconds):
+        raise ValueError(f"timeout must be 0 or more seconds, not {value!r}")
+    return seconds
+
+
+def op(value: Any) -> Op:
+    known: tuple[Op, ...] = ("sum", "min", "max")
+    for name in known:
+        if isinstance(value, str) and value == name:
+            return name
+    raise ValueError(f"op must be 'sum', 'min' or 'max', not {value!r}")
