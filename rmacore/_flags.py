@@ -172,7 +172,9 @@ def counter_of(group: Group, flag: object, rank: int, what: str) -> Counter | No
     try:
         number = _checks.integer(flag, what)
     except TypeError:
-        raise TypeError(f"{what} must be a Flag, a private flag's id or None, not {flag!r}") from None
+        raise TypeError(
+            f"{what} must be a Flag, a private flag's id or None, not {flag!r}"
+        ) from None
     if not number:
         return None
     rest, slot = divmod(number, _SLOTS)
@@ -197,7 +199,9 @@ def _tag(group: Group) -> int:
 
 def _make_id(group: Group, counter: Counter) -> int:
     generation = group.transport.generation(counter) % _GENERATIONS
-    return ((_tag(group) * _GENERATIONS + generation) * _RANKS + counter.rank) * _SLOTS + counter.slot
+    return (
+        (_tag(group) * _GENERATIONS + generation) * _RANKS + counter.rank
+    ) * _SLOTS + counter.slot
 
 
 Pairs = Iterable[tuple[Flag, int]]

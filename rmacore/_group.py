@@ -139,7 +139,9 @@ class Group:
         if self._lost_peer:
             raise PeerError(str(self._lost_peer), self._lost_peer.rank)
         if not self._calling.acquire(blocking=False):
-            raise RmaError("another thread is in a collective call of this team: make one at a time")
+            raise RmaError(
+                "another thread is in a collective call of this team: make one at a time"
+            )
         try:
             return call(*args)
         except PeerError as error:
@@ -189,7 +191,7 @@ class Group:
         work: Callable[[], T],
         agree: Callable[[T], Mapping[str, object]] | None = None,
     ) -> T:
-        """``work()``, raising everywhere if it does anywhere or if ``agree`` gives unequal facts."""
+        """``work()``, raising everywhere if it does anywhere or if ``agree``'s facts differ."""
 
         def with_facts() -> tuple[T, object]:
             result = work()

@@ -38,11 +38,15 @@ def clash(read: Sequence[Local], written: Sequence[Local], shared: bool = False)
             continue
         low = min(_bounds(side)[0] for side, _ in cluster)
         high = max(_bounds(side)[1] for side, _ in cluster)
-        grain = math.gcd(*(math.gcd(s.address - low + s.form.offset, grain_of(s.form)) for s, _ in cluster))
+        grain = math.gcd(
+            *(math.gcd(s.address - low + s.form.offset, grain_of(s.form)) for s, _ in cluster)
+        )
         shift = (grain & -grain).bit_length() - 1
         bits = np.zeros(((high - low) >> shift) // 64 + 1, np.uint64)
         for side in writers:
-            if core.meets_marks(side.address, side.form.code, 0, bits, low, shift, True, not shared):
+            if core.meets_marks(
+                side.address, side.form.code, 0, bits, low, shift, True, not shared
+            ):
                 return side
         for side in readers:
             if core.meets_marks(side.address, side.form.code, 0, bits, low, shift, False, True):

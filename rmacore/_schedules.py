@@ -113,7 +113,9 @@ class Schedule(Member):
 
     def svg(self) -> str:
         """A picture of this rank's traffic, as SVG. Not collective."""
-        return traffic_svg(self._name, self._group.rank, self._group.size, self._sent, self._received)
+        return traffic_svg(
+            self._name, self._group.rank, self._group.size, self._sent, self._received
+        )
 
     _repr_svg_ = svg
 
@@ -161,3 +163,11 @@ class Schedule(Member):
             f"<rmacore.Schedule: {self._name} on rank {self._group.rank}, "
             f"{sum(self._sent.values())} bytes out, {sum(self._received.values())} in, {state}>"
         )
+
+
+def __getattr__(name: str) -> Any:
+    if name in ("exchange_schedule", "plan_array"):
+        from rmacore._plans import legs
+
+        return getattr(legs, name)
+    raise AttributeError(name)

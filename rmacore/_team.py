@@ -137,7 +137,9 @@ class Team(Closable):
 
         _, entries = self._group.share("split()", check)
         own = entries[self.rank][0]
-        members = [rank for rank, entry in enumerate(entries) if own is not None and entry[0] == own]
+        members = [
+            rank for rank, entry in enumerate(entries) if own is not None and entry[0] == own
+        ]
         members.sort(key=lambda rank: entries[rank][1])
         request = dataclasses.replace(
             self._request,

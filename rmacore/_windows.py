@@ -29,7 +29,9 @@ _Part = tuple[tuple[int, ...], np.dtype[Any], str]  # shape, dtype, order
 class Window(Member):
     """An array on each rank, from ``team.window()``. The dtype is common; shapes may differ."""
 
-    def __init__(self, group: Group, index: WindowIndex, shape: Any, dtype: Any, order: str) -> None:
+    def __init__(
+        self, group: Group, index: WindowIndex, shape: Any, dtype: Any, order: str
+    ) -> None:
         label = f"window {group.serial()}"
 
         def check() -> tuple[_Part, _Part]:

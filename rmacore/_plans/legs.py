@@ -111,7 +111,9 @@ def exchange_schedule(
 def _leg(team: Team, peer: int, side: Local, reduction: Reduction | None) -> tuple[Leg, _End]:
     place = team._locate(side)
     key, form = (place.segment.key, place.form) if place else (None, None)
-    return Leg(peer, side, None, place is not None, reduction), _End(side.nbytes, key, form, reduction)
+    return Leg(peer, side, None, place is not None, reduction), _End(
+        side.nbytes, key, form, reduction
+    )
 
 
 def _matched(

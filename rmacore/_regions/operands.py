@@ -56,7 +56,9 @@ class Located(core.RegionBase):
         if isinstance(selection, TypedSelection) and selection.signature.only is None:
             element = selection.signature
         form = element_form(selection.dtype)
-        region = cls(port, element, selection, form.is_run and form.nbytes == selection.dtype.itemsize)
+        region = cls(
+            port, element, selection, form.is_run and form.nbytes == selection.dtype.itemsize
+        )
         region._distinct = distinct
         if isinstance(selection, Selection) and not selection.tables:
             region._set_strides(selection.shape, selection.strides, selection.offset)
@@ -144,7 +146,7 @@ def local_side(obj: Any, what: str) -> Located | None:
     if isinstance(obj, Located):
         if not obj._port.here:
             raise TypeError(
-                f"{what} must be on this rank, and this region is in {obj._port.name}: get() it first"
+                f"{what} must be on this rank, not in {obj._port.name}: get() it first"
             )
         return obj
     array = describe(obj)
@@ -181,7 +183,9 @@ def _filling(scalar: AnySelection, target: AnySelection) -> Selection:
 def _check_dtypes(given: np.dtype[Any], wanted: np.dtype[Any], what: str) -> None:
     # Fields picked from a wider dtype have other offsets, which is a layout and no conversion.
     same_fields = given.names and given.names == wanted.names
-    if given != wanted and not (same_fields and all(given[n] == wanted[n] for n in given.names or ())):
+    if given != wanted and not (
+        same_fields and all(given[n] == wanted[n] for n in given.names or ())
+    ):
         raise TypeError(
             f"the {what} has dtype {given}, and the region {wanted}: an array is never converted, "
             "so use astype() if that is meant"

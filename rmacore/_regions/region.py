@@ -80,7 +80,9 @@ class Region(WordOperations):
         selection, name = self._resolved(), _checks.op(op)
         self._check_writable("the target", repeats_allowed=True)
         # A window starts on a cache line, so offsets alone decide alignment there.
-        place = Local(selection.form, 0, None) if self._port.group else self._port.local(selection.form)
+        place = (
+            Local(selection.form, 0, None) if self._port.group else self._port.local(selection.form)
+        )
         reduction = operands.reduction_into(place, operands.reduced_dtype(selection), name)
         self._send(operands.source_bytes(source, selection), reduction, flag, local_flag, stream)
 
@@ -196,7 +198,9 @@ class Region(WordOperations):
         selection = self._selection()
         if isinstance(selection, Selection):
             return f"<rmacore.Region {selection.shape} of {selection.dtype} in {self._port.name}>"
-        return f"<rmacore.Region: {selection.signature} as {selection.datatype} in {self._port.name}>"
+        return (
+            f"<rmacore.Region: {selection.signature} as {selection.datatype} in {self._port.name}>"
+        )
 
 
 def local(array: Any) -> Region:

@@ -83,7 +83,9 @@ class Selection:
         fitted = self.indexed((0,) * extra + (None,) * -extra)
         if any(have not in (1, want) for have, want in zip(fitted.shape, shape, strict=True)):
             return None
-        strides = (0 if n == 1 else step for n, step in zip(fitted.shape, fitted.strides, strict=True))
+        strides = (
+            0 if n == 1 else step for n, step in zip(fitted.shape, fitted.strides, strict=True)
+        )
         return Selection(shape, tuple(strides), fitted.offset, self.dtype, fitted.tables)
 
     def indexed(self, index: Any) -> Selection:

@@ -78,8 +78,10 @@ class WordOperations(Located):
     def _fetch(self, call: str, op: Literal["add", "cas"], operand: int, expected: int) -> int:
         group, word = self._word(call, ("int32", "uint32", "int64", "uint64"))
         limits = np.iinfo(self._selection().dtype)
+        # An unsigned count may be decremented.
+        least = -(2 ** (limits.bits - 1)) if op == "add" else limits.min
         operand, expected = (
-            _checks.integer_within(number, f"a number for {call}", limits.min, limits.max)
+            _checks.integer_within(number, f"a number for {call}", least, limits.max)
             % 2**limits.bits
             for number in (operand, expected)
         )
@@ -101,7 +103,9 @@ class WordOperations(Located):
             raise TypeError(f"{call} needs dtype {' or '.join(dtypes)}, not {selection.dtype}")
         form, width = selection.form, selection.dtype.itemsize
         if form.nbytes != width:
-            raise ValueError(f"{call} needs a region of one element, not of shape {selection.shape}")
+            raise ValueError(
+                f"{call} needs a region of one element, not of shape {selection.shape}"
+            )
         if form.low % width:
             raise ValueError(
                 f"misaligned: {call} needs its element on a multiple of {width} bytes, and this "

@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
@@ -56,7 +55,7 @@ class BaseTransport(api.Transport):
 
     def open(self) -> None:
         self._counters = self._allocate_counters(COUNTERS * _memory.LINE)
-        self._lock = self.counter_word(self.new_counter("the lock of accumulates"))
+        self._accumulate_lock = self.counter_word(self.new_counter("the lock of accumulates"))
         if not self.capabilities.async_progress:
             self.engine.add(self._serve_peers)
 
@@ -202,7 +201,7 @@ class BaseTransport(api.Transport):
     @contextlib.contextmanager
     def _locked(self, rank: int) -> Iterator[None]:
         """Keeps every other ``accumulate`` and ``fetch`` away from a rank."""
-        lock = self._lock._replace(rank=rank)
+        lock = self._accumulate_lock._replace(rank=rank)
         what = f"rank {rank} to take an atomic update"
         if not self.block(lambda: self.atomic(lock, "cas", 1, 0) == 0, self.timeout, what):
             raise api.WaitTimeout(f"rank {self.rank} waited {self.timeout:g} s for {what}")

@@ -22,7 +22,7 @@ def require_memory(nbytes: int) -> None:
         # Page tables take their share too.
         if nbytes + nbytes // 256 > room:
             raise MemoryError(
-                f"{nbytes / 2**20:,.0f} MiB are needed, and {where} has {room / 2**20:,.0f} MiB free"
+                f"{nbytes / 2**20:,.0f} MiB are needed; {where} has {room / 2**20:,.0f} MiB free"
             )
 
 

@@ -47,7 +47,7 @@ class Watchers:
 
     @contextlib.contextmanager
     def testing(self) -> Iterator[None]:
-        """Tests before, for a value that a kernel stored, and after, in case one overwrites ours."""
+        """Tests before, for what a kernel stored, and after, in case one overwrites ours."""
         with self._lock:
             self._test_all()
             yield
