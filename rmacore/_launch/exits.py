@@ -17,6 +17,9 @@ import traceback
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NoReturn
 
+from rmacore import api
+from rmacore._errors import ClosedError
+
 if TYPE_CHECKING:
     from rmacore._team import Team
 
@@ -26,6 +29,11 @@ class OpenTeams:
 
     def __init__(self) -> None:
         self._teams: list[Team] = []
+        self._backends: list[api.Backend] = []
+
+    def use(self, backend: api.Backend) -> None:
+        if backend not in self._backends:
+            self._backends.append(backend)
 
     def add(self, team: Team) -> None:
         self._teams = [*(other for other in self._teams if not other._closed), team]
@@ -33,12 +41,22 @@ class OpenTeams:
     def close(self) -> None:
         """Collective. The newest goes first, which is an order that all ranks share."""
         while self._teams:
-            self._teams[-1].close()
+            try:
+                self._teams[-1].close()
+            except ClosedError:  # The program has finalised MPI, say.
+                self._teams[-1]._abandon()
             self._teams.pop()
 
     def abandon(self) -> None:
         while self._teams:
             self._teams.pop()._abandon()
+
+    def abort(self, status: int) -> None:
+        """Abandons the teams, and tells the backends that this process is about to fail."""
+        flush_output()
+        self.abandon()
+        for backend in self._backends:
+            backend.abort(status)
 
 
 def exit_status(code: object) -> int:
@@ -106,9 +124,8 @@ class _ExitHooks:
     def _after_main(self) -> None:
         if os.getpid() != self._pid:
             return
-        if self._failed():
-            flush_output()
-            self.teams.abandon()
+        if status := self._status():
+            self.teams.abort(status)
         elif self._bootstrap is not None:
             self._at_exit()
 
@@ -119,18 +136,17 @@ class _ExitHooks:
             self.teams.close()
         except BaseException:
             traceback.print_exc()
-            flush_output()
-            self.teams.abandon()
+            self.teams.abort(1)
             exit_now(1)
 
-    def _failed(self) -> bool:
+    def _status(self) -> int:
         if self._bootstrap is not None:
-            return bool(self._bootstrap.f_locals.get("exitcode", 1))
+            return int(self._bootstrap.f_locals.get("exitcode", 1))
         # A caught SystemExit, or an error that a test runner showed, leaves the same traces as a
         # fatal one. But then the program's outermost frame goes on to return.
         if self._outermost is None or _has_returned(self._outermost):
-            return False
-        return _requested_status != 0 or hasattr(sys, "last_value")
+            return 0
+        return _requested_status or int(hasattr(sys, "last_value"))
 
 
 def _main_stack() -> list[FrameType]:

@@ -58,6 +58,8 @@ class Failure:
     @classmethod
     def of_exit(cls, rank: int, code: int) -> Failure:
         """``code`` is an exit status or, as in ``subprocess``, a signal's number negated."""
+        if code == -signal.SIGSTOP:
+            return cls(rank, "stayed stopped for longer than the timeout", 128 + signal.SIGKILL)
         if code < 0:
             return cls(rank, f"was killed by signal {-code} ({_signal_name(-code)})", 128 - code)
         if code:

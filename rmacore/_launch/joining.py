@@ -164,8 +164,10 @@ def init(
         environment.claim_mpi_place()
 
     request = replace(request, variant=plugin.variant, options=options, timeout=timeout)
+    teams = placement.teams if placement else exits.teams_ended_at_exit()
+    teams.use(plugin.backend)
     team = _join(plugin, request, placement.recorder if placement else None)
-    (placement.teams if placement else exits.teams_ended_at_exit()).add(team)
+    teams.add(team)
     return team
 
 

@@ -25,6 +25,10 @@ from rmacore._launch.rank import Rank
 # Launchers send these to the whole process group. They are meant for the ranks.
 _SIGNALS_FOR_RANKS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 
+# A rank that stays stopped would hang the calls that cannot time out, such as MPI_Init. It is
+# killed this many seconds after the job's timeout, so that waits that can expire do so first.
+_STOP_BEYOND_TIMEOUT = 3.0
+
 
 def main(fields: dict[str, Any]) -> None:
     """Returns only in a rank, which then ends as any Python program does."""
@@ -56,7 +60,7 @@ def main(fields: dict[str, Any]) -> None:
         signal.signal(signal.SIGINT, signal.default_int_handler)
         Rank(orders, rank, supervisor, finished).run(program)
         return
-    _keep(children, supervisor, finished)
+    _Keeper(children, supervisor, finished, orders.timeout).run()
 
 
 def _advice(orders: Orders) -> str:
@@ -83,44 +87,74 @@ def _fork() -> int:
         return os.fork()
 
 
-def _keep(
-    children: dict[int, int], supervisor: channel.Channel | None, finished: mmap.mmap
-) -> NoReturn:
-    child_ended, wake = os.pipe2(os.O_NONBLOCK)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
-    events = select.poll()
-    events.register(child_ended, select.POLLIN)
-    if supervisor:
-        events.register(supervisor.socket, select.POLLIN)
-        # A child that the caller forked would keep the socket open after the caller's death.
-        with contextlib.suppress(OSError):
-            events.register(os.pidfd_open(supervisor.peer_pid), select.POLLIN)
+class _Keeper:
+    def __init__(
+        self,
+        children: dict[int, int],
+        supervisor: channel.Channel | None,
+        finished: mmap.mmap,
+        timeout: float,
+    ) -> None:
+        self._ranks = children
+        self._supervisor = supervisor
+        self._finished = finished
+        self._longest_stop = timeout + _STOP_BEYOND_TIMEOUT
+        self._stop_deadlines: dict[int, float] = {}
+        self._status = 0
 
-    status = 0
-    while children:
-        pid, raw = os.waitpid(-1, os.WNOHANG)
-        if pid in children:
-            rank, code = children.pop(pid), os.waitstatus_to_exitcode(raw)
-            if supervisor:
-                with contextlib.suppress(OSError):
-                    supervisor.send("ended", rank=rank, code=code, when=time.monotonic())
-            if code or not finished[rank]:
-                # A status other than 0 is what makes an MPI launcher end the other ranks.
-                status = status or Failure.of_exit(rank, code).status
-        elif any(descriptor != child_ended for descriptor, _ in events.poll()):
-            _kill(children)
-            status = status or 1
-        else:
-            os.read(child_ended, 4096)
+    def run(self) -> NoReturn:
+        child_changed, wake = os.pipe2(os.O_NONBLOCK)
+        signal.signal(signal.SIGCHLD, lambda *_: None)
+        signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        events = select.poll()
+        events.register(child_changed, select.POLLIN)
+        if self._supervisor:
+            events.register(self._supervisor.socket, select.POLLIN)
+            # A child that the caller forked would keep the socket open after the caller's death.
+            with contextlib.suppress(OSError):
+                events.register(os.pidfd_open(self._supervisor.peer_pid), select.POLLIN)
 
-    if os.getpgrp() == os.getpid():
-        os.killpg(0, signal.SIGTERM)  # Whatever the ranks started and left running.
-    exit_now(status)
+        while self._watch_ranks():
+            ready = {each for each, _ in events.poll(100 if self._stop_deadlines else None)}
+            if ready - {child_changed}:
+                self._status = self._status or 1
+                break
+            if ready:
+                os.read(child_changed, 4096)
 
+        for pid in self._ranks:
+            os.kill(pid, signal.SIGKILL)
+        for pid in self._ranks:
+            os.waitpid(pid, 0)
+        if os.getpgrp() == os.getpid():
+            os.killpg(0, signal.SIGTERM)  # Whatever the ranks started and left running.
+        exit_now(self._status)
 
-def _kill(children: dict[int, int]) -> None:
-    for pid in children:
-        os.kill(pid, signal.SIGKILL)
-    while children:
-        os.waitpid(children.popitem()[0], 0)
+    def _watch_ranks(self) -> bool:
+        """Reports those that have ended, and returns whether any is left."""
+        changes = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
+        while self._ranks and (change := os.waitpid(-1, changes))[0]:
+            pid, raw = change
+            self._stop_deadlines.pop(pid, None)
+            if pid not in self._ranks or os.WIFCONTINUED(raw):
+                continue
+            if os.WIFSTOPPED(raw):
+                self._stop_deadlines[pid] = time.monotonic() + self._longest_stop
+            else:
+                self._ended(pid, os.waitstatus_to_exitcode(raw))
+        for pid, deadline in list(self._stop_deadlines.items()):
+            if time.monotonic() > deadline:
+                del self._stop_deadlines[pid]
+                os.kill(pid, signal.SIGKILL)
+                os.waitpid(pid, 0)
+                self._ended(pid, -signal.SIGSTOP)
+        return bool(self._ranks)
+
+    def _ended(self, pid: int, code: int) -> None:
+        rank = self._ranks.pop(pid)
+        if self._supervisor:
+            with contextlib.suppress(OSError):
+                self._supervisor.send("ended", rank=rank, code=code, when=time.monotonic())
+        if code or not self._finished[rank]:
+            # A status other than 0 is what makes an MPI launcher end the other ranks.
+            self._status = self._status or Failure.of_exit(rank, code).status

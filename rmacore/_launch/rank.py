@@ -105,7 +105,7 @@ class Rank:
         with channel.memory_file() as file:
             pickling.dump((replace(failure, error=None), _pickled_if_possible(error)), file)
             self._report("failed", file.fileno())
-        self._placement.teams.abandon()
+        self._placement.teams.abort(failure.status)
         return failure.status
 
     def _connect_streams(self) -> None:

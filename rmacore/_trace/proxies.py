@@ -118,6 +118,9 @@ class _Transport(_Operations):
     def mapped_counter(self, counter: api.Counter) -> None:
         """Likewise for ``signal`` and ``wait``."""
 
+    def sender(self, target: api.Remote, signal: api.Counter | None) -> None:
+        """Nor is there a short cut past ``put``."""
+
     def fetch(self, word: api.Word, *rest: Any, **named: Any) -> Any:
         with self._span("atomic", "atomic", target=word.rank):
             return self._inner.fetch(word, *rest, **named)
