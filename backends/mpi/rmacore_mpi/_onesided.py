@@ -1,0 +1,360 @@
+"""The route of ``mpi:rma``: passive-target one-sided calls, and no two-sided ones.
+
+Long runs are put and got in place. Short ones are packed into a letter, which is put into the
+target's inbox for it to apply.
+
+One mechanism updates each word. MPI does sums of 32- and 64-bit integers, since those must be
+atomic with ``fetch_add``. The owner's CPU does all other reductions, which MPI lacks or gives
+another meaning (NaN in a minimum). A counter has one word for each mechanism.
+"""
+
+from __future__ import annotations
+
+import mmap
+from collections import defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+from mpi4py import MPI
+
+from rmacore import toolkit
+from rmacore.api import Counter, Local, Put, Reduction, Remote, Segment, Word
+from rmacore_mpi import _exit, _letters, _windows
+from rmacore_mpi._group import Group
+from rmacore_mpi._letters import HEADER, NO_SLOT, READ, WRITE, Letter
+from rmacore_mpi._route import COUNTER_BYTES, MPI_WORD, AtomicOp, Route
+from rmacore_mpi._tasks import Work, interrupted
+
+# One call for each run costs less than a letter if the runs are this long, or this few.
+_LONG_RUN = 8 << 10
+_FEW_RUNS = 4
+# The most that one call moves: in place, and through a packing buffer.
+_DIRECT_PIECE = 1 << 30
+_PACKED_PIECE = 1 << 20
+# A put this small is copied, so that its caller need not wait for the target.
+_SMALL = 4096
+# The calls to one rank that may be under way, and the packing buffers that they may hold.
+_OUTSTANDING = 16
+_PACKED_PIECES = 4
+
+_UNSIGNED = {4: MPI.UINT32_T, 8: MPI.UINT64_T}
+_OPS = {"add": MPI.SUM, "swap": MPI.REPLACE, "read": MPI.NO_OP}
+_EVERY_BYTE = memoryview(bytes(range(256)))
+_INBOX = -1
+
+
+def _has_long_runs(place: Remote) -> bool:
+    """Whether it is best reached by one call for each run."""
+    runs = place.form.run_count
+    return runs <= _FEW_RUNS or place.form.nbytes >= runs * _LONG_RUN
+
+
+class OneSided(Route):
+    """Making and closing it are collective and blocking.
+
+    The inbox has three parts, each with a place for every peer: a byte that the peer advances
+    after putting a letter, a byte that it advances after applying one of ours, and the letter.
+    Single bytes, because the standard lets a plain load watch for a change and no more.
+    """
+
+    name = "rma"
+    description = "MPI one-sided calls"
+    owns_words = True
+
+    def __init__(self, group: Group) -> None:
+        size = group.size
+        room = min(max((4 << 20) // size // 64 * 64, 4 << 10), 512 << 10)
+        super().__init__(group, room)
+        self._first_letter = -(-2 * size // 64) * 64
+        self._letter_bytes = HEADER.size + room
+        memory = mmap.mmap(-1, self._first_letter + size * self._letter_bytes, mmap.MAP_PRIVATE)
+        self._inbox = np.frombuffer(memory, np.uint8)
+        self._posted, self._answered = self._inbox.data[:size], self._inbox.data[size : 2 * size]
+        self._applied = bytearray(size)
+        self._sent = bytearray(size)
+        self._applying = False
+        self._windows = {_INBOX: _windows.expose(group.comm, self._inbox.data)}
+        # For each rank, the last byte written in each window since its last completion.
+        self._written: dict[int, dict[int, int]] = {}
+        self._requests: defaultdict[int, deque[MPI.Request]] = defaultdict(deque)
+        self._answers: deque[MPI.Request] = deque()
+        self._confirmed: dict[tuple[int, int], int] = {}
+
+    def attach(self, segment: Segment) -> None:
+        # Libraries have mishandled empty windows. Every segment has a line behind it.
+        memory = toolkit.view(segment.address, max(segment.nbytes, 8))
+        self._windows[segment.key] = _windows.expose(self._group.comm, memory)
+        super().attach(segment)
+
+    def detach(self, segment: Segment) -> None:
+        for written in self._written.values():
+            written.pop(segment.key, None)
+        self._confirmed.clear()
+        _windows.withdraw(self._windows.pop(segment.key))
+        super().detach(segment)
+
+    # As a target
+
+    def poll(self) -> bool:
+        if self._applying:
+            raise interrupted()
+        # Where the network needs software, peers' calls advance only inside ours.
+        self._group.poke()
+        while self._answers and self._answers[0].Test():
+            self._answers.popleft()
+        busy = self._posted.tobytes() != self._applied
+        if busy:
+            self._applying = True
+            for sender in np.flatnonzero(np.not_equal(self._posted, self._applied)).tolist():
+                self._receive(sender)
+            self._applying = False
+        if self._queues:
+            self._pump()
+        return busy
+
+    def _receive(self, sender: int) -> None:
+        inbox = self._windows[_INBOX]
+        inbox.Sync()
+        buffer = self._inbox[self._first_letter + sender * self._letter_bytes :]
+        self._apply(sender, Letter(*HEADER.unpack_from(buffer.data)[2:]), buffer)
+        inbox.Sync()
+        self._applied[sender] = turn = (self._applied[sender] + 1) % 256
+        answer = _EVERY_BYTE[turn : turn + 1]
+        self._answers.append(inbox.Rput(answer, sender, self._group.size + self._rank))
+
+    def leaves_to_mpi(self, reduction: Reduction | None) -> bool:
+        if reduction is None or reduction.op != "sum":
+            return False
+        return reduction.dtype.kind in "iu" and reduction.dtype.itemsize in _UNSIGNED
+
+    def deliver(
+        self, source: Local, target: Local, segment: Segment, reduction: Reduction | None
+    ) -> None:
+        if reduction is None or not self.leaves_to_mpi(reduction):
+            toolkit.copy(source, target, reduction)
+            return
+        width = reduction.dtype.itemsize
+        window = self._windows[segment.key]
+        done = 0
+        for offsets, lengths in toolkit.runs(target):
+            values = np.empty(int(lengths.sum()) // width, f"u{width}")
+            toolkit.copy(source.cut(done, values.nbytes), toolkit.local_bytes(values))
+            done += values.nbytes
+            places = np.repeat(offsets - np.cumsum(lengths) + lengths, lengths // width)
+            places += np.arange(0, values.nbytes, width) + (target.address - segment.address)
+            # MPI forbids a datatype that names an element twice.
+            places, which = np.unique(places, return_inverse=True)
+            sums = np.zeros(places.size, values.dtype)
+            np.add.at(sums, which, values)
+            scattered = _UNSIGNED[width].Create_hindexed_block(1, places.tolist()).Commit()
+            window.Accumulate([sums, _UNSIGNED[width]], self._rank, (0, 1, scattered), MPI.SUM)
+            window.Flush(self._rank)
+            scattered.Free()
+
+    def read_own(self, segment: Segment, offset: int) -> int:
+        # A plain load may not be compared with a bound, but it can tell that nothing changed.
+        value = toolkit.load(segment.address + offset)
+        if self._confirmed.get((segment.key, offset)) != value:
+            window, result = self._windows[segment.key], np.zeros(1, np.uint64)
+            window.Fetch_and_op(result.copy(), result, self._rank, offset, MPI.NO_OP)
+            window.Flush(self._rank)
+            window.Sync()
+            if len(self._confirmed) > 4096:
+                self._confirmed.clear()
+            value = self._confirmed[segment.key, offset] = int(result[0])
+        return value
+
+    def count(self, slot: int) -> int:
+        by_mpi = self.read_own(self.counters, COUNTER_BYTES * slot + MPI_WORD)
+        return (super().count(slot) + by_mpi) % 2**64
+
+    # As an origin
+
+    def put(
+        self, source: Local, target: Remote, reduction: Reduction | None, slot: int
+    ) -> Work[None]:
+        rank = target.rank
+        if self._needs_letters(target, reduction):
+            yield from self._put_letters(source, target, reduction, slot)
+            return
+        yield from self._issue(source, target, reduction)
+        if slot != NO_SLOT:
+            yield from self.signal(Counter(rank, slot), 1)
+        elif source.nbytes > _SMALL:
+            yield from self._make_room(rank, 0)
+
+    def put_many(self, puts: Sequence[Put]) -> Work[None]:
+        rank = puts[0].target.rank
+        signals = [put.signal for put in puts if put.signal]
+        for source, target, _, _ in puts:
+            if self._needs_letters(target, None):
+                yield from self._put_letters(source, target, None, NO_SLOT)
+            else:
+                yield from self._issue(source, target, None)
+        # The first signal completes all the puts together.
+        for signal in signals:
+            yield from self.signal(signal, 1)
+        yield from self._make_room(rank, 0)
+
+    def _needs_letters(self, target: Remote, reduction: Reduction | None) -> bool:
+        return not _has_long_runs(target) or bool(reduction and not self.leaves_to_mpi(reduction))
+
+    def _put_letters(
+        self, source: Local, target: Remote, reduction: Reduction | None, slot: int
+    ) -> Work[None]:
+        for letter in self._writers[target.rank].letters(WRITE, source, target, reduction, slot):
+            yield from self._send(target.rank, *letter)
+
+    def _issue(self, source: Local, target: Remote, reduction: Reduction | None) -> Work[None]:
+        """Starts the calls of a transfer. MPI may go on reading a source that is not small."""
+        rank = target.rank
+        for here, there in _pieces(source, target, reduction is None):
+            data = _letters.memory_of(here)
+            if data is None or source.nbytes <= _SMALL:
+                if here.nbytes > _SMALL:
+                    yield from self._make_room(rank, _PACKED_PIECES - 1)
+                data = np.empty(here.nbytes, np.uint8).data
+                toolkit.copy(here, toolkit.local_bytes(data))
+            for run, offset in _runs(data, there):
+                yield from self._make_room(rank, _OUTSTANDING - 1)
+                self._write(run, rank, target.segment.key, offset, reduction)
+
+    def get(self, source: Remote, target: Local, slot: int) -> Work[None]:
+        rank = source.rank
+        if not _has_long_runs(source):
+            for letter, place in self._writers[rank].letters(READ, target, source, None, slot):
+                if place is None or letter.kind != READ:
+                    yield from self._send(rank, letter, place)
+                    continue
+                yield from self._send(rank, letter, None)
+                answer = np.empty(place.nbytes, np.uint8)
+                yield self._windows[_INBOX].Rget(answer, rank, self._own_letter + HEADER.size).Test
+                toolkit.copy(toolkit.local_bytes(answer), place)
+            return
+        window = self._windows[source.segment.key]
+        for here, there in _pieces(target, source, True):
+            in_place = _letters.memory_of(here)
+            data = np.empty(here.nbytes, np.uint8).data if in_place is None else in_place
+            for run, offset in _runs(data, there):
+                yield from self._make_room(rank, _OUTSTANDING - 1)
+                self._requests[rank].append(window.Rget(run, rank, offset))
+            yield from self._make_room(rank, 0)
+            if in_place is None:
+                toolkit.copy(toolkit.local_bytes(data), here)
+        if slot != NO_SLOT:
+            yield from self.signal(Counter(rank, slot), 1)
+
+    def signal(self, counter: Counter, amount: int) -> Work[None]:
+        word = Word(self.counters, counter.rank, COUNTER_BYTES * counter.slot + MPI_WORD)
+        # Fetching, because the old value's return proves that the new one is in place.
+        yield from self.atomic(word, 8, "add", amount, 0)
+
+    def atomic(
+        self, word: Word, width: int, op: AtomicOp, operand: int, expected: int
+    ) -> Work[int]:
+        rank, window = word.rank, self._windows[word.segment.key]
+        if rank in self._written:
+            yield from self.complete(rank)
+        elif rank != self._rank:
+            yield self._knock(rank, _INBOX, 0).Test
+        window.Sync()
+        numbers = np.array([[n % 256**width] for n in (operand, expected, 0)], f"u{width}")
+        new, wanted, old = ([number, _UNSIGNED[width]] for number in numbers)
+        if op == "cas":
+            window.Compare_and_swap(new, wanted, old, rank, word.offset)
+            yield self._knock(rank, _INBOX, 0).Test
+            window.Flush(rank)
+        else:
+            yield window.Rget_accumulate(new, old, rank, word.offset, _OPS[op]).Test
+        window.Sync()
+        return int(numbers[2, 0])
+
+    def complete(self, rank: int) -> Work[None]:
+        written = self._written.get(rank, {})
+        yield from self._read_back(rank, written)
+        for key in written:
+            self._windows[key].Flush(rank)
+        # MPICH's flush can return before a small put has landed. A get behind it cannot.
+        yield from self._read_back(rank, written)
+        self._written.pop(rank, None)
+
+    def incomplete(self) -> Iterable[int]:
+        return self._written
+
+    @property
+    def _own_letter(self) -> int:
+        return self._first_letter + self._rank * self._letter_bytes
+
+    def _send(self, rank: int, letter: Letter, payload: Local | None) -> Work[None]:
+        """Ends when ``rank`` has applied the letter, after all that was put there before."""
+        sealed = _letters.seal(self._rank, 0, letter, payload)
+        self._write(sealed.data, rank, _INBOX, self._own_letter, None)
+        yield from self.complete(rank)
+        self._sent[rank] = turn = (self._sent[rank] + 1) % 256
+        yield self._windows[_INBOX].Rput(_EVERY_BYTE[turn : turn + 1], rank, self._rank).Test
+        yield lambda: self._answered[rank] == turn
+
+    def _write(
+        self, data: memoryview, rank: int, key: int, offset: int, reduction: Reduction | None
+    ) -> None:
+        window = self._windows[key]
+        if reduction is None:
+            request = window.Rput(data, rank, offset)
+        else:
+            elements = [data, _UNSIGNED[reduction.dtype.itemsize]]
+            request = window.Raccumulate(elements, rank, offset, MPI.SUM)
+        # mpi4py's request keeps ``data`` alive.
+        self._requests[rank].append(request)
+        self._written.setdefault(rank, {})[key] = offset + len(data) - 1
+
+    def _knock(self, rank: int, key: int, offset: int) -> MPI.Request:
+        """Gets a byte. Flushes and Open MPI's atomics block until their target enters MPI, so
+        they follow a knock, which can time out and lets this rank serve others meanwhile."""
+        return self._windows[key].Rget(bytearray(1), rank, offset)
+
+    def _read_back(self, rank: int, written: dict[int, int]) -> Work[None]:
+        requests = self._requests[rank]
+        requests.extend(self._knock(rank, key, offset) for key, offset in written.items())
+        yield from self._make_room(rank, 0)
+
+    def _make_room(self, rank: int, most: int) -> Work[None]:
+        requests = self._requests[rank]
+        while len(requests) > most:
+            yield requests[0].Test
+            requests.popleft()
+
+    # Ending
+
+    def close(self) -> Work[None]:
+        yield lambda: not self._answers
+        yield from self._group.barrier()
+        self._withdraw_all()
+
+    def abandon(self) -> None:
+        # The windows stay open, so that no peer's call is left hanging.
+        _exit.keep_for_ever(self)
+        _exit.free_before_finalize(self._withdraw_all)
+
+    def _withdraw_all(self) -> None:
+        while self._windows:
+            _windows.withdraw(self._windows.popitem()[1])
+
+
+def _pieces(here: Local, there: Remote, in_place: bool) -> Iterator[tuple[Local, Remote]]:
+    """A transfer cut so that counts fit 32 bits and packing takes bounded memory."""
+    step = _DIRECT_PIECE if in_place and here.form.is_run else _PACKED_PIECE
+    for start in range(0, here.nbytes, step):
+        nbytes = min(step, here.nbytes - start)
+        yield here.cut(start, nbytes), there.cut(start, nbytes)
+
+
+def _runs(data: memoryview, there: Remote) -> Iterator[tuple[memoryview, int]]:
+    """Each run's share of ``data``, and its offset in the window."""
+    if there.form.is_run:
+        yield data, there.form.offset + there.start
+        return
+    done = 0
+    for offsets, lengths in toolkit.runs(there):
+        for offset, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+            yield data[done : done + length], offset
+            done += length

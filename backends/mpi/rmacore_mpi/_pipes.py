@@ -1,0 +1,176 @@
+"""An exchange over the ``messages`` route: persistent sends and receives, with no handshake.
+
+A receive is posted when its rank starts the run, and that is all the "ready" there is. Both ends
+cut their legs into the same messages, from the legs' lengths alone.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from rmacore import toolkit
+from rmacore.api import Form, Leg, Local, Reduction
+from rmacore_mpi import _exit
+from rmacore_mpi._letters import Bytes
+from rmacore_mpi._tasks import Ready, Work
+
+# The messages of one pipe that are under way at a time, each with a buffer.
+_DEPTH = 2
+# A sender that nothing else holds back makes every so many sends synchronous, so that the
+# receiver's queue of unexpected messages stays short.
+_UNANSWERED = 16
+# No element is wider, so a cut at a multiple of it never splits one.
+_WIDEST = 32
+
+
+def default_staging(size: int) -> int:
+    """The largest message: it should stay in cache between packing and sending."""
+    return min(max((32 << 20) // size, 64 << 10), 512 << 10)
+
+
+class _Part(NamedTuple):
+    """Bytes of one leg, and where they lie in their message."""
+
+    here: Local
+    reduction: Reduction | None
+    offset: int
+
+
+class _Message(NamedTuple):
+    request: MPI.Prequest
+    data: memoryview
+    copies: list[Callable[[], None]]
+
+
+def _cut(legs: Sequence[Leg], staging: int) -> Iterator[list[_Part]]:
+    """The parts of each message. Only a leg that is larger than a message is split."""
+    staging -= staging % _WIDEST
+    parts: list[_Part] = []
+    end = 0
+    for leg in legs:
+        nbytes = leg.here.nbytes
+        # Whatever the element is, its size divides the leg's.
+        offset = end + -end % min(nbytes & -nbytes, _WIDEST // 2)
+        if parts and offset + nbytes > staging:
+            yield parts
+            parts, offset = [], 0
+        if nbytes <= staging:
+            parts.append(_Part(leg.here, leg.reduction, offset))
+            end = offset + nbytes
+            continue
+        end = 0
+        for start in range(0, nbytes, staging):
+            yield [_Part(leg.here.cut(start, min(staging, nbytes - start)), leg.reduction, 0)]
+    if parts:
+        yield parts
+
+
+def _in_place(parts: list[_Part]) -> memoryview | None:
+    """The application's own bytes, if MPI can move them as they lie."""
+    here, reduction, _ = parts[0]
+    if len(parts) > 1 or reduction or here.form.run_count * here.nbytes > 2 * here.form.nbytes:
+        return None
+    offsets, lengths = next(toolkit.runs(here))
+    if lengths[0] < here.nbytes:
+        return None
+    return toolkit.view(here.address + int(offsets[0]), here.nbytes)
+
+
+def _copies(parts: list[_Part], buffer: Local, packing: bool) -> list[Callable[[], None]]:
+    """What packs a message into ``buffer``, or unpacks it."""
+    ends = [
+        (here, Local(Form.run(here.nbytes, offset), buffer.address, buffer.owner))
+        for here, _, offset in parts
+    ]
+    if packing:
+        return [toolkit.copier(here, staged) for here, staged in toolkit.fused(ends)]
+    if not any(part.reduction for part in parts):
+        return [toolkit.copier(staged, here) for here, staged in toolkit.fused(ends)]
+    return [
+        toolkit.copier(staged, here, part.reduction)
+        for (here, staged), part in zip(ends, parts, strict=True)
+    ]
+
+
+class Pipe:
+    """One direction between this rank and a peer. Call every method with ``LOCK`` held."""
+
+    def __init__(
+        self, comm: MPI.Intracomm, tag: int, legs: Sequence[Leg], staging: int, *, sends: bool
+    ) -> None:
+        self._comm, self._tag, self._sends = comm, tag, sends
+        self._owners = [leg.here.owner for leg in legs]
+        self.peer = legs[0].peer
+        self.nbytes = sum(leg.here.nbytes for leg in legs)
+        self.reduces = any(leg.reduction for leg in legs)
+        self.under_way = False
+        self._sent = 0
+        cuts = list(_cut(legs, staging))
+        lengths = [parts[-1].offset + parts[-1].here.nbytes for parts in cuts]
+        self._buffers: dict[int, Bytes] = {}
+        self._messages: list[_Message] = []
+        for index, (parts, nbytes) in enumerate(zip(cuts, lengths, strict=True)):
+            copies: list[Callable[[], None]] = []
+            if (data := _in_place(parts)) is None:
+                turn = index % _DEPTH
+                if turn not in self._buffers:
+                    self._buffers[turn] = np.zeros(max(lengths[turn::_DEPTH]), np.uint8)
+                data = self._buffers[turn].data[:nbytes]
+                copies = _copies(parts, toolkit.local_bytes(data), sends)
+            request = (comm.Send_init if sends else comm.Recv_init)(data, self.peer, tag)
+            self._messages.append(_Message(request, data, copies))
+
+    @property
+    def scratch_bytes(self) -> int:
+        """The size of its buffers."""
+        return sum(buffer.nbytes for buffer in self._buffers.values())
+
+    def send(self, answered: bool) -> Work[None]:
+        """One run. ``answered`` says that the run cannot end before the peer has begun it."""
+        self.under_way = True
+        held_back = answered and len(self._messages) < _UNANSWERED
+        tests: list[Ready] = []
+        for request, data, copies in self._messages:
+            if len(tests) == _DEPTH:
+                yield tests.pop(0)
+            for copy in copies:
+                copy()
+            self._sent += 1
+            if held_back or self._sent % _UNANSWERED:
+                request.Start()
+                tests.append(request.Test)
+            else:
+                tests.append(self._comm.Issend(data, self.peer, self._tag).Test)
+        yield from tests
+        self.under_way = False
+
+    def post(self) -> None:
+        """Begins a run of ``receive``."""
+        self.under_way = True
+        for message in self._messages[:_DEPTH]:
+            message.request.Start()
+
+    def receive(self) -> Work[None]:
+        """The rest of a run, after ``post``."""
+        messages = self._messages
+        for later, (request, _, copies) in enumerate(messages, _DEPTH):
+            yield request.Test
+            for copy in copies:
+                copy()
+            if later < len(messages):
+                messages[later].request.Start()
+        self.under_way = False
+
+    def close(self) -> None:
+        """Frees the requests. A receive that is under way is cancelled if it still can be."""
+        for request, _, _ in self._messages:
+            if self.under_way and not self._sends and not request.Get_status():
+                request.Cancel()
+            if request.Test():
+                request.Free()
+        if self.under_way:
+            _exit.keep_for_ever(self)
