@@ -1,6 +1,5 @@
 """Checks of the arguments that layouts and plans share."""
 
-import operator
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any, SupportsIndex, TypeAlias
@@ -8,6 +7,7 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from rmacore import _checks
 from rmacore._forms import Int64s
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | NDArray[np.integer[Any]]
@@ -17,12 +17,7 @@ _LARGEST = 2**63 - 1
 
 def integer(value: Any, what: str, least: int = -_LARGEST) -> int:
     """``value`` as a 64-bit integer of at least ``least``."""
-    if isinstance(value, bool | np.bool_):
-        raise TypeError(f"{what} must be an integer, not {value!r}")
-    try:
-        number = operator.index(value)
-    except TypeError:
-        raise TypeError(f"{what} must be an integer, not {reprlib.repr(value)}") from None
+    number = _checks.integer(value, what)
     if number < least:
         raise ValueError(f"{what} must be at least {least}, not {number}")
     if number > _LARGEST:

@@ -11,13 +11,12 @@ from rmacore._planners.picks import Traffic
 from rmacore._plans.parts import (
     Flow,
     HeldPart,
-    check_team,
     element_facts,
     flow_schedule,
     updated_parts,
 )
 from rmacore._schedules import Schedule
-from rmacore._team import Team
+from rmacore._team import Team, require_team
 
 
 def plan_ghosts(
@@ -48,7 +47,7 @@ def plan_ghosts(
         TypeError: on every rank, if on any the ids are not integers.
         MismatchError: the ranks disagree on a dtype or on ``reverse``.
     """
-    check_team(team, "plan_ghosts")
+    require_team(team, "plan_ghosts")
 
     def checked_arguments() -> tuple[MeshRows, list[HeldPart | None]]:
         if reverse not in (None, "sum", "min", "max"):

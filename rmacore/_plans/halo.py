@@ -13,13 +13,12 @@ from rmacore._planners.halo import halo_traffic
 from rmacore._plans.parts import (
     Flow,
     check_ranks,
-    check_team,
     element_facts,
     flow_schedule,
     updated_parts,
 )
 from rmacore._schedules import Schedule
-from rmacore._team import Team
+from rmacore._team import Team, require_team
 
 
 def plan_halo(
@@ -48,7 +47,7 @@ def plan_halo(
         TypeError, ValueError: on every rank, for a wrong argument on any.
         MismatchError: the ranks disagree on a dtype, the layout or one of the options.
     """
-    check_team(team, "plan_halo")
+    require_team(team, "plan_halo")
 
     def checked_options() -> tuple[tuple[int, ...], tuple[bool, ...], bool]:
         if not isinstance(layout, Block):

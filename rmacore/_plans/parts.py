@@ -8,12 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from rmacore import _overlap
 from rmacore._arrays import Array
 from rmacore._datatypes.elements import element_form
 from rmacore._forms import Form
 from rmacore._layouts import Layout
 from rmacore._planners.picks import Traffic, Transfer
-from rmacore._schedules import Schedule, exchange_schedule, plan_array
+from rmacore._plans.legs import exchange_schedule, plan_array
+from rmacore._schedules import Schedule
 from rmacore._team import Team
 from rmacore.api import Local
 
@@ -36,11 +38,6 @@ class Flow(NamedTuple):
     source: HeldPart | None
     target: HeldPart | None
     traffic: Traffic
-
-
-def check_team(team: object, call: str) -> None:
-    if not isinstance(team, Team):
-        raise TypeError(f"the first argument of {call} must be a Team, not {type(team).__name__}")
 
 
 def check_ranks(team: Team, layout: Layout, what: str) -> None:
@@ -162,10 +159,11 @@ def _bounds(array: Array) -> tuple[int, int]:
 def _share_memory(one: Array, other: Array) -> bool:
     if one.on_device != other.on_device or 0 in one.shape or 0 in other.shape:
         return False
-    try:
-        return np.shares_memory(_outline(one), _outline(other), max_work=_MOST_OVERLAP_WORK)
-    except np.exceptions.TooHardError:
-        return True
+    # NumPy clears interleaved views by their strides; only what it cannot goes byte by byte.
+    if not np.may_share_memory(_outline(one), _outline(other), max_work=_MOST_OVERLAP_WORK):
+        return False
+    (_, first), (_, second) = (_leg(array, Transfer(0, ()), None) for array in (one, other))
+    return _overlap.clash([first], [second]) is not None
 
 
 def _outline(array: Array) -> Any:

@@ -13,7 +13,6 @@ from rmacore._plans.parts import (
     Flow,
     HeldPart,
     check_ranks,
-    check_team,
     element_facts,
     flow_schedule,
     held_part,
@@ -21,7 +20,7 @@ from rmacore._plans.parts import (
     refuse_overlap,
 )
 from rmacore._schedules import Schedule
-from rmacore._team import Team
+from rmacore._team import Team, require_team
 
 
 def plan_reshard(
@@ -50,7 +49,7 @@ def plan_reshard(
             another array, or no source holds an element of a target.
         MismatchError: the ranks disagree on a dtype or a layout.
     """
-    check_team(team, "plan_reshard")
+    require_team(team, "plan_reshard")
 
     def checked_layouts() -> tuple[list[Layout], list[Layout]]:
         return (

@@ -80,6 +80,8 @@ def test_a_view_of_some_fields_leaves_the_others_alone(team):
     rma.plan_halo(team, cells[["a", "c"]], layout, periodic=True).run()
     for field, expected in ("a", after), ("b", before), ("c", after):
         np.testing.assert_array_equal(cells[field], expected)
+    rma.plan_halo(team, [cells[["a", "c"]], cells[["b"]]], layout, periodic=True).run()
+    np.testing.assert_array_equal(cells["b"], after)
 
 
 @pytest.mark.parametrize("kind", ["window", "own"])
