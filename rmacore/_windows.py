@@ -166,7 +166,7 @@ class WindowIndex:
 
 def _checked(shape: Any, dtype: Any, order: Any) -> _Part:
     element = plain_dtype(dtype)
-    many = isinstance(shape, Iterable) and getattr(shape, "ndim", 1)
+    many = isinstance(shape, Iterable) and getattr(shape, "ndim", None) != 0
     lengths = tuple(_checks.integer(n, "a window's length") for n in (shape if many else [shape]))
     lengths, element = lengths + element.shape, element.base
     if min(lengths, default=0) < 0 or len(lengths) > _MAX_AXES:

@@ -2,6 +2,7 @@
 
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy
 from setuptools.command.build_ext import build_ext
@@ -12,6 +13,8 @@ _FOLDERS = {"_core": ("engine", "binding"), "_slots": ("slots",)}
 
 class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
     """Fills in what pyproject.toml cannot say: file patterns and NumPy's include path."""
+
+    extensions: list[Any]
 
     def finalize_options(self) -> None:
         if not sys.platform.startswith("linux") or sys.maxsize < 2**32:

@@ -5,6 +5,10 @@
 /* Waking from a sleep takes tens of microseconds, so sleep only once that no longer counts. */
 #define SPIN_SECONDS 20e-6
 #define YIELD_SECONDS 1e-3
+/* A yield that takes this long gave the core to something that computes. A sleeper is woken ahead
+ * of such a process, and a yielder is not, so waits then sleep at once for a while. */
+#define SLOW_YIELD_SECONDS 500e-6
+#define SHY_SECONDS 50e-3
 #define SPINS_PER_CLOCK_READ 32
 #define BRIEF_SPINS 48
 /* A program of another team rings another doorbell, so it is polled. */
@@ -13,6 +17,7 @@
 #define SWEEP_SECONDS 20e-3
 
 static atomic_bool crowded;
+static _Atomic double no_yield_until;
 
 static struct {
     pthread_mutex_t lock;
@@ -161,14 +166,18 @@ static bool wait_for(Goal goal, Doorbell *bell, double seconds)
             return false;
         if (worked) {
             idle_since = now;
-        } else if (now - idle_since >= YIELD_SECONDS) {
+        } else if (spinning) {
+            continue;
+        } else if (now - idle_since >= YIELD_SECONDS || now < atomic_load(&no_yield_until)) {
             uint32_t ticket = doorbell_arm(bell);
             if (work_towards(goal))
                 idle_since = now;
             else if (!reached(goal))
                 doorbell_sleep(bell, ticket, longest_sleep(deadline - now));
-        } else if (!spinning) {
+        } else {
             os_yield();
+            if (os_now() - now > SLOW_YIELD_SECONDS)
+                atomic_store(&no_yield_until, os_now() + SHY_SECONDS);
         }
     }
 }
