@@ -1,0 +1,126 @@
+"""Calls without ``stream=``: they run on CuPy's current stream, and return when it has done."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rmacore import api
+from rmacore_device import _interop
+from rmacore_device._driver import cu, finished
+from rmacore_device._lanes import RESULT
+from rmacore_device._movers import HostStep, Mover
+from rmacore_device._rank import Rank
+
+# Most kernels end sooner than a sleeping thread would wake.
+_SPIN = 200e-6
+
+
+def await_gpu(rank: Rank, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+    """Polls the GPU. Blocking in the driver would be deaf to deadlines, peers and Ctrl-C."""
+    spin_until = time.perf_counter() + min(timeout, _SPIN)
+    while not ready():
+        if time.perf_counter() > spin_until:
+            return rank.block(ready, timeout, what)
+    return True
+
+
+def drain(rank: Rank, stream: int) -> None:
+    """Waits, within the team's timeout, until a stream has done all that is on it."""
+    _await(rank, lambda: finished(cu.cuStreamQuery, stream), "CuPy's current stream to finish")
+
+
+def _await(rank: Rank, ready: Callable[[], bool], what: str) -> None:
+    if not await_gpu(rank, ready, rank.timeout, what):
+        raise api.WaitTimeout(f"rank {rank.number} waited {rank.timeout:g} s for {what}")
+
+
+class Call(Mover):
+    """One such call at a time."""
+
+    def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
+        try:
+            drain(self._rank, self._lane.handle)
+        except BaseException:
+            if always:
+                step()
+            raise
+        _await(self._rank, lambda: step() is not False, "its turn at atomic updates")
+
+    def write(self, word: api.Word, value: int) -> None:
+        """Stores a word."""
+        self._lane.write(self._address(word), value)
+
+    def update(
+        self, word: api.Word, width: int, change: str, operand: int = 0, expected: int = 0
+    ) -> int:
+        """Reads or changes a word, and returns what it held."""
+        address = self._address(word)
+        if change == "load":
+            self._lane.update(address, width, change)
+        else:
+            with self._exclusive(word.rank):
+                self._lane.update(address, width, change, operand, expected)
+        drain(self._rank, self._lane.handle)
+        return int(self._lane.words[RESULT])
+
+    def await_word(self, word: api.Word, condition: api.Condition, timeout: float) -> None:
+        """Waits by reading the word again and again, so that no wait stays on the GPU."""
+        lane, address = self._lane, self._address(word)
+        # Even a wait that only polls needs one reading.
+        seen = self.update(word, 8, "load")
+
+        def ready() -> bool:
+            nonlocal seen
+            if not finished(cu.cuStreamQuery, lane.handle):
+                return False
+            seen = lane.words[RESULT]
+            if condition.holds(seen):
+                return True
+            lane.update(address, 8, "load")
+            return False
+
+        if not await_gpu(self._rank, ready, timeout, condition):
+            raise condition.expired(seen, timeout)
+
+    def begin(self) -> None:
+        self._lane.handle = _interop.current_stream()
+
+    def end(self) -> None:
+        drain(self._rank, self._lane.handle)
+        self._lane.held = []
+
+    def retire(self, *, busy: bool) -> None:
+        if busy:
+            self._lane.mark()
+        self._lane.retire(owned=False)
+
+
+class Calls:
+    """Lends each thread a ``Call``."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._spare: list[Call] = []
+
+    @contextmanager
+    def __call__(self) -> Iterator[Call]:
+        """Whatever the block submits is complete when it ends."""
+        self._rank.gpu.enter()
+        try:
+            call = self._spare.pop()
+        except IndexError:
+            call = Call(self._rank, 0)
+        call.begin()
+        try:
+            yield call
+            call.end()
+        except BaseException:
+            call.retire(busy=True)
+            raise
+        self._spare.append(call)
+
+    def close(self) -> None:
+        while self._spare:
+            self._spare.pop().retire(busy=False)

@@ -1,0 +1,48 @@
+"""The queues onto the application's own CUDA streams."""
+
+from __future__ import annotations
+
+import contextlib
+import threading
+
+from rmacore_device import _interop
+from rmacore_device._rank import Rank
+from rmacore_device._streams import Stream
+
+_KEPT = 8
+# This handle is another stream in each thread.
+_PER_THREAD_STREAM = 2
+
+
+class ForeignStreams:
+    """One queue for each stream in use. A queue keeps its stream alive."""
+
+    def __init__(self, rank: Rank) -> None:
+        self._rank = rank
+        self._lock = threading.Lock()
+        self._queues: dict[tuple[int, int], Stream] = {}
+
+    def queue(self, foreign: object) -> Stream:
+        handle = _interop.stream_handle(foreign)
+        key = handle, threading.get_ident() if handle == _PER_THREAD_STREAM else 0
+        with self._lock:
+            queue = self._queues.pop(key, None)
+            if queue is None:
+                # The least recently used come first.
+                for old in list(self._queues)[:-_KEPT]:
+                    if self._queues[old].is_spent:
+                        self._queues.pop(old).close(abandoned=True)
+                queue = Stream(self._rank, foreign, handle)
+            self._queues[key] = queue
+        return queue
+
+    def report(self) -> None:
+        """Raises the first error that nobody has seen yet."""
+        for queue in tuple(self._queues.values()):
+            queue.report()
+
+    def close(self) -> None:
+        """Finishes what is not blocked, and raises what failed."""
+        with contextlib.ExitStack() as stack:
+            while self._queues:
+                stack.callback(self._queues.popitem()[1].close, abandoned=False)

@@ -1,0 +1,146 @@
+"""Moves bytes in a stream's order, between any of GPU and host memory."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import partial
+
+from rmacore import api, toolkit
+from rmacore_device import _interop, _transfers
+from rmacore_device._heap import Piece
+from rmacore_device._lanes import Lane
+from rmacore_device._rank import Rank
+from rmacore_device._transfers import Transfer
+
+_STAGE_BYTES = 1 << 20
+_holders = itertools.count(1)
+
+HostStep = Callable[[], bool | None]
+"""Work for the CPU. It returns False to be called again later."""
+
+
+def on_gpu(piece: Piece, nbytes: int, offset: int = 0) -> api.Local:
+    """Adjacent bytes of a piece, as kernels address them."""
+    return api.Local(api.Form.run(nbytes, offset), piece.address, piece, True)
+
+
+class Mover(ABC):
+    """A lane, with a pinned buffer through which host memory travels."""
+
+    def __init__(self, rank: Rank, handle: int) -> None:
+        self._rank = rank
+        self._lane = Lane(rank.gpu, handle)
+        self._stage: Piece | None = None
+        self._codes: weakref.WeakKeyDictionary[api.Form, Piece] = weakref.WeakKeyDictionary()
+
+    @abstractmethod
+    def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
+        """Has the CPU do a step after what is on the stream, and before what comes next.
+
+        A failure skips it, unless it is ``always`` due.
+        """
+
+    def move(
+        self, source: api.Local, target: api.Local, reduction: api.Reduction | None = None
+    ) -> None:
+        """Copies, or reduces."""
+        if not source.nbytes:
+            return
+        gpu = self._rank.gpu
+        for side in (source, target):
+            _interop.check_reachable(gpu, side)
+            if (array := _interop.foreign_array(side)) is not None:
+                _interop.follow_producer(gpu, array, self._lane.handle)
+        self._lane.held += source, target
+        if source.on_device and target.on_device:
+            self._launch(Transfer(source, target, reduction))
+        elif target.on_device:
+            self._upload(source, target, reduction)
+        elif source.on_device:
+            self._download(source, target, reduction)
+        else:
+            self._in_turn(partial(toolkit.copy, source, target, reduction))
+
+    def reduce_into(self, source: api.Local, target: api.Remote, reduction: api.Reduction) -> None:
+        """Accumulates in a window."""
+        _transfers.element(reduction)
+        with self._exclusive(target.rank):
+            self.move(source, self._rank.segments.local(target), reduction)
+
+    @contextmanager
+    def _exclusive(self, rank: int) -> Iterator[None]:
+        """Takes turns with the other ranks at atomics on ``rank``, if the GPUs cannot."""
+        if self._rank.has_atomics:
+            yield
+            return
+        holder = self._rank.number << 48 | next(_holders)
+        self._in_turn(partial(self._rank.counters.lock, rank, holder))
+        try:
+            yield
+        finally:
+            self._in_turn(partial(self._rank.counters.unlock, rank, holder), always=True)
+
+    def _address(self, word: api.Word) -> int:
+        address, parts = self._rank.segments.word(word)
+        self._lane.held.append(parts)
+        return address
+
+    def _launch(self, transfer: Transfer, before: HostStep | None = None) -> None:
+        # Sending a long code uses the stage, so it comes before the step that fills it.
+        launches = [_transfers.single(part, self._code_at) for part in _transfers.parts(transfer)]
+        if before:
+            self._in_turn(before)
+        for launch in launches:
+            self._lane.launch(launch)
+
+    def _code_at(self, form: api.Form) -> int:
+        piece = self._codes.get(form)
+        if piece is None:
+            piece = self._rank.gpu.memory.take(form.code.nbytes)
+            self.move(toolkit.local_bytes(form.code), on_gpu(piece, form.code.nbytes))
+            self._codes[form] = piece
+        self._lane.held.append(piece)
+        return piece.address
+
+    def _upload(
+        self, source: api.Local, target: api.Local, reduction: api.Reduction | None
+    ) -> None:
+        form = source.form
+        span = form.high - form.low
+        if form.is_regular and span < source.nbytes and span <= _STAGE_BYTES:
+            # A broadcast crosses the bus once, and is repeated on the GPU.
+            staged, stage = self._staged(span)
+            span_here = api.Local(api.Form.run(span, form.low), source.address, source.owner)
+            there = replace(source, address=staged.address - form.low, on_device=True)
+            self._launch(
+                Transfer(there, target, reduction), partial(toolkit.copy, span_here, stage)
+            )
+            return
+        for start, nbytes in _chunks(source.nbytes):
+            staged, stage = self._staged(nbytes)
+            fill = partial(toolkit.copy, source.cut(start, nbytes), stage)
+            self._launch(Transfer(staged, target.cut(start, nbytes), reduction), fill)
+
+    def _download(
+        self, source: api.Local, target: api.Local, reduction: api.Reduction | None
+    ) -> None:
+        for start, nbytes in _chunks(source.nbytes):
+            staged, stage = self._staged(nbytes)
+            self._launch(Transfer(source.cut(start, nbytes), staged))
+            self._in_turn(partial(toolkit.copy, stage, target.cut(start, nbytes), reduction))
+
+    def _staged(self, nbytes: int) -> tuple[api.Local, api.Local]:
+        """The start of the stage, for the GPU and for the CPU. Stream order lets one serve all."""
+        stage = self._stage = self._stage or self._rank.gpu.pinned.take(_STAGE_BYTES)
+        self._lane.held.append(stage)
+        return on_gpu(stage, nbytes), api.Local(api.Form.run(nbytes), stage.host, stage)
+
+
+def _chunks(nbytes: int) -> Iterator[tuple[int, int]]:
+    for start in range(0, nbytes, _STAGE_BYTES):
+        yield start, min(_STAGE_BYTES, nbytes - start)

@@ -1,0 +1,150 @@
+"""Turns transfers into launches of the copy and reduce kernels. _copy.cuh has the structures."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rmacore import api, toolkit
+from rmacore_device._gpu import Launch
+from rmacore_device._tiling import arranged, width
+
+INLINE_WORDS = 48
+TRANSFER_WORDS = 9
+_THREADS = 256
+_TILE = 4 * _THREADS
+_OPS = ("sum", "min", "max")
+_TYPES = (
+    "bool",
+    *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
+    *("float16", "bfloat16", "float32", "float64"),
+)
+# A sum with more repeats of one target than this is left to a single thread.
+_MOST_PASSES = 64
+
+
+class Transfer(NamedTuple):
+    """A copy or a reduction between two places that the GPU can reach."""
+
+    source: api.Local
+    target: api.Local
+    reduction: api.Reduction | None = None
+    serial: bool = False
+    """Whether one thread does it all, in order."""
+
+
+def element(reduction: api.Reduction) -> np.dtype[np.generic]:
+    """The type that the kernel reduces. Raises ``TypeError`` if it has none."""
+    dtype = reduction.dtype
+    if dtype.kind == "c" and reduction.op == "sum":
+        dtype = np.empty(0, dtype).real.dtype
+    if dtype.name not in _TYPES or not dtype.isnative:
+        raise TypeError(
+            f"the GPU cannot take the {reduction.op} of {reduction.dtype}: it reduces booleans, "
+            "integers and floats of up to 64 bits in native byte order, and sums complex numbers"
+        )
+    return dtype
+
+
+def parts(transfer: Transfer) -> list[Transfer]:
+    """The transfer, in the shape in which the GPU does it best."""
+    if transfer.reduction:
+        return [transfer]
+    return [Transfer(*pair) for pair in arranged(transfer.source, transfer.target)]
+
+
+def single(transfer: Transfer, code_at: Callable[[api.Form], int]) -> Launch:
+    """A launch of one transfer. ``code_at`` says where a code too long to go along is."""
+    codes = [side.form.code for side in transfer[:2]]
+    places = [
+        code_at(side.form) if code.size > INLINE_WORDS else 0
+        for side, code in zip(transfer[:2], codes, strict=True)
+    ]
+    if reduction := transfer.reduction:
+        dtype = element(reduction)
+        kernel, unit, tile = "reduce", dtype.itemsize, _THREADS
+        words = [_OPS.index(reduction.op), _TYPES.index(dtype.name)]
+    else:
+        kernel, unit, tile = "copy", width(transfer.source, transfer.target), _TILE
+        words = [0, 0]
+    words += _words(transfer, places, unit, 0)
+    for place, code in zip(places, codes, strict=True):
+        inline = [] if place else code.tolist()
+        words += inline + [0] * (INLINE_WORDS - len(inline))
+    if transfer.serial:
+        return Launch(kernel, words)
+    return Launch(kernel, words, -(-transfer.source.nbytes // (unit * tile)), _THREADS)
+
+
+def batch(
+    copies: Sequence[Transfer], codes: Mapping[api.Form, int], table_at: int
+) -> tuple[Launch, list[int]]:
+    """One launch of independent copies, and the table that it will look for at ``table_at``."""
+    table: list[int] = []
+    tiles = 0
+    for copy in copies:
+        unit = width(copy.source, copy.target)
+        table += _words(copy, [codes[copy.source.form], codes[copy.target.form]], unit, tiles)
+        tiles += -(-copy.source.nbytes // (unit * _TILE))
+    return Launch("copy_batch", [table_at, len(copies), tiles], tiles, _THREADS), table
+
+
+def _words(transfer: Transfer, codes: Sequence[int], unit: int, first_tile: int) -> list[int]:
+    source, target = transfer.source, transfer.target
+    return [
+        *(source.address, codes[0], source.start),
+        *(target.address, codes[1], target.start),
+        *(source.nbytes // unit, unit, first_tile),
+    ]
+
+
+def repeatable(transfer: Transfer) -> Iterator[Transfer]:
+    """A reduction as passes that give the same bits on every run.
+
+    Threads add in any order, which matters where floats meet in one target. Pass ``n`` has the
+    ``n``-th arrival of each target.
+    """
+    assert transfer.reduction
+    dtype = transfer.reduction.dtype
+    if dtype.kind in "biu" or transfer.reduction.op != "sum" or _nested(transfer.target.form):
+        yield transfer
+        return
+    targets = _element_offsets(transfer.target, dtype.itemsize)
+    order = np.argsort(targets, kind="stable")
+    ranked = targets[order]
+    arrival = np.arange(ranked.size) - np.searchsorted(ranked, ranked)
+    passes = int(arrival.max()) + 1
+    if passes == 1 or passes > _MOST_PASSES:
+        yield transfer._replace(serial=passes > 1)
+        return
+    sources = _element_offsets(transfer.source, dtype.itemsize)
+    for number in range(passes):
+        chosen = order[arrival == number]
+        source, target = (
+            replace(side, form=api.Form.run(dtype.itemsize).placed(at[chosen]), start=0, nbytes=-1)
+            for side, at in ((transfer.source, sources), (transfer.target, targets))
+        )
+        yield Transfer(source, target, transfer.reduction)
+
+
+def _nested(form: api.Form) -> bool:
+    """Whether the strides alone show that no byte comes twice."""
+    if not (form.is_regular and isinstance(reach := form.body, int)):
+        return False
+    strides = [(abs(loop.step), loop.times) for loop in form.loops if isinstance(loop, api.Stride)]
+    for step, times in sorted(strides):
+        if step < reach:
+            return False
+        reach += step * (times - 1)
+    return True
+
+
+def _element_offsets(side: api.Local, itemsize: int) -> NDArray[np.int64]:
+    offsets, lengths = map(np.concatenate, zip(*toolkit.runs(side), strict=True))
+    positions = np.cumsum(lengths) - lengths
+    shifts = np.repeat(offsets - positions, lengths // itemsize)
+    return shifts + np.arange(0, side.nbytes, itemsize, dtype=np.int64)

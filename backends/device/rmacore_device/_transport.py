@@ -1,0 +1,351 @@
+"""One rank of a team on GPUs. The host's side of it is the same as that of ranks on ``shm``."""
+
+from __future__ import annotations
+
+import math
+import pickle
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, TypeVar
+
+import numpy as np
+
+from rmacore import api, toolkit
+from rmacore_device import _cupy, _exchanges, _interop, _joining, _phases
+from rmacore_device._blocking import Calls, drain
+from rmacore_device._counters import Counters
+from rmacore_device._foreign import ForeignStreams
+from rmacore_device._gpu import Gpu, open_gpu
+from rmacore_device._heap import Piece
+from rmacore_device._movers import on_gpu
+from rmacore_device._rank import Rank
+from rmacore_device._runs import DeviceRun
+from rmacore_device._segments import Segments
+from rmacore_device._streams import Stream
+from rmacore_device._watcher import Watcher
+
+T = TypeVar("T")
+
+
+class DeviceTransport(toolkit.BaseTransport):
+    """Its own operations follow CuPy's current stream, and are complete on return."""
+
+    xp = _cupy.xp
+
+    def __init__(self, request: api.Request, gpu_count: int) -> None:
+        self._host = toolkit.MappedTransport(request)
+        super().__init__(self._host.rank, self._host.size, _joining.CAPABILITIES, request.timeout)
+        self._options = request.options
+        self._gpu_count = gpu_count
+        self._watcher = Watcher(partial(self._host.progress, 0))
+        self._opened = False
+        self._late_error: Exception | None = None
+
+    # Setting up and closing
+
+    def open(self) -> None:
+        self._host.open()
+        seats = self._together(self._take_gpu)
+        gpu, waits = self._gpu, self._waits
+        self._seats = seats
+        atomics = self._together(lambda: _joining.check_peers(gpu.device, self.rank, seats))
+        _joining.warn_if_shared(self.rank, seats)
+        counters = Counters(self._host)
+        try:
+            self._together(lambda: counters.pin(gpu))
+        except BaseException:
+            gpu.later(counters.unpin)
+            raise
+        # Without a flush, a memory operation may see a signal before another GPU's data.
+        one_gpu = len({seat.uuid for seat in seats}) == 1
+        parks = gpu.has_memops and (one_gpu or gpu.can_flush) and waits != "kernel"
+        self._here = Rank(
+            number=self.rank,
+            timeout=self.timeout,
+            gpu=gpu,
+            counters=counters,
+            segments=Segments(gpu, counters, self.rank, self.size),
+            watcher=self._watcher,
+            engine=self.engine,
+            block=self._host.block,
+            parks_schedules=parks,
+            parks_values=parks and waits == "memop",
+            flushes=gpu.can_flush and not one_gpu,
+            has_atomics=all(atomics),
+        )
+        self._calls = Calls(self._here)
+        self._foreign = ForeignStreams(self._here)
+        self._opened = True
+        self._watcher.start()
+
+    def _take_gpu(self) -> _joining.Seat:
+        self._waits = _joining.choose_waits(self._options.get("waits", "auto"))
+        ordinal = _joining.choose_gpu(self._options.get("gpu"), self.rank, self._gpu_count)
+        _joining.check_architecture(ordinal)
+        self._gpu: Gpu = open_gpu(ordinal)
+        self._gpu.enter()
+        _cupy.use_device(ordinal)
+        return _joining.seat_of(self._gpu.device)
+
+    @property
+    def gpu_ordinal(self) -> int:
+        return self._gpu.ordinal
+
+    def _together(self, work: Callable[[], T]) -> list[T]:
+        """Collective. Every rank's result; but if one rank's work raises, every rank raises."""
+        outcome: T | Exception
+        try:
+            outcome = work()
+        except (api.RmaError, MemoryError, TypeError, ValueError) as error:
+            outcome = error.with_traceback(None)
+        outcomes = [pickle.loads(data) for data in self._host.allgather(pickle.dumps(outcome))]
+        for rank, each in enumerate(outcomes):
+            if isinstance(each, Exception):
+                each.add_note(f"This happened on rank {rank}.")
+                raise each
+        return outcomes
+
+    def announce_close(self) -> None:
+        try:
+            self._foreign.close()
+        except api.RmaError as error:
+            self._late_error = error
+        self._here.counters.announce_close()
+        self._host.announce_close()
+
+    def close(self, abandoned: bool) -> None:
+        try:
+            if self._opened:
+                self._leave_gpu(abandoned)
+        finally:
+            self._watcher.stop()
+            self._host.retire()
+            self._host.close(abandoned)
+            self._staging.clear()
+        if self._late_error and not abandoned:
+            raise self._late_error
+
+    def _leave_gpu(self, abandoned: bool) -> None:
+        here, gpu = self._here, self._gpu
+        gpu.enter()
+        users = tuple(self._watcher.watched)
+        for user in users:
+            user.abort()
+        for user in users:
+            user.close(True)
+        self._calls.close()
+        unmapped = threading.Event()
+
+        def unmap() -> None:
+            gpu.synchronize()
+            here.segments.close_imports()
+            here.counters.unpin()
+            unmapped.set()
+
+        gpu.later(unmap)
+        everyone = False
+        try:
+            # Abandoning must be quick, and must not hide the error that caused it.
+            if not abandoned:
+                gpu.tidy()
+                everyone = all(self._host.allgather(b"." * unmapped.is_set()))
+        finally:
+            here.segments.close_exports(unused=everyone or self.size == 1)
+        if not abandoned:
+            gpu.tidy()
+
+    # The host's side
+
+    def allgather(self, data: bytes) -> list[bytes]:
+        self._drain()
+        return self._host.allgather(data)
+
+    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
+        self._drain()
+        return self._host.exchange(messages)
+
+    def flush(self, rank: int | None = None) -> None:
+        self._drain()
+        self._foreign.report()
+        self._here.segments.tidy()
+
+    def _drain(self) -> None:
+        """What the caller has computed on the GPU must precede a signal or a collective."""
+        if self._opened:
+            self._gpu.enter()
+            drain(self._here, _interop.current_stream())
+
+    def progress(self, pause: float) -> None:
+        self._host.progress(pause)
+
+    def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+        # The host would call a wait hopeless once all peers are closing, but a stream may end it.
+        streams = any(isinstance(each, Stream) for each in tuple(self._watcher.watched))
+        return self._host.block(ready, timeout, str(what) if streams else what)
+
+    def route(self, rank: int) -> str:
+        if rank == self.rank:
+            return "copy kernels"
+        where = "the same" if self._seats[rank].uuid == self._seats[self.rank].uuid else "a peer"
+        return f"copy kernels over CUDA IPC, on {where} GPU"
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> api.Segment:
+        self._gpu.enter()
+        return self._here.segments.allocate(nbytes, self._clear, self._together)
+
+    def _clear(self, piece: Piece) -> None:
+        zeros = self._gpu.zeros
+        repeated = api.Form.run(zeros.nbytes).repeated(piece.nbytes // zeros.nbytes, 0)
+        self.copy(api.Local(repeated, zeros.address, zeros, True), on_gpu(piece, piece.nbytes))
+
+    def free(self, segment: api.Segment) -> None:
+        self._here.segments.free(segment)
+
+    def array(
+        self, segment: api.Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
+    ) -> Any:
+        return _cupy.array_over(segment.owner, self._gpu.ordinal, shape, dtype, order)
+
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        gpu = self._gpu
+        gpu.enter()
+        with gpu.lock:
+            if not gpu.blocked():
+                return _cupy.empty(shape, dtype)
+        # CuPy's pool might have to ask the driver.
+        piece = gpu.memory.take(math.prod(shape) * dtype.itemsize, lent=True)
+        return _cupy.array_over(piece, gpu.ordinal, shape, dtype, "C")
+
+    # Counters and words
+
+    def new_counter(self, name: str) -> api.Counter:
+        return self._here.counters.new()
+
+    def free_counter(self, counter: api.Counter) -> None:
+        self._here.counters.free(counter)
+
+    def generation(self, counter: api.Counter) -> int:
+        return self._here.counters.generation(counter)
+
+    def read(self, place: api.Counter | api.Word) -> int:
+        if isinstance(place, api.Counter):
+            return self._here.counters.read(place)
+        with self._calls() as call:
+            return call.update(place, 8, "load")
+
+    def atomic(
+        self, word: api.Word, op: Literal["add", "swap", "cas"], operand: int, expected: int = 0
+    ) -> int:
+        with self._calls() as call:
+            return call.update(word, 8, op, operand, expected)
+
+    def fetch(
+        self, word: api.Word, width: int, op: Literal["add", "cas"], operand: int, expected: int = 0
+    ) -> int:
+        with self._calls() as call:
+            return call.update(word, width, op, operand, expected)
+
+    def signal(self, counter: api.Counter, amount: int) -> None:
+        if queue := self._here.thread.launching:
+            return queue.signal(counter, amount)
+        self._drain()
+        return self._here.counters.add(counter, amount)
+
+    def write_value(self, word: api.Word, value: int) -> None:
+        if queue := self._here.thread.launching:
+            return queue.write_value(word, value)
+        with self._calls() as call:
+            return call.write(word, value)
+
+    def wait(self, condition: api.Condition, timeout: float) -> None:
+        place = condition.place
+        if queue := self._here.thread.launching:
+            queue.wait(condition, timeout)
+        elif isinstance(place, api.Word):
+            with self._calls() as call:
+                call.await_word(place, condition, timeout)
+        elif not self.block(lambda: condition.holds(self.read(place)), timeout, condition):
+            raise condition.expired(self.read(place), timeout)
+
+    # Transfers
+
+    def put(
+        self,
+        source: api.Local,
+        target: api.Remote,
+        signal: api.Counter | None,
+        done: api.Counter | None,
+    ) -> None:
+        if queue := self._here.thread.launching:
+            return queue.put(source, target, signal, done)
+        self.copy(source, self._here.segments.local(target))
+        return self._count(signal, done)
+
+    def get(
+        self,
+        source: api.Remote,
+        target: api.Local,
+        signal: api.Counter | None,
+        done: api.Counter | None,
+    ) -> None:
+        if queue := self._here.thread.launching:
+            return queue.get(source, target, signal, done)
+        self.copy(self._here.segments.local(source), target)
+        return self._count(signal, done)
+
+    def accumulate(
+        self,
+        source: api.Local,
+        target: api.Remote,
+        reduction: api.Reduction,
+        signal: api.Counter | None,
+        done: api.Counter | None,
+    ) -> None:
+        if queue := self._here.thread.launching:
+            return queue.accumulate(source, target, reduction, signal, done)
+        with self._calls() as call:
+            call.reduce_into(source, target, reduction)
+        return self._count(signal, done)
+
+    def copy(
+        self, source: api.Local, target: api.Local, reduction: api.Reduction | None = None
+    ) -> None:
+        if queue := self._here.thread.launching:
+            return queue.copy(source, target, reduction)
+        with self._calls() as call:
+            return call.move(source, target, reduction)
+
+    def _count(self, *counters: api.Counter | None) -> None:
+        for counter in filter(None, counters):
+            self._here.counters.add(counter, 1)
+
+    def put_bytes(self, segment: api.Segment, rank: int, offset: int, data: memoryview) -> None:
+        target = api.Remote(api.Form.run(data.nbytes, offset), segment, rank)
+        self.put(toolkit.local_bytes(data), target, None, None)
+
+    def get_bytes(self, segment: api.Segment, rank: int, offset: int, out: memoryview) -> None:
+        source = api.Remote(api.Form.run(out.nbytes, offset), segment, rank)
+        self.get(source, toolkit.local_bytes(out), None, None)
+
+    # Schedules and streams
+
+    def plan_exchange(self, exchange: api.Exchange) -> api.Run:
+        return _exchanges.plan(self, self._here, self._calls, self._together, exchange)
+
+    def plan_steps(self, name: str, steps: Sequence[api.Step]) -> api.Run:
+        self._gpu.enter()
+        phases = _phases.phases_of(self._here, steps)
+        return DeviceRun(self._here, self._calls, name, phases, self.route)
+
+    def start(self, run: api.Run) -> None:
+        run.start()
+
+    def finish(self, run: api.Run, timeout: float) -> None:
+        run.finish(timeout)
+
+    def stream(self, foreign: object = None) -> api.Queue:
+        self._gpu.enter()
+        return Stream(self._here) if foreign is None else self._foreign.queue(foreign)
