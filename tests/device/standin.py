@@ -1,0 +1,85 @@
+"""Runs Python with a stand-in for NVIDIA's driver and a substitute for CuPy. Neither is a GPU.
+
+    python tests/device/standin.py [--one-queue] -m rmacore conformance device
+"""
+
+import argparse
+import fcntl
+import hashlib
+import importlib.metadata
+import importlib.util
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+HERE = Path(__file__).resolve().parent
+FEATURES = ("peer", "atomics", "flush", "memops", "nor", "mps")
+
+
+def build():
+    """The folder of a libcuda.so.1 built from the installed kernels. It is kept between runs."""
+    kernels = Path(importlib.util.find_spec("rmacore_device").origin).parent
+    wheel = importlib.metadata.files("nvidia-cuda-runtime")
+    header = Path(next(file for file in wheel if file.name == "cuda.h").locate())
+    sources = sorted((HERE / "libcuda").glob("*.cpp"))
+    inputs = [*sources, HERE / "libcuda/standin.h", *sorted(kernels.glob("*.cuh")), header]
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in inputs)).hexdigest()[:16]
+    # Within the environment, which is this user's own and on no library path.
+    root = Path(sys.prefix) if os.access(sys.prefix, os.W_OK) else Path(tempfile.mkdtemp())
+    folder = root / "rmacore-standin" / digest
+    folder.mkdir(parents=True, exist_ok=True)
+    library = folder / "libcuda.so.1"
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            flags = "-std=c++20 -O2 -shared -fPIC -pthread -fno-strict-aliasing -Wall -Werror"
+            flags += " -Wno-unknown-pragmas -fno-semantic-interposition -Wl,-soname,libcuda.so.1"
+            includes = ["-isystem", header.parent, "-I", kernels]
+            # As one unit, so that the kernels' bounds checks are inlined.
+            unit = "".join(f'#include "{source}"\n' for source in sources)
+            command = ["g++", *flags.split(), *includes, "-x", "c++", "-", "-o", folder / "draft"]
+            subprocess.run(command, input=unit, text=True, check=True, timeout=300)
+            (folder / "draft").rename(library)
+    return folder
+
+
+def environment(*, one_queue=False, gpus=4, lacks=(), substitute=True):
+    """The variables under which a process finds the stand-in."""
+    folder = build()
+    variables = {
+        **os.environ,
+        "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
+        "XDG_CACHE_HOME": str(folder),
+        "STANDIN_GPUS": str(gpus),
+        "STANDIN_LACKS": " ".join(lacks),
+    }
+    if substitute:
+        variables["PYTHONPATH"] = _before("PYTHONPATH", HERE / "substitute")
+    if one_queue:
+        variables["STANDIN_ONE_QUEUE"] = "1"
+    return variables
+
+
+def _before(variable, folder):
+    return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+
+def main():
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
+    )
+    parser.add_argument("--one-queue", action="store_true", help="all streams share one queue")
+    parser.add_argument("--gpus", type=int, default=4)
+    parser.add_argument("--lacks", action="append", choices=FEATURES, default=[])
+    parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="or a script")
+    options = parser.parse_args()
+    arguments = ["-m", *options.module] if options.module else options.script
+    variables = environment(one_queue=options.one_queue, gpus=options.gpus, lacks=options.lacks)
+    os.execve(sys.executable, [sys.executable, *arguments], variables)
+
+
+if __name__ == "__main__":
+    main()
