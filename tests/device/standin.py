@@ -1,6 +1,6 @@
 """Runs Python with a stand-in for NVIDIA's driver and a substitute for CuPy. Neither is a GPU.
 
-    python tests/device/standin.py [--one-queue] -m rmacore conformance device
+python tests/device/standin.py [--one-queue] -m rmacore conformance device
 """
 
 import argparse

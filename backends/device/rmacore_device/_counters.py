@@ -23,7 +23,7 @@ STEP = 8 * SLOTS
 class Counters:
     """Each rank's rows are those of the GPUs, that of the CPUs, and that of the generations.
 
-    Slot 0 is no counter: its first word is a lock, and its generation says that the rank is closing.
+    Slot 0 is no counter: its first word is a lock, and its generation says the rank is closing.
     """
 
     def __init__(self, host: api.Transport) -> None:

@@ -108,7 +108,7 @@ class Gpu:
         call(cu.cuMemsetD8Async, failed.address, 1, ALIGNMENT, self.rescue_stream)
         for name in _KERNELS:
             Launch(name, []).submit(self, self.rescue_stream, failed.address)
-        call(cu.cuStreamSynchronize, self.rescue_stream)
+            call(cu.cuStreamSynchronize, self.rescue_stream)
 
     def enter(self) -> None:
         """Makes the context current, which each thread must do for itself."""

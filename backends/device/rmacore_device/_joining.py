@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import importlib
+import logging
 import operator
 import secrets
-import logging
 import socket
 from collections.abc import Sequence
 from dataclasses import replace
@@ -178,7 +178,6 @@ def check_peers(device: object, rank: int, seats: Sequence[Seat]) -> bool:
     for peer, seat in enumerate(seats):
         if seat.uuid == seats[rank].uuid:
             continue
-        pair = f"the GPU of rank {rank} ({seats[rank].bus.decode()})", f"that of rank {peer}"
         try:
             other = call(cu.cuDeviceGetByPCIBusId, seat.bus)
         except DriverError:
@@ -188,8 +187,9 @@ def check_peers(device: object, rank: int, seats: Sequence[Seat]) -> bool:
             ) from None
         if not call(cu.cuDeviceCanAccessPeer, device, other):
             raise unavailable(
-                f"{pair[0]} has no peer access to {pair[1]} ({seat.bus.decode()}); choose GPUs that "
-                "have, by the option gpu (nvidia-smi topo -p2p r lists them)"
+                f"the GPU of rank {rank} ({seats[rank].bus.decode()}) has no peer access to that "
+                f"of rank {peer} ({seat.bus.decode()}); choose GPUs that have, by the option gpu "
+                "(nvidia-smi topo -p2p r lists them)"
             )
         native = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
         has_atomics &= bool(call(cu.cuDeviceGetP2PAttribute, native, device, other))

@@ -232,8 +232,8 @@ class DeviceRun(api.Run):
         """Raises if the schedule has been broken off."""
         if self.lane.failed:
             raise self._rank.watcher.failure or api.RmaError(
-                f"{self.name} was broken off on rank {self._rank.number}, because a stream that ran "
-                "it failed or was closed: close it and plan again"
+                f"{self.name} was broken off on rank {self._rank.number}, because a stream that "
+                "ran it failed or was closed: close it and plan again"
             )
 
     def check_started(self) -> None:

@@ -251,9 +251,9 @@ class Stream(Mover, api.Queue):
 
     def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
         lane = self._lane
-        if not self._steps and finished(cu.cuStreamQuery, self.handle):
-            if (lane.failed and not always) or step() is not False:
-                return
+        its_turn = not self._steps and finished(cu.cuStreamQuery, self.handle)
+        if its_turn and ((lane.failed and not always) or step() is not False):
+            return
         # The stream says when it has come this far, and stops at a gate until the step is done.
         ticket = next(self._tickets)
         self._steps.append((ticket, step, always))

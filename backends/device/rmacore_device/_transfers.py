@@ -147,4 +147,4 @@ def _element_offsets(side: api.Local, itemsize: int) -> NDArray[np.int64]:
     offsets, lengths = map(np.concatenate, zip(*toolkit.runs(side), strict=True))
     positions = np.cumsum(lengths) - lengths
     shifts = np.repeat(offsets - positions, lengths // itemsize)
-    return shifts + np.arange(0, side.nbytes, itemsize, dtype=np.int64)
+    return np.asarray(shifts + np.arange(0, side.nbytes, itemsize), np.int64)
