@@ -147,17 +147,16 @@ def test_bad_atomics_are_refused_with_nothing_written(team):
     askew = rma.typed(unsigned, rma.Datatype.contiguous(1, "u8"), 1, 4)
     pair = rma.Datatype.struct([1, 1], [0, 8], ["u8", "f8"])
     mixed, pairs = rma.typed(unsigned, pair), rma.typed(own(team, np.ones(2)), pair)
-    out_of_range = (ValueError, OverflowError)
     for error, words, call in [
-        (TypeError, "32- or 64-bit", lambda: short[0].fetch_add(1)),
-        (TypeError, "32- or 64-bit", lambda: real[0].compare_swap(0, 1)),
+        (TypeError, "not int16", lambda: short[0].fetch_add(1)),
+        (TypeError, "not float64", lambda: real[0].compare_swap(0, 1)),
         (ValueError, "one ", lambda: narrow.fetch_add(1)),
         (ValueError, "one ", lambda: narrow[:0].compare_swap(0, 1)),
         (TypeError, "integer", lambda: narrow[0].fetch_add(1.0)),
         (TypeError, "integer", lambda: narrow[0].compare_swap(0, 1.5)),
-        (out_of_range, "int32", lambda: narrow[0].fetch_add(2**32 + 1)),
-        (out_of_range, "int32", lambda: narrow[0].compare_swap(0, 2**31)),
-        (out_of_range, "uint64", lambda: unsigned[0].compare_swap(0, -1)),
+        (ValueError, "2147483647", lambda: narrow[0].fetch_add(2**32 + 1)),
+        (ValueError, "2147483647", lambda: narrow[0].compare_swap(0, 2**31)),
+        (ValueError, "not -1", lambda: unsigned[0].compare_swap(0, -1)),
         (ValueError, "align", lambda: askew.fetch_add(1)),
         (ValueError, "align", lambda: askew.compare_swap(0, 1)),
         (ValueError, "align", lambda: askew.accumulate(own(team, np.ones(1, "u8")), flag=flag)),

@@ -246,7 +246,7 @@ def doubles(count, stride=1):
 
 def refusals(window, rank, data, flag):
     """What must be refused, given 8 doubles on each side: the error, its words, and the call."""
-    there, typed, outside = window.at(rank), rma.typed, (IndexError, ValueError)
+    there, typed = window.at(rank), rma.typed
     integers, big_endian = Datatype.contiguous(2, "i8"), Datatype.contiguous(2, ">f8")
     frozen = np.frombuffer(bytes(64))
     pair, swapped = (
@@ -262,7 +262,7 @@ def refusals(window, rank, data, flag):
     def unpack(nbytes, out, datatype):
         rma.unpack(np.ones(nbytes, "u1"), typed(out, datatype))
 
-    types, twice, bounds = "basic types", "overlap|twice|more than once", "outside|bounds"
+    types, twice = "basic types", "overlap|twice|more than once"
     return [
         (TypeError, types, lambda: put(typed(there, doubles(2)), typed(data, integers))),
         (TypeError, types, lambda: put(typed(there, doubles(2)), typed(data, big_endian))),
@@ -278,19 +278,19 @@ def refusals(window, rank, data, flag):
         (ValueError, twice, lambda: sametype(3, Datatype.resized(doubles(2, 2), 0, 8))),
         (ValueError, twice, lambda: there[:2].get(typed(data, doubles(2, 0)), flag=flag)),
         (ValueError, twice, lambda: unpack(16, np.zeros(2), doubles(2, 0))),
-        (outside, bounds, lambda: put(typed(there, doubles(2, 8)), data[:2])),
-        (outside, bounds, lambda: put(typed(there, doubles(2, -1)), data[:2])),
-        (outside, bounds, lambda: put(typed(there, doubles(8), 1, 1), data)),
-        (outside, bounds, lambda: put(there[:2], typed(data, doubles(2, 8)))),
-        (outside, bounds, lambda: put(there[:2], typed(data, doubles(2, -1), 1, 7))),
-        (outside, bounds, lambda: there[:2].get(typed(data, doubles(1), 2, 56), flag=flag)),
-        (outside, bounds, lambda: sametype(9, doubles(1))),
-        (outside, bounds, lambda: sametype(8, doubles(1), 8)),
-        (outside, "offset|outside|bounds", lambda: sametype(1, doubles(1), -8)),
+        (IndexError, "outside", lambda: put(typed(there, doubles(2, 8)), data[:2])),
+        (IndexError, "outside", lambda: put(typed(there, doubles(2, -1)), data[:2])),
+        (IndexError, "outside", lambda: put(typed(there, doubles(8), 1, 1), data)),
+        (IndexError, "outside", lambda: put(there[:2], typed(data, doubles(2, 8)))),
+        (IndexError, "outside", lambda: put(there[:2], typed(data, doubles(2, -1), 1, 7))),
+        (IndexError, "outside", lambda: there[:2].get(typed(data, doubles(1), 2, 56), flag=flag)),
+        (IndexError, "outside", lambda: sametype(9, doubles(1))),
+        (IndexError, "outside", lambda: sametype(8, doubles(1), 8)),
+        (IndexError, "outside", lambda: sametype(1, doubles(1), -8)),
         (IndexError, "rank", lambda: sametype(1, doubles(1), to=-1)),
         (ValueError, "overflow", lambda: sametype(2**61, doubles(1))),
         (ValueError, "overflow", lambda: sametype(5, Datatype.resized("f8", 0, 2**62 - 8))),
-        (outside, "overflow", lambda: sametype(1, doubles(1), 2**64)),
+        (ValueError, "overflow", lambda: sametype(1, doubles(1), 2**64)),
         (ValueError, "count", lambda: sametype(-1, doubles(1))),
         (TypeError, "integer", lambda: sametype(1.0, doubles(1))),
         (ValueError, "contiguous", lambda: put(there[:2], typed(data[::2], doubles(2)))),
@@ -315,7 +315,7 @@ def test_bad_input_is_refused_by_name_with_nothing_written(team):
 def test_bounds_are_those_of_the_targets_own_part(team):
     window, arrived = team.window(team.rank + 1, "f8"), team.flag()
     data, (_, right) = own(team, np.ones(team.size + 1)), neighbours(team)
-    with pytest.raises((IndexError, ValueError)):
+    with pytest.raises(IndexError, match="outside"):
         window.put_sametype(data, right + 2, doubles(1), rank=right)
     # Only the data must fit: the extent of the last copy may reach past the end.
     wide = Datatype.resized(doubles(right + 1), -64, 1024)
