@@ -51,7 +51,7 @@ class Job(api.Job):
             try:
                 self._plugin.backend.launch(self)
             except Exception:
-                if self._outcome.cause() is None:
+                if not self.in_threads or self._outcome.cause() is None:
                     raise
         for rank in range(self.size):
             if rank not in self._outcome.ended and not isinstance(program, Script):

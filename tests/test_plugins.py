@@ -1,0 +1,189 @@
+"""Choosing and loading backends, with plugins installed in a temporary folder."""
+
+import itertools
+import sys
+
+import pytest
+
+import rmacore as rma
+from rmacore import _plugins
+from rmacore._cli import main
+
+PLUGIN = """
+from rmacore import api
+
+class Backend(api.Backend):
+    api_version = 1
+    variants = ("fast",)
+    options = {"depth": "how deep"}
+
+    def probe(self, variant):
+        return api.Capabilities(async_progress=variant == "fast")
+
+    def join(self, request):
+        raise LookupError(request)
+
+@api.hookimpl
+def rmacore_backend():
+    return Backend()
+"""
+
+BROKEN = {
+    "import fails": ("import no_such_module", "No module named 'no_such_module'"),
+    "bad syntax": ("def (", "SyntaxError"),
+    "exits": ("raise SystemExit(3)", "SystemExit"),
+    "no hook": (PLUGIN.replace("@api.hookimpl", ""), "hookimpl"),
+    "hook fails": (PLUGIN.replace("return Backend()", "1 / 0"), "ZeroDivisionError"),
+    "hook takes arguments": (PLUGIN.replace("rmacore_backend()", "rmacore_backend(x)"), "hookspec"),
+    "returns the class": (PLUGIN.replace("return Backend()", "return Backend"), "not an instance"),
+    "other version": (PLUGIN.replace("version = 1", "version = 99"), "api_version 99.*needs 1"),
+    "no version": (PLUGIN.replace("api_version = 1", ""), "api_version None"),
+    "probe fails": (PLUGIN.replace("return api.Cap", "return no.Cap"), "NameError"),
+}
+
+numbers = itertools.count()
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    def install(name, source=PLUGIN):
+        module = f"plugin_{next(numbers)}"
+        info = tmp_path / module / f"{module}-1.0.dist-info"
+        info.mkdir(parents=True)
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {module}\nVersion: 1.0\n")
+        (info / "entry_points.txt").write_text(f"[rmacore]\n{name} = {module}\n")
+        (info.parent / f"{module}.py").write_text(source)
+        monkeypatch.syspath_prepend(info.parent)
+        return module
+
+    monkeypatch.delenv("RMACORE_BACKEND", raising=False)
+    monkeypatch.delenv("RMACORE_TIMEOUT", raising=False)
+    yield install
+    _plugins._backend.cache_clear()
+
+
+def request_of(*args, **kwargs):
+    with pytest.raises(LookupError) as caught:
+        rma.init(*args, **kwargs)
+    return caught.value.args[0]
+
+
+def test_only_the_chosen_plugin_is_imported(install):
+    chosen, other = install("chosen"), install("other")
+    _plugins.load("chosen")
+    assert chosen in sys.modules
+    assert other not in sys.modules
+
+
+@pytest.mark.parametrize("fault", BROKEN)
+def test_a_broken_plugin_is_unavailable_and_disturbs_no_other(install, fault):
+    source, message = BROKEN[fault]
+    install("bad", source)
+    install("good")
+    with pytest.raises(rma.BackendUnavailable, match=f"(?s)'bad'.*{message}"):
+        rma.init("bad")
+    with pytest.raises(rma.BackendUnavailable, match="'bad'"):
+        rma.run(print, 2, backend="bad")
+    assert request_of("good").size == 1
+
+
+def test_a_duplicate_names_both_packages(install):
+    first, second = install("twin"), install("twin")
+    with pytest.raises(rma.BackendUnavailable, match="more than once") as caught:
+        rma.init("twin")
+    assert first in str(caught.value)
+    assert second in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("nope", "'nope'.*good.*shm"), ("good:slow", "'slow'.*good:fast"), ("good:", "variant ''")],
+)
+def test_an_unknown_name_lists_the_known(install, name, message):
+    install("good")
+    with pytest.raises(rma.BackendUnavailable, match=message):
+        rma.init(name)
+
+
+def test_the_argument_outranks_the_environment(install, monkeypatch):
+    install("good")
+    assert _plugins.choose(None).name == "shm"
+    monkeypatch.setenv("RMACORE_BACKEND", "good:fast")
+    monkeypatch.setenv("RMACORE_TIMEOUT", "2.5")
+    request = request_of()
+    assert (request.variant, request.timeout) == ("fast", 2.5)
+    request = request_of("good", timeout=0, options={"depth": 3})
+    assert (request.variant, request.timeout, request.options) == (None, 0, {"depth": 3})
+
+
+def test_an_unknown_option_is_refused(install):
+    install("good")
+    with pytest.raises(ValueError, match=r"no option 'dept'.*depth"):
+        rma.init("good", options={"dept": 3})
+    with pytest.raises(ValueError, match="no option 'dept'"):
+        rma.run(print, 2, backend="good", options={"dept": 3})
+    with pytest.raises(TypeError, match="mapping"):
+        rma.init("good", options=["depth"])
+
+
+@pytest.mark.parametrize(
+    ("variables", "place"),
+    [
+        ({"PMI_RANK": "2", "PMI_SIZE": "3"}, (2, 3)),
+        ({"OMPI_COMM_WORLD_RANK": "2", "OMPI_COMM_WORLD_SIZE": "3", "PMIX_RANK": "2"}, (2, 3)),
+        ({"PMIX_RANK": "2"}, (2, None)),
+        ({"SLURM_PROCID": "2", "SLURM_NTASKS": "3", "SLURM_STEP_ID": "0"}, (2, 3)),
+        ({"SLURM_PROCID": "1", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "2"}, (1, 2)),
+        # A batch script, and the shell of salloc, are one process whatever was allocated.
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "3"}, None),
+        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "3", "SLURM_STEP_ID": "4294967290"}, None),
+        ({"PMI_RANK": "2", "PMI_SIZE": "3", "RMACORE_MPI_OWNER": "1"}, None),
+    ],
+)
+def test_mpi_launchers_are_recognised(install, monkeypatch, variables, place):
+    install("plain")
+    install("joiner", PLUGIN.replace("api_version = 1", "api_version = 1; joins_mpi_jobs = True"))
+    for name, text in {"RMACORE_MPI_OWNER": "", **variables}.items():
+        monkeypatch.setenv(name, text)
+    request = request_of("joiner")
+    if place is None:
+        assert request.name
+        assert (request.rank, request.size) == (0, 1)
+    else:
+        assert (request.name, request.rank, request.size) == (None, *place)
+        with pytest.raises(rma.BackendUnavailable, match="MPI launcher"):
+            rma.init("plain")
+    assert request_of("plain", name="job", rank=1, size=2).name == "job"
+
+
+def test_a_communicator_needs_a_backend_that_joins_mpi_jobs(install):
+    install("plain")
+    with pytest.raises(rma.BackendUnavailable, match="communicator"):
+        rma.init("plain", comm=object())
+
+
+def test_backends_lists_the_good_and_the_bad(install, capsys):
+    install("good")
+    install("bad", "import no_such_module")
+    assert main(["backends"]) == 0
+    out = capsys.readouterr().out
+    assert "bad: unavailable: backend 'bad' is broken: ModuleNotFoundError" in out
+    assert "good: available\n    async_progress=False" in out
+    assert "good:fast: available\n    async_progress=True" in out
+    assert "option depth: how deep" in out
+    assert "\nshm: " in out
+
+
+def test_importing_rmacore_loads_nothing_heavy(shell):
+    heavy = {
+        "mpi4py",
+        "cupy",
+        "pytest",
+        "ml_dtypes",
+        "cloudpickle",
+        "rmacore_shm",
+        "rmacore._trace",
+    }
+    loaded = shell.output(*shell.python, "-c", "import rmacore, sys; print(*sys.modules)")
+    assert "rmacore" in loaded.split()
+    assert not heavy.intersection(loaded.split())
