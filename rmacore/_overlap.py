@@ -55,7 +55,7 @@ def clash(read: Sequence[Local], written: Sequence[Local], shared: bool = False)
 
 
 def grain_of(form: Form) -> int:
-    """The greatest power of two that divides every run's length, and its distance from ``offset``."""
+    """The greatest power of two that divides each run's length and distance from ``offset``."""
     numbers = [
         loop.step if isinstance(loop, Stride) else int(np.bitwise_or.reduce(loop))
         for loop in form.loops

@@ -163,11 +163,3 @@ class Schedule(Member):
             f"<rmacore.Schedule: {self._name} on rank {self._group.rank}, "
             f"{sum(self._sent.values())} bytes out, {sum(self._received.values())} in, {state}>"
         )
-
-
-def __getattr__(name: str) -> Any:
-    if name in ("exchange_schedule", "plan_array"):
-        from rmacore._plans import legs
-
-        return getattr(legs, name)
-    raise AttributeError(name)

@@ -100,7 +100,8 @@ class WordOperations(Located):
         if port.group is None:
             raise TypeError(f"{call} is for a region of a window, not of the application's array")
         if not any(selection.dtype == name for name in dtypes):
-            raise TypeError(f"{call} needs dtype {' or '.join(dtypes)}, not {selection.dtype}")
+            wanted = dtypes[0] if len(dtypes) == 1 else "a 32- or 64-bit integer"
+            raise TypeError(f"{call} needs {wanted}, not dtype {selection.dtype}")
         form, width = selection.form, selection.dtype.itemsize
         if form.nbytes != width:
             raise ValueError(

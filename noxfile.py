@@ -1,0 +1,170 @@
+"""Every check of the project. Sessions test the installed package, from outside the clone.
+
+``nox`` runs the sessions that need only Python and a C compiler, and ``nox -t ci`` all that CI
+runs. Both use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
+"""
+
+import functools
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import nox
+
+nox.options.sessions = ["lint", "tests", "conformance(shm)"]
+nox.options.reuse_existing_virtualenvs = True
+# Every rank would otherwise compile the conformance cases and the examples anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+
+ROOT = Path(__file__).parent
+TESTS = ROOT / "tests"
+WORK = ROOT / ".nox" / "work"
+FULL = bool(os.environ.get("RMACORE_FULL"))
+SHORT = [] if FULL else ["--quick"]
+
+MPI_LIBRARIES = ["mpich", "openmpi"]
+MPI_BACKENDS = ["mpi", "mpi:rma", "mpi:messages"]
+CUDA = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
+# These folders need more than the package, and have sessions of their own.
+SPECIAL = ["mpi", "mpi_oracle", "device", "pytorch", "stress", "sim", "native"]
+
+
+def fresh_folder(name: str) -> Path:
+    folder = WORK / name
+    shutil.rmtree(folder, ignore_errors=True)
+    folder.mkdir(parents=True)
+    return folder
+
+
+def copy_sources(name: str) -> Path:
+    """Builds go in a copy, since a stale build/ would ship modules that have been deleted."""
+    folder = fresh_folder(name)
+    for tree in "rmacore", "backends":
+        ignore = shutil.ignore_patterns("__pycache__", "*.so", "*.egg-info")
+        shutil.copytree(ROOT / tree, folder / tree, ignore=ignore)
+    for file in "pyproject.toml", "README.md", "LICENSE":
+        shutil.copy(ROOT / file, folder)
+    return folder
+
+
+@functools.cache
+def build_wheel(python: str, name: str, flags: str) -> Path:
+    source = copy_sources(name)
+    command = [python, "-m", "pip", "wheel", "-q", "--no-deps", "-w", source / "dist", source]
+    environment = {**os.environ, "CFLAGS": flags, "LDFLAGS": flags} if flags else None
+    subprocess.run(command, check=True, env=environment)
+    return next((source / "dist").glob("*.whl"))
+
+
+def install(session: nox.Session, *packages: str, build: str = "wheel", flags: str = "") -> None:
+    """Installs the package, built once for all sessions, and leaves the clone."""
+    wheel = build_wheel(sys.executable, build, flags)
+    session.run("python", "-m", "pip", "uninstall", "-qy", "rmacore", silent=True)
+    session.install(str(wheel), "pytest", *packages)
+    session.chdir(fresh_folder("cwd"))
+
+
+def pytest(session: nox.Session, *args: str | Path, **environment: str) -> None:
+    options = ["-q", "-p", "no:cacheprovider", "-c", ROOT / "pyproject.toml"]
+    session.run("pytest", *options, *args, *session.posargs, env=environment)
+
+
+def conform(session: nox.Session, backend: str, *args: str) -> None:
+    session.run("rmacore", "conformance", backend, "-q", *args, *session.posargs)
+
+
+@nox.session(tags=["ci"])
+def lint(session: nox.Session) -> None:
+    """Ruff on everything, mypy on the source, and the layers of imports."""
+    install(session, "ruff", "mypy", "import-linter", "mpi4py")
+    # As a user's would, this run sees only the types that the wheel ships.
+    examples = [*ROOT.glob("examples/*.py"), *ROOT.glob("examples/*/rmacore_*.py")]
+    Path("mypy.ini").write_text("[mypy]\n[mypy-torch.*]\nignore_missing_imports = True\n")
+    session.run("mypy", "--strict", *examples)
+    session.chdir(ROOT)
+    session.run("ruff", "check")
+    session.run("ruff", "format", "--check")
+    session.run("mypy")
+    folders = os.pathsep.join(map(str, sorted((ROOT / "backends").iterdir())))
+    session.run("lint-imports", "--no-cache", env={"PYTHONPATH": folders})
+
+
+@nox.session(tags=["ci"])
+def tests(session: nox.Session) -> None:
+    """The tests that need no MPI, CUDA or PyTorch."""
+    install(session)
+    pytest(session, TESTS, *(f"--ignore={TESTS / folder}" for folder in SPECIAL))
+
+
+@nox.session(tags=["ci"])
+@nox.parametrize("target", [nox.param(t, id=t) for t in ["shm", "sim", "socket", *MPI_LIBRARIES]])
+def conformance(session: nox.Session, target: str) -> None:
+    """The conformance suite, on a backend or on every route of an MPI library."""
+    if target in MPI_LIBRARIES:
+        install(session, "mpi4py", target)
+        for backend in MPI_BACKENDS:
+            conform(session, backend, *SHORT)
+    elif target == "socket":
+        install(session)
+        plugin = shutil.copytree(ROOT / "examples" / "socket_backend", Path("plugin").absolute())
+        session.install("--no-deps", "--force-reinstall", str(plugin))
+        conform(session, target, f"--xfails={plugin / 'xfails.txt'}", *SHORT)
+    else:
+        install(session)
+        conform(session, target, *([] if target == "shm" else SHORT))
+
+
+@nox.session(tags=["ci"])
+def sim(session: nox.Session) -> None:
+    """The simulator, and every schedule and example on it over several seeds."""
+    install(session)
+    pytest(session, TESTS / "sim")
+
+
+@nox.session(tags=["ci"])
+@nox.parametrize("library", MPI_LIBRARIES, ids=MPI_LIBRARIES)
+def mpi(session: nox.Session, library: str) -> None:
+    """The MPI backend on one host, and datatypes against MPI's own."""
+    install(session, "mpi4py", library)
+    pytest(session, TESTS / "mpi", TESTS / "mpi_oracle")
+
+
+@nox.session(tags=["ci"])
+@nox.parametrize("backend", ["shm", "mpi"], ids=["shm", "mpi"])
+def stress(session: nox.Session, backend: str) -> None:
+    """Faults and limits. RMACORE_STRESS_SEED chooses another seed."""
+    install(session, *(["mpi4py", "mpich"] if backend == "mpi" else []))
+    length = "long" if FULL else "short"
+    pytest(session, TESTS / "stress", RMACORE_BACKEND=backend, RMACORE_STRESS=length)
+
+
+@nox.session(tags=["ci"])
+def sanitizers(session: nox.Session) -> None:
+    """The C code under AddressSanitizer, UBSan and ThreadSanitizer."""
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
+    install(session, "mpi4py", "mpich", build="sanitized", flags=flags)
+    pytest(session, TESTS / "native")
+    runtime = session.run("cc", "-print-file-name=libasan.so", silent=True, external=True)
+    # C++ is loaded too, or the first exception of an extension would find no handler.
+    preload = f"{str(runtime).strip()} libstdc++.so.6"
+    session.env.update(LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
+    names = ["test_engine.py", "test_scalars.py", "test_datatypes.py", "test_blocks_planners.py"]
+    pytest(session, *(TESTS / name for name in names), TESTS / "mpi_oracle")
+    conform(session, "shm", *(["-n", "3"] if FULL else ["--quick"]))
+
+
+@nox.session(tags=["ci"])
+def torch(session: nox.Session) -> None:
+    """PyTorch tensors on the CPU."""
+    install(session, "torch==2.13.0")
+    pytest(session, TESTS / "pytorch")
+
+
+@nox.session(tags=["ci"])
+def docs(session: nox.Session) -> None:
+    """Builds the manual into build/docs, and runs its code and the embedding examples."""
+    install(session, "sphinx", "myst-parser", "furo", "mpi4py", "mpich", "ipykernel")
+    session.run("sphinx-build", "-W", "-q", "-E", ROOT / "docs", ROOT / "build" / "docs")
+    pytest(session, TESTS / "test_docs.py", TESTS / "test_embedded.py")
