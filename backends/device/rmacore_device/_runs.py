@@ -16,14 +16,12 @@ from rmacore import api
 from rmacore_device import _interop, _phases
 from rmacore_device._blocking import Calls, await_gpu
 from rmacore_device._driver import call, cu, finished
-from rmacore_device._gpu import Gpu, Launch
+from rmacore_device._gpu import PATIENCE, Gpu, Launch
 from rmacore_device._lanes import COMPARISONS, PASSED, Lane, Test, signal_launches
 from rmacore_device._mirrors import Mirrors
 from rmacore_device._phases import Count, Phase
 from rmacore_device._rank import Rank
 
-# How long closing lets queued runs finish, before it breaks them off.
-_GRACE = 5.0
 
 
 class _Stage(NamedTuple):
@@ -296,7 +294,7 @@ class DeviceRun(api.Run):
             if not abandoned:
                 queued = self._next == len(self._stages)
                 with contextlib.suppress(api.PeerError):
-                    whole = queued and await_gpu(rank, self._done, _GRACE, self.name)
+                    whole = queued and await_gpu(rank, self._done, PATIENCE, self.name)
                 whole &= not self.lane.failed
         finally:
             with self.lock:

@@ -5,6 +5,7 @@ and elementwise operations are queued on the current stream, and host arrays do 
 Everything else waits for that stream first.
 """
 
+import ctypes
 import math
 from functools import partial
 from types import ModuleType
@@ -14,6 +15,10 @@ import numpy as np
 from cupy import cuda
 
 _DEVICE_BIT = 1 << 55
+_DLPACK_CUDA = 2
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
 
 
 class _Backing:
@@ -88,6 +93,21 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
             "data": (self.data.ptr if self.size else 0, False),
             "stream": cuda.get_current_stream().ptr or 1,
         }
+
+    def __dlpack_device__(self):
+        return _DLPACK_CUDA, cuda.Device().id
+
+    def __dlpack__(self, *, stream=None):
+        if stream != -1 and (stream or 1) != (cuda.get_current_stream().ptr or 1):
+            consumer, produced = cuda.Stream(null=True), cuda.Event()
+            consumer.ptr = stream or 0
+            produced.record()
+            consumer.wait_event(produced)
+        capsule = self._host.__dlpack__()
+        tensor = _capsule_pointer(capsule, b"dltensor")
+        ctypes.c_uint64.from_address(tensor).value = self.data.ptr
+        (ctypes.c_int32 * 2).from_address(tensor + 8)[:] = self.__dlpack_device__()
+        return capsule
 
     def __getattr__(self, name):
         if name in ("shape", "dtype", "strides", "ndim", "size", "nbytes", "itemsize", "flags"):

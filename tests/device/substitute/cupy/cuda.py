@@ -60,6 +60,9 @@ class Stream:
     def synchronize(self):
         _call(cu.cuStreamSynchronize, self.ptr)
 
+    def wait_event(self, event):
+        _call(cu.cuStreamWaitEvent, self.ptr, event._event, 0)
+
     def launch_host_func(self, callback, arg):
         key = next(_keys)
         _queued[key] = callback, arg
