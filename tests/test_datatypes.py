@@ -85,6 +85,7 @@ MARKED = Datatype.resized("i4", -3, 9)
         # NumPy's own layout is kept.
         (Datatype.contiguous(3, "i1,f8"), 27, 0, 27),
         (Datatype.contiguous(3, np.dtype("i1,f8", align=True)), 27, 0, 48),
+        (Datatype.struct([1, 1], [0, 16], ["f8,i8", "i1"]), 17, 0, 24),
         (Datatype.contiguous(2, ("f4", (2, 3))), 48, 0, 48),
         (Datatype.vector(2, 1, 3, "bfloat16"), 4, 0, 8),
     ],

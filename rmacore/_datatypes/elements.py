@@ -52,6 +52,17 @@ def element_form(dtype: DType) -> Form:
     return _union(form) if is_union(dtype) else form
 
 
+def alignment(dtype: DType) -> int:
+    """The strictest of the fields', unless the element is packed too tightly to keep it.
+
+    NumPy's own figure differs between dtypes that are equal, by how they were made.
+    """
+    if dtype.subdtype:
+        return alignment(dtype.subdtype[0])
+    strictest = max((alignment(field) for field, _ in fields(dtype)), default=dtype.alignment)
+    return 1 if dtype.itemsize % strictest else strictest
+
+
 def is_union(dtype: DType) -> bool:
     """Whether fields share bytes, so that an element is no sequence of its fields."""
     parts = [element_form(field).shifted(offset) for field, offset in fields(dtype)]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rmacore._datatypes.elements import DType, element_form
+from rmacore._datatypes.elements import DType, alignment, element_form
 from rmacore._datatypes.signature import Signature
 from rmacore._forms import EMPTY, Form, Int64s, Runs, Stride
 
@@ -38,7 +38,7 @@ class Typemap(NamedTuple):
     def of(dtype: DType) -> Typemap:
         """One element."""
         form, signature = element_form(dtype), Signature.of(dtype)
-        return Typemap(form, signature, 0, dtype.itemsize, False, dtype.alignment)
+        return Typemap(form, signature, 0, dtype.itemsize, False, alignment(dtype))
 
     @property
     def extent(self) -> int:
@@ -95,8 +95,8 @@ def joined(placed: Sequence[tuple[Typemap, int]]) -> Typemap:
     signature = sum((member.signature for member in members), Signature())
     lb = min(member.lb + at for member, at in placed if member.sticky == sticky)
     ub = max(member.ub + at for member, at in placed if member.sticky == sticky)
-    alignment = max(member.alignment for member in members)
-    return _padded(Typemap(form, signature, lb, ub, sticky, alignment))
+    strictest = max(member.alignment for member in members)
+    return _padded(Typemap(form, signature, lb, ub, sticky, strictest))
 
 
 def _padded(typemap: Typemap) -> Typemap:
