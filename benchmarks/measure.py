@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -29,12 +30,30 @@ class Effort(NamedTuple):
 class _Entrant:
     job: Job
     timing: Timing
+    turn: float
     times: int = 1
 
-    def take_turn(self) -> tuple[float, int]:
-        """The slowest rank's seconds, and the units of work done."""
-        slowest: tuple[float, int] = max(self.job.ask("time", self.timing.method, self.times))
-        return slowest
+    def check(self) -> None:
+        with self._noting_failure():
+            if not all(self.job.ask("verify", self.timing.method)):
+                self.timing.error = "its result is wrong"
+
+    def take_turn(self) -> None:
+        """Adds the slowest rank's time. A turn too short to trust is taken again, longer."""
+        with self._noting_failure():
+            while not self.timing.error:
+                seconds, units = max(self.job.ask("time", self.timing.method, self.times))
+                if seconds >= self.turn / 2:
+                    self.timing.seconds.append(seconds / units)
+                    return
+                self.times = int(self.times * min(100, self.turn / seconds))
+
+    @contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except JobFailed as error:
+            self.timing.error = str(error)
 
 
 class Arena:
@@ -53,18 +72,16 @@ class Arena:
         for job in jobs:
             progress(f"setting up {job.contender.name}")
             entrants += self._enter(case, job, result)
-        # Ranks that share cores start out of step by whole time slices.
-        turn = self.effort.turn * (4 if case.ranks > 2 else 1)
         for entrant in entrants:
             progress(f"checking {entrant.timing.contender}: {entrant.timing.method}")
-            self._guarded(entrant, lambda e: self._check_and_calibrate(e, turn))
+            entrant.check()
         shuffler = random.Random(0)
         for number in range(self.effort.rounds):
             progress(f"round {number + 1} of {self.effort.rounds}")
             if number == _SCREENING_ROUNDS:
                 entrants = [entrant for entrant in entrants if not _hopeless(entrant, result)]
             for entrant in shuffler.sample(entrants, len(entrants)):
-                self._guarded(entrant, _sample)
+                entrant.take_turn()
         for job in jobs:
             self.versions.add(job.version)
             try:
@@ -88,8 +105,9 @@ class Arena:
             job = self.jobs[contender, ranks] = Job(contender, ranks, self.effort.quick)
         return job
 
-    @staticmethod
-    def _enter(case: Case, job: Job, result: Result) -> Iterator[_Entrant]:
+    def _enter(self, case: Case, job: Job, result: Result) -> Iterator[_Entrant]:
+        # Ranks that share cores start out of step by whole time slices.
+        turn = self.effort.turn * (4 if case.ranks > 2 else 1)
         for setup, role in _setups(case, job.contender):
             name = setup if setup in ("baseline", "limit") else job.contender.name
             try:
@@ -99,29 +117,8 @@ class Arena:
                 return
             for method, notes in methods.items():
                 result.timings.append(Timing(name, method, role, notes=notes))
-                yield _Entrant(job, result.timings[-1])
+                yield _Entrant(job, result.timings[-1], turn)
                 role = "variant" if role == "rmacore" else role
-
-    @staticmethod
-    def _check_and_calibrate(entrant: _Entrant, turn: float) -> None:
-        if not all(entrant.job.ask("verify", entrant.timing.method)):
-            entrant.timing.error = "its result is wrong"
-            return
-        while (seconds := entrant.take_turn()[0]) < turn / 2:
-            entrant.times = int(entrant.times * min(100, turn / seconds))
-
-    @staticmethod
-    def _guarded(entrant: _Entrant, step: Callable[[_Entrant], None]) -> None:
-        try:
-            if not entrant.timing.error:
-                step(entrant)
-        except JobFailed as error:
-            entrant.timing.error = str(error)
-
-
-def _sample(entrant: _Entrant) -> None:
-    seconds, units = entrant.take_turn()
-    entrant.timing.seconds.append(seconds / units)
 
 
 def _hopeless(entrant: _Entrant, result: Result) -> bool:
