@@ -117,7 +117,7 @@ def main() -> int:
     options = parser.parse_args()
 
     # An infinity or a NaN in the input spreads over the result, as it does in NumPy.
-    with rma.init() as team, np.errstate(invalid="ignore"):
+    with rma.init() as team, np.errstate(all="ignore"):
         if team.rank == 0:
             try:
                 lead(team, options.source, options.destination)

@@ -32,7 +32,7 @@ def make_mesh() -> Mesh:
     rng = np.random.default_rng(0)
     ids = rng.permutation(SIDE**2).reshape(SIDE, SIDE)
     points = np.empty((SIDE**2, 2))
-    points[ids] = np.stack(np.indices(ids.shape), axis=-1) - (SIDE - 1) / 2
+    points[ids] = np.indices(ids.shape).transpose(1, 2, 0) - (SIDE - 1) / 2
     points += rng.uniform(-0.3, 0.3, points.shape)
     rising = rng.random((SIDE - 1, SIDE - 1)) < 0.5
     ends = [
