@@ -1,0 +1,233 @@
+"""``plan_blocks``: the collective part of planning an in-place redistribution."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, Literal, NamedTuple, TypeVar
+
+from rmacore._forms import Form
+from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Load
+from rmacore._planners.blocks.balanced import plan_balanced
+from rmacore._planners.blocks.cyclic import plan_cyclic
+from rmacore._planners.blocks.landing import Landing, Way, choose_way, land
+from rmacore._planners.blocks.routing import (
+    NO_SLOTS,
+    Arrivals,
+    BadFinal,
+    arrive_at,
+    arrive_packed,
+)
+from rmacore._planners.blocks.shuffle import Rotation, Slide, plan_shuffle
+from rmacore._plans.blocks_arguments import Arguments, Column, check_arguments
+from rmacore._plans.blocks_faults import diagnose
+from rmacore._plans.blocks_links import connect
+from rmacore._plans.blocks_schedule import BlockSchedule
+from rmacore._plans.blocks_steps import Script
+from rmacore._team import Team, require_team
+from rmacore.api import Local, Remote, Scratch
+
+T = TypeVar("T")
+
+_NAME = "plan_blocks"
+# On a CPU, a batch of local moves should still be in the cache when the next one overwrites it.
+_BATCH_BYTES = 128 << 10
+
+
+def plan_blocks(
+    team: Team,
+    blocks: Any,
+    dest_ranks: Any,
+    dest_indices: Any = None,
+    *,
+    scratch: int | None = None,
+    planner: Literal["balanced", "cyclic"] = "balanced",
+    order: Literal["source", "any"] = "source",
+    edge_chunk: int = 64,
+) -> BlockSchedule:
+    """Plans to move slot ``i`` of ``blocks`` to slot ``dest_indices[i]`` of rank ``dest_ranks[i]``.
+
+    Collective, and moves nothing. A run works in place, even with no free slot. It leaves
+    ``plan.count`` live blocks on this rank; slots that get no block end unspecified.
+
+    Args:
+        blocks: a window, a view of one or the application's own array, whose first axis counts
+            the slots; a list of such arrays that travel together; or None on a rank with no slots.
+            It is held by reference.
+        dest_ranks: each slot's rank. A slot with -1, or past the end, is dead. It is copied.
+        dest_indices: each slot's place on that rank. Without it, blocks end packed at the front.
+        scratch: this rank's budget in bytes, at least one block; index arrays come on top.
+            The default is 2 MiB, or 1/32 of the arrays if that is more.
+        planner: ``"balanced"`` has no root and takes the fewest rounds. ``"cyclic"`` has rank 0
+            find cycles and shifts. The result is the same.
+        order: how blocks are packed. ``"source"`` sorts them by source rank and slot. ``"any"``
+            moves as few as possible of those that stay.
+        edge_chunk: how many of a rank's destinations the root of ``"cyclic"`` holds at a time.
+
+    Every rank raises the same error, before a byte moves.
+
+    Raises:
+        IndexError: a rank or an index is out of range.
+        CapacityError: a rank has fewer slots than it is to get blocks.
+        ValueError: two blocks go to one slot, scratch is too small, or arrays overlap.
+        TypeError: an argument is of the wrong kind.
+        MismatchError: the ranks differ in block shape, dtype, planner or order.
+    """
+    require_team(team, _NAME)
+    arguments = team._together(
+        _NAME,
+        lambda: check_arguments(
+            team, blocks, dest_ranks, dest_indices, scratch, planner, order, edge_chunk
+        ),
+        Arguments.shared,
+    )
+    intake, loads = _announce(team, arguments)
+    sends = {to: slots.size for to, slots in arguments.departures.slots.items() if to != team.rank}
+    receives = {sender: finals.size for sender, finals in intake.arrivals.finals.items()}
+    if planner == "cyclic":
+        actions = _converse(team, plan_cyclic(team.rank, loads, sends, arguments.edge_chunk))
+    else:
+        actions = _converse(team, plan_balanced(team.rank, loads, sends, receives))
+    moves = team._together(_NAME, lambda: _plan_moves(team, arguments, intake, actions))
+
+    with ExitStack() as resources:
+        nbytes = moves.scratch * arguments.block_bytes
+        reserved = team._group.communicate(team._transport.reserve, nbytes)
+        resources.callback(team._transport.release, reserved)
+        script = _write_script(team, arguments, moves, reserved, resources)
+        run = team._together(_NAME, lambda: team._transport.plan_steps(_NAME, script.steps))
+        run.scratch_bytes = nbytes
+        return BlockSchedule(
+            team,
+            _NAME,
+            run,
+            count=intake.total,
+            copied_bytes=script.copied_bytes,
+            arrays=[column.whole for column in arguments.columns],
+            sent={to: count * arguments.block_bytes for to, count in sends.items()},
+            received={of: count * arguments.block_bytes for of, count in receives.items()},
+            notes=_notes(arguments, intake, moves, script),
+            cleanup=resources.pop_all().close,
+        )
+
+
+class _Intake(NamedTuple):
+    """What this rank is to hold after a run, and how that gets here."""
+
+    total: int
+    arrivals: Arrivals
+    way: Way
+
+
+class _Moves(NamedTuple):
+    """All that this rank does in a run. ``width`` and ``scratch`` count blocks of scratch."""
+
+    actions: Sequence[Action]
+    landing: Landing
+    shuffle: Sequence[Slide | Rotation]
+    width: int
+    scratch: int
+
+
+def _announce(team: Team, arguments: Arguments) -> tuple[_Intake, list[Load]]:
+    """Collective. Tells each rank what it gets, and raises unless the map can be carried out."""
+    rank, departures = team.rank, arguments.departures
+    finals = departures.finals or {}
+    messages = {to: (slots.size, finals.get(to)) for to, slots in departures.slots.items()}
+    told = {rank: messages.pop(rank)} if rank in messages else {}
+    told |= team.exchange(messages)
+    total = sum(size for size, _ in told.values())
+
+    def receive() -> tuple[_Intake | int | None, Load | None]:
+        """Without a load, the map is wrong here: at the slot returned, or by its total."""
+        staying = departures.slots.get(rank, NO_SLOTS)
+        if indexed := {sender: each for sender, (_, each) in told.items() if each is not None}:
+            try:
+                arrivals = arrive_at(rank, arguments.capacity, staying, indexed)
+            except BadFinal as error:
+                return error.slot, None
+        elif total <= arguments.capacity:
+            counts = {sender: size for sender, (size, _) in told.items() if sender != rank}
+            arrivals = arrive_packed(rank, arguments.capacity, staying, counts, arguments.order)
+        else:
+            return None, None
+        exposed = all(team._locate(column.whole) for column in arguments.columns)
+        way, load = choose_way(rank, departures, arrivals, arguments.scratch, exposed)
+        return _Intake(total, arrivals, way), load
+
+    outcome, loads = team._group.share(_NAME, receive)
+    if not isinstance(outcome, _Intake) or None in loads:
+        raise diagnose(team, arguments, total, outcome if isinstance(outcome, int) else None)
+    return outcome, loads
+
+
+def _converse(team: Team, conversation: Conversation[T]) -> T:
+    answer: Any = None
+    while True:
+        try:
+            request = conversation.send(answer)
+        except StopIteration as end:
+            result: T = end.value
+            return result
+        if isinstance(request, Allgather):
+            answer = team.allgather(request.value)
+        else:
+            answer = team.exchange(request.messages)
+
+
+def _plan_moves(
+    team: Team, arguments: Arguments, intake: _Intake, actions: Sequence[Action]
+) -> _Moves:
+    landing = land(intake.way, actions, arguments.departures, intake.arrivals)
+    width = arguments.scratch - landing.held.size
+    if team.capabilities.host_memory:
+        width = min(width, max(_BATCH_BYTES // max(arguments.block_bytes, 1), 1))
+    shuffle = plan_shuffle(intake.arrivals.origin, width)
+    width = min(width, max((part[0].size for part in shuffle), default=0))
+    return _Moves(actions, landing, shuffle, width, max(landing.scratch, landing.held.size + width))
+
+
+def _write_script(
+    team: Team, arguments: Arguments, moves: _Moves, reserved: Scratch, resources: ExitStack
+) -> Script:
+    """Collective."""
+    segment, landing = reserved.segment, moves.landing
+    areas = _divide(reserved, arguments.columns, moves.scratch)
+    stage = [Remote(area, segment, team.rank) for area in areas]
+    outlets, inlets = connect(team, arguments, landing, stage, resources)
+
+    on_device = not team.capabilities.host_memory
+    here = [Local(area, segment.address, segment.owner, on_device) for area in areas]
+    script = Script(arguments.columns, here)
+    script.exchange(moves.actions, landing, outlets, inlets)
+    for part in moves.shuffle:
+        if isinstance(part, Slide):
+            script.slide(part, landing.held.size, moves.width)
+        else:
+            script.rotate(part, landing.held.size)
+    script.unload(landing.held)
+    return script
+
+
+def _divide(scratch: Scratch, columns: Sequence[Column], blocks: int) -> list[Form]:
+    """Each array's part of scratch. The most aligned come first, so that none needs padding."""
+    sizes = [column.block.nbytes for column in columns]
+    areas, offset = {}, scratch.offset
+    for number in sorted(range(len(sizes)), key=lambda n: sizes[n] & -sizes[n], reverse=True):
+        areas[number] = Form.run(blocks * sizes[number], offset)
+        offset += blocks * sizes[number]
+    return [areas[number] for number in range(len(sizes))]
+
+
+def _notes(arguments: Arguments, intake: _Intake, moves: _Moves, script: Script) -> list[str]:
+    rounds = sum(action.times for action in moves.actions)
+    notes = [
+        f"planner: {arguments.planner}",
+        f"rounds: {rounds}",
+        f"blocks: {arguments.departures.live.size} before and {intake.total} after, "
+        f"of {arguments.block_bytes} bytes each, in {arguments.capacity} slots",
+        f"scratch: {moves.scratch * arguments.block_bytes} bytes",
+        f"copied: {script.copied_bytes} bytes, puts and local moves together",
+        f"metadata: {script.index_bytes} bytes of indices, and {len(script.steps)} steps",
+    ]
+    return [*notes, f"arrivals: {intake.way.value}"] if intake.arrivals.finals else notes

@@ -1,0 +1,172 @@
+"""The checks that one rank can make of the arguments of ``plan_blocks``."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rmacore import _checks, _overlap
+from rmacore._arrays import Array, describe
+from rmacore._datatypes.elements import element_form
+from rmacore._forms import Form, Int64s
+from rmacore._planners.blocks.routing import MOST_SLOTS, Departures, depart
+from rmacore._plans.legs import plan_array
+from rmacore._team import Team
+from rmacore.api import Local
+
+_DEFAULT_SCRATCH = 2 << 20
+_DEFAULT_SHARE = 32
+"""Without a budget, scratch is this share of the arrays if that is more, to bound the rounds."""
+
+
+class Column(NamedTuple):
+    """One of the arrays that travel together."""
+
+    array: Array
+    block: Form
+    """Its bytes in slot 0."""
+
+    def over(self, form: Form) -> Local:
+        return Local(form, self.array.address, self.array.owner, self.array.on_device)
+
+    @property
+    def whole(self) -> Local:
+        return self.over(self.block.repeated(self.array.shape[0], self.array.strides[0]))
+
+
+class Arguments(NamedTuple):
+    kinds: list[tuple[tuple[int, ...], np.dtype[Any]]]
+    """The block shape and the dtype of each array."""
+    columns: list[Column]
+    """The arrays whose blocks are not empty."""
+    capacity: int
+    """This rank's slots."""
+    ranks: Int64s
+    indices: Int64s | None
+    departures: Departures
+    scratch: int
+    """The budget, in blocks."""
+    planner: str
+    order: str
+    edge_chunk: int
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(column.block.nbytes for column in self.columns)
+
+    def shared(self) -> Mapping[str, object]:
+        """What must be the same on all the ranks that have it."""
+        shared: dict[str, object] = {"planner": self.planner, "order": self.order}
+        if self.kinds:
+            shared["the block shapes"], shared["the dtypes"] = map(
+                list, zip(*self.kinds, strict=True)
+            )
+        if self.departures.live.size:
+            shared["whether dest_indices is given"] = self.indices is not None
+        return shared
+
+
+def check_arguments(
+    team: Team,
+    blocks: Any,
+    dest_ranks: Any,
+    dest_indices: Any,
+    scratch: int | None,
+    planner: str,
+    order: str,
+    edge_chunk: int,
+) -> Arguments:
+    """Communicates nothing. Each error names this rank, since all the others raise it too."""
+    rank = team.rank
+    if planner not in ("balanced", "cyclic"):
+        raise ValueError(f"planner is {planner!r} on rank {rank}: use 'balanced' or 'cyclic'")
+    if order not in ("source", "any"):
+        raise ValueError(f"order is {order!r} on rank {rank}: use 'source' or 'any'")
+    edge_chunk = _checks.integer(edge_chunk, f"edge_chunk on rank {rank}")
+    if edge_chunk < 1:
+        raise ValueError(f"edge_chunk is {edge_chunk} on rank {rank}: it must be at least 1")
+
+    columns = _columns(team, blocks)
+    capacity = columns[0].array.shape[0] if columns else 0
+    if capacity > MOST_SLOTS:
+        raise ValueError(
+            f"rank {rank} has {capacity} slots, and {MOST_SLOTS} is the most: use larger blocks"
+        )
+    ranks = _integers(() if dest_ranks is None else dest_ranks, f"dest_ranks on rank {rank}")
+    if ranks.size > capacity:
+        raise ValueError(
+            f"dest_ranks on rank {rank} has {ranks.size} entries, but there are {capacity} slots"
+        )
+    indices = None
+    if dest_indices is not None:
+        indices = _integers(dest_indices, f"dest_indices on rank {rank}")
+        if indices.size != ranks.size:
+            raise ValueError(
+                f"dest_indices on rank {rank} has {indices.size} entries, "
+                f"but dest_ranks has {ranks.size}"
+            )
+    budget = _budget(scratch, sum(column.block.nbytes for column in columns), capacity, rank)
+    departures = depart(rank, team.size, ranks, indices)
+    kinds = [(column.array.shape[1:], column.array.dtype) for column in columns]
+    columns = [column for column in columns if column.block.nbytes]
+    return Arguments(
+        kinds, columns, capacity, ranks, indices, departures, budget, planner, order, edge_chunk
+    )
+
+
+def _columns(team: Team, blocks: Any) -> list[Column]:
+    is_list = isinstance(blocks, list | tuple)
+    given = blocks if is_list else [blocks]
+    if all(each is None for each in given):
+        return []
+    columns = []
+    for number, each in enumerate(given):
+        what = f"blocks{f'[{number}]' if is_list else ''} on rank {team.rank}"
+        array = plan_array(team, each, what, writable=True)
+        if not array.shape:
+            raise ValueError(f"{what} has no axis: its first one must count the slots")
+        block = element_form(array.dtype)
+        for times, step in zip(array.shape[:0:-1], array.strides[:0:-1], strict=True):
+            block = block.repeated(times, step)
+        columns.append(Column(array, block))
+    lengths = [column.array.shape[0] for column in columns]
+    if len(set(lengths)) > 1:
+        raise ValueError(
+            f"the arrays of rank {team.rank} travel together, so they need the same number of "
+            f"slots, but they have {lengths}"
+        )
+    if _overlap.clash([], [column.whole for column in columns]):
+        raise ValueError(
+            f"blocks overlap in memory on rank {team.rank}: no byte may be in two of the arrays, "
+            "or twice in one"
+        )
+    return columns
+
+
+def _budget(scratch: int | None, block_bytes: int, capacity: int, rank: int) -> int:
+    if scratch is None:
+        scratch = max(_DEFAULT_SCRATCH, block_bytes, capacity * block_bytes // _DEFAULT_SHARE)
+    scratch = _checks.integer(scratch, f"scratch on rank {rank}")
+    if scratch < block_bytes:
+        raise ValueError(
+            f"scratch is {scratch} bytes on rank {rank}: it must hold at least one block, "
+            f"which is {block_bytes} bytes"
+        )
+    return min(scratch // block_bytes, MOST_SLOTS) if block_bytes else MOST_SLOTS
+
+
+def _integers(values: Any, what: str) -> Int64s:
+    """The values on the host, contiguous. They are not copied if they are so already."""
+    if (described := describe(values)) and described.on_device:
+        values = values.cpu() if hasattr(values, "cpu") else values.get()
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{what} must hold integers, not {array.dtype}")
+    if array.ndim != 1:
+        raise ValueError(f"{what} must have one entry a slot, but its shape is {array.shape}")
+    if array.dtype.kind == "u" and array.itemsize == 8:
+        # Or the largest would wrap to -1, and its block be dropped as dead.
+        array = np.minimum(array, np.iinfo(np.int64).max)
+    return np.require(array, np.int64, ["C_CONTIGUOUS", "ALIGNED"])

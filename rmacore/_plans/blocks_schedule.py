@@ -1,0 +1,68 @@
+"""The schedule that ``plan_blocks`` returns."""
+
+from __future__ import annotations
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any
+
+from rmacore import _checks
+from rmacore._errors import WaitTimeout
+from rmacore._schedules import Schedule
+
+_REPORT_SECONDS = 0.05
+
+
+class BlockSchedule(Schedule):
+    """A redistribution in place. Between ``start`` and ``wait``, leave the whole array alone."""
+
+    def __init__(self, *arguments: Any, count: int, copied_bytes: int, **named: Any) -> None:
+        super().__init__(*arguments, **named)
+        self._count, self._copied_bytes = count, copied_bytes
+
+    @property
+    def count(self) -> int:
+        """This rank's number of live blocks after a run. It is known before one."""
+        return self._count
+
+    def run(
+        self,
+        *,
+        timeout: float | None = None,
+        stream: Any = None,
+        progress: Callable[[int, int], object] | None = None,
+    ) -> None:
+        """``start`` and ``wait`` in one call. After a ``WaitTimeout``, either resumes the run.
+
+        ``progress(done, total)`` is called in this thread at the start, about twenty times a
+        second, and at the end, with the bytes that this rank copies. If it raises in mid-run,
+        that run can be resumed too. It cannot be combined with ``stream`` (``ValueError``).
+        """
+        if progress is None:
+            super().run(timeout=timeout, stream=stream)
+            return
+        if not callable(progress):
+            raise TypeError(f"progress must be a function of (done, total), not {progress!r}")
+        if stream is not None:
+            raise ValueError("a run on a stream returns at once, so it cannot report progress")
+        limit = _checks.timeout(timeout, self._group.timeout)
+        deadline, total = time.monotonic() + limit, self._copied_bytes
+        self._check_open()
+        if not self._is_running():
+            progress(0, total)
+        while expiry := self._run_briefly(max(deadline - time.monotonic(), 0)):
+            if time.monotonic() >= deadline:
+                raise WaitTimeout(re.sub(r"waited \S+ s", f"waited {limit:g} s", expiry))
+            progress(self._run.moved(), total)
+        progress(total, total)
+
+    def _run_briefly(self, seconds: float) -> str | None:
+        """Why the run has not ended, if it has not."""
+        try:
+            super().run(timeout=min(seconds, _REPORT_SECONDS))
+        except WaitTimeout as error:
+            if self._closed_because:
+                raise
+            return str(error)
+        return None

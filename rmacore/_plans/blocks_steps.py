@@ -1,0 +1,203 @@
+"""The executor of ``plan_blocks``: one rank's actions and local moves, written as steps."""
+
+from __future__ import annotations
+
+from collections import Counter as Tally
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
+
+from rmacore._forms import Form, Int64s
+from rmacore._planners.blocks.actions import Action
+from rmacore._planners.blocks.landing import Landing
+from rmacore._planners.blocks.routing import Slots
+from rmacore._planners.blocks.shuffle import Rotation, Slide
+from rmacore._plans.blocks_arguments import Column
+from rmacore.api import Await, Copy, Counter, Local, Put, Remote, Repeat, Signal, Step
+
+# A step, and what a repeat adds to its source and target (or to the count that it awaits).
+_Advancing: TypeAlias = tuple[Await | Signal | Put | Copy, tuple[int, int]]
+
+_SHORT_LIST = 16
+
+
+class Link(NamedTuple):
+    """The counters of one sender and one receiver."""
+
+    ready: Counter
+    """On the sender: the rounds for which the receiver has had room."""
+    arrived: Counter
+    """On the receiver: the puts that are complete."""
+
+
+class Outlet(NamedTuple):
+    """How this rank sends to another."""
+
+    link: Link
+    slots: Slots
+    targets: Sequence[Remote]
+    places: Sequence[tuple[int, int]]
+    """As in ``Landing``: positions in ``targets``."""
+
+
+def lay_out(columns: Sequence[Column], slots: Slots) -> list[Local]:
+    """Each array's blocks at ``slots``. Arrays that are laid out alike share one form."""
+    known: dict[tuple[int, bytes], Form] = {}
+    places = []
+    for column in columns:
+        key = stride, _ = column.array.strides[0], column.block.code.tobytes()
+        if key not in known:
+            known[key] = _placed(column.block, stride, slots)
+        places.append(column.over(known[key]))
+    return places
+
+
+def _placed(block: Form, stride: int, slots: Slots) -> Form:
+    """``block.placed(slots * stride)``, which is slow to find that a long list has no pattern."""
+    if slots.size <= _SHORT_LIST:
+        return block.placed(_offsets(slots, stride))
+    gaps = np.diff(slots)
+    if block.is_run and block.nbytes == stride and 4 * np.count_nonzero(gaps != 1) < slots.size:
+        firsts = np.flatnonzero(np.r_[True, gaps != 1])
+        lengths = np.diff(firsts, append=slots.size) * stride
+        return Form.from_runs(_offsets(slots[firsts], stride) + block.offset, lengths)
+    if (gaps == gaps[0]).all():
+        return block.repeated(slots.size, int(gaps[0]) * stride).shifted(int(slots[0]) * stride)
+    ends = int(slots.min()) * stride, int(slots.max()) * stride
+    loops = (_offsets(slots, stride), *block.loops)
+    low, high = block.low + min(ends), block.high + max(ends)
+    return Form(block.offset, loops, block.body, block.nbytes * slots.size, low, high)
+
+
+def _offsets(slots: Slots, stride: int) -> Int64s:
+    offsets: Int64s = np.multiply(slots, stride, dtype=np.int64)
+    return offsets
+
+
+class Script:
+    """A rank's steps as they are written. Positions and counts are in blocks."""
+
+    def __init__(self, columns: Sequence[Column], stage: Sequence[Local]) -> None:
+        """``stage`` is each array's part of scratch."""
+        self.steps: list[Step] = []
+        self.copied_bytes = 0
+        self._columns = columns
+        self._stage = stage
+        self._sizes = [column.block.nbytes for column in columns]
+        self._forms: set[Form] = set()
+
+    @property
+    def index_bytes(self) -> int:
+        """The size of the lists of slots that the steps refer to."""
+        return sum(form.code.nbytes for form in self._forms)
+
+    def exchange(
+        self,
+        actions: Sequence[Action],
+        landing: Landing,
+        outlets: Mapping[int, Outlet],
+        inlets: Mapping[int, Link],
+    ) -> None:
+        """The rounds. Counters only grow, so a run needs no barrier before the next."""
+        rounds_to, rounds_from = Tally[int](), Tally[int]()
+        for times, sends, receives in actions:
+            rounds_to.update(dict.fromkeys(sends, times))
+            rounds_from.update(dict.fromkeys(receives, times))
+        sources = {peer: lay_out(self._columns, outlet.slots) for peer, outlet in outlets.items()}
+        places = {peer: iter(outlet.places) for peer, outlet in outlets.items()}
+        homes = lay_out(self._columns, landing.drained)
+        puts = len(self._columns)
+
+        done_to, done_from, sent, drained = Tally[int](), Tally[int](), Tally[int](), 0
+        for (times, sends, receives), (top, draining) in zip(actions, landing.drains, strict=True):
+            body: list[_Advancing] = [(Signal(inlets[peer].ready), (0, 0)) for peer in receives]
+            for peer, count in sends.items():
+                link, _, targets, _ = outlets[peer]
+                body.append((Await(link.ready, done_to[peer] + 1, rounds_to[peer], peer), (1, 0)))
+                source = _Walk(sources[peer], sent[peer], count)
+                target = _Walk(targets, *next(places[peer]))
+                body += self._transfers(source, target, count, link.arrived)
+                done_to[peer] += times
+                sent[peer] += times * count
+            for peer in receives:
+                reach, period = puts * (done_from[peer] + 1), puts * rounds_from[peer]
+                body.append((Await(inlets[peer].arrived, reach, period, peer), (puts, 0)))
+                done_from[peer] += times
+            stage, home = _Walk(self._stage, top), _Walk(homes, drained, draining)
+            body += self._transfers(stage, home, draining)
+            drained += times * draining
+            self._repeat(times, body)
+
+    def slide(self, slide: Slide, base: int, width: int) -> None:
+        """Uses ``width`` blocks of scratch, from ``base``."""
+        sources, targets = (
+            lay_out(self._columns, slide.sources),
+            lay_out(self._columns, slide.targets),
+        )
+        total = slide.sources.size
+        if slide.sources[0] > slide.targets[-1] or slide.targets[0] > slide.sources[-1]:
+            self._copy(_Walk(sources, 0), _Walk(targets, 0), total)
+            return
+        times, rest = divmod(total, width)
+        if slide.sources[0] > slide.targets[0]:
+            batches = (times, 0, width, width), (1, total - rest, 0, rest)
+        else:
+            batches = (times, total - width, -width, width), (1, 0, 0, rest)
+        stage = _Walk(self._stage, base)
+        for repeats, start, advance, count in batches:
+            gather = self._transfers(_Walk(sources, start, advance), stage, count)
+            scatter = self._transfers(stage, _Walk(targets, start, advance), count)
+            self._repeat(
+                repeats, [step for pair in zip(gather, scatter, strict=True) for step in pair]
+            )
+
+    def rotate(self, rotation: Rotation, base: int) -> None:
+        """Uses ``rotation.width`` blocks of scratch, from ``base``."""
+        slots, width, turn = rotation
+        chain, stage, last = lay_out(self._columns, slots), self._stage, slots.size - width
+        times, rest = divmod(last, width)
+        self._copy(_Walk(chain, 0), _Walk(stage, base), width)
+        ahead, behind = _Walk(chain, width, width), _Walk(chain, 0, width)
+        self._repeat(times, list(self._transfers(ahead, behind, width)))
+        self._copy(_Walk(chain, slots.size - rest), _Walk(chain, last - rest), rest)
+        self._copy(_Walk(stage, base + turn), _Walk(chain, last), width - turn)
+        self._copy(_Walk(stage, base), _Walk(chain, slots.size - turn), turn)
+
+    def unload(self, slots: Slots) -> None:
+        """Copies the blocks at the bottom of scratch to ``slots``."""
+        self._copy(_Walk(self._stage, 0), _Walk(lay_out(self._columns, slots), 0), slots.size)
+
+    def _copy(self, source: _Walk, target: _Walk, count: int) -> None:
+        self._repeat(1, list(self._transfers(source, target, count)))
+
+    def _transfers(
+        self, source: _Walk, target: _Walk, count: int, signal: Counter | None = None
+    ) -> Iterator[_Advancing]:
+        """One step for each array: a put if there is a ``signal``, else a copy."""
+        if not count:
+            return
+        for size, out_of, into in zip(self._sizes, source.places, target.places, strict=True):
+            self._forms.update((out_of.form, into.form))
+            out_of = out_of.cut(source.start * size, count * size)
+            into = into.cut(target.start * size, count * size)
+            step = Put(out_of, into, signal) if isinstance(into, Remote) else Copy(out_of, into)
+            yield step, (source.advance * size, target.advance * size)
+
+    def _repeat(self, times: int, body: Sequence[_Advancing]) -> None:
+        if not times or not body:
+            return
+        steps, advances = zip(*body, strict=True)
+        self.copied_bytes += times * sum(
+            s.source.nbytes for s in steps if isinstance(s, Put | Copy)
+        )
+        self.steps += steps if times == 1 else [Repeat(times, steps, advances)]
+
+
+class _Walk(NamedTuple):
+    """A position in the same list of blocks of every array, and what a repeat adds to it."""
+
+    places: Sequence[Any]
+    """Each a ``Local`` or, as the target of a put, a ``Remote``."""
+    start: int
+    advance: int = 0
