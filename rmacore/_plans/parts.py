@@ -67,10 +67,10 @@ def held_part(
             return None
         raise ValueError(f"{name} is None, but rank {team.rank} has a part of shape {shape}")
     array = plan_array(team, given, name, writable=writable)
-    if array.shape[: len(shape)] == shape:
-        return HeldPart(name, array, array.shape[len(shape) :])
     if empty and 0 in array.shape:
         return HeldPart(name, array, None)
+    if array.shape[: len(shape)] == shape:
+        return HeldPart(name, array, array.shape[len(shape) :])
     raise ValueError(
         f"{name} has shape {array.shape}, but the part of rank {team.rank} needs shape {shape}, "
         "with any further axes after these"

@@ -70,6 +70,16 @@ def test_more_ranks_than_rows(team, shape):
     check_reshard(team, *rows_and_columns(team, shape), "window", "window")
 
 
+def test_any_empty_array_stands_for_a_part_that_is_empty(team):
+    shared, gathered = rma.Block(5, team.size), rma.Block(5, 1)
+    whole = numbered((5, 2))
+    target = team.window(0 if team.rank else (5, 2), "f8")
+    rma.plan_reshard(
+        team, own(team, whole[shared.slices(team.rank)]), shared, target, gathered
+    ).run()
+    assert read(target).tolist() == ([] if team.rank else whole.tolist())
+
+
 def test_a_rank_that_holds_a_replica_takes_its_own(team):
     everywhere, rows = rma.Boxes(8, [np.s_[:]] * team.size), rma.Block(8, team.size)
     target = zeros(team, rows)
