@@ -218,12 +218,17 @@ def test_jobs_run_side_by_side_from_threads():
         assert list(pool.map(job, "ab")) == [[["a", "a"]] * 2, [["b", "b"]] * 2]
 
 
-def test_the_timeout_is_for_each_wait_and_not_for_the_job():
+def test_a_rank_may_finish_more_than_the_timeout_after_another():
     def main(team):
-        time.sleep(0.3)
-        team.flag("never").wait(1)
+        team.split(0)
+        time.sleep(1.5 * team.rank)
+        return team.rank
 
-    error = failure_of(main, 1, timeout=0.1)
+    assert rma.run(main, 2, timeout=1) == [0, 1]
+
+
+def test_the_timeout_is_the_default_of_each_wait():
+    error = failure_of(lambda team: team.flag("never").wait(1), 1, timeout=0.1)
     assert isinstance(error.__cause__, rma.WaitTimeout)
     assert "never" in str(error.__cause__)
 

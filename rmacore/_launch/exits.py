@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import dis
 import functools
+import math
 import os
 import sys
 import threading
@@ -46,6 +47,16 @@ class OpenTeams:
             except ClosedError:  # The program has finalised MPI, say.
                 self._teams[-1]._abandon()
             self._teams.pop()
+
+    def close_patiently(self) -> None:
+        """Like ``close``, however long the other ranks go on working.
+
+        The timeout is no deadline for the job, and a launcher ends one whose ranks are stuck.
+        """
+        for team in self._teams:
+            for each in team._family():
+                each._transport.timeout = math.inf
+        self.close()
 
     def abandon(self) -> None:
         while self._teams:

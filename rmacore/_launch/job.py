@@ -74,7 +74,7 @@ class Job(api.Job):
             )
         self._supervise(tied_to_this_process(command), environment)
 
-    def run_rank(self, name: str, rank: int) -> None:
+    def run_rank(self, name: str, rank: int) -> bool:
         is_script = isinstance(self._program, Script)
         placement = Placement(self._settings, name, rank, is_script=is_script, is_thread=True)
         with placed_thread(placement):
@@ -82,16 +82,18 @@ class Job(api.Job):
                 self._refuse_launcher_args()
                 placement.start_trace()
                 result = self._program.run(placement)
-                placement.teams.close()
+                placement.teams.close_patiently()
                 self._outcome.results[rank] = result
             except BaseException as error:
                 failure = Failure.of_exception(rank, error)
                 failure.while_joining = not (is_script or placement.started)
                 self._outcome.fail(failure)
                 placement.teams.abandon()
+                return False
             finally:
                 placement.end_trace()
                 self._outcome.ended.add(rank)
+        return True
 
     def _refuse_launcher_args(self) -> None:
         if self.launcher_args:

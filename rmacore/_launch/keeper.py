@@ -20,7 +20,7 @@ from rmacore._launch import channel, environment
 from rmacore._launch.exits import exit_now
 from rmacore._launch.failures import Failure
 from rmacore._launch.orders import Orders, die_with
-from rmacore._launch.rank import Rank
+from rmacore._launch.rank import Rank, Stage
 
 # Launchers send these to the whole process group. They are meant for the ranks.
 _SIGNALS_FOR_RANKS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -41,8 +41,7 @@ def main(fields: dict[str, Any]) -> None:
         _, (program,) = supervisor.receive()
     _plugins.load(orders.backend)
 
-    # A rank sets its byte once it has finished, so that one that just vanishes is noticed.
-    finished = mmap.mmap(-1, orders.size)
+    stages = mmap.mmap(-1, orders.size)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     for number in _SIGNALS_FOR_RANKS:
         signal.signal(number, signal.SIG_IGN)
@@ -58,9 +57,9 @@ def main(fields: dict[str, Any]) -> None:
         for number in _SIGNALS_FOR_RANKS:
             signal.signal(number, signal.SIG_DFL)
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        Rank(orders, rank, supervisor, finished).run(program)
+        Rank(orders, rank, supervisor, stages).run(program)
         return
-    _Keeper(children, supervisor, finished, orders.timeout).run()
+    _Keeper(children, supervisor, stages, orders.timeout).run()
 
 
 def _advice(orders: Orders) -> str:
@@ -92,12 +91,12 @@ class _Keeper:
         self,
         children: dict[int, int],
         supervisor: channel.Channel | None,
-        finished: mmap.mmap,
+        stages: mmap.mmap,
         timeout: float,
     ) -> None:
         self._ranks = children
         self._supervisor = supervisor
-        self._finished = finished
+        self._stages = stages
         self._longest_stop = timeout + _STOP_BEYOND_TIMEOUT
         self._stop_deadlines: dict[int, float] = {}
         self._status = 0
@@ -155,6 +154,6 @@ class _Keeper:
         if self._supervisor:
             with contextlib.suppress(OSError):
                 self._supervisor.send("ended", rank=rank, code=code, when=time.monotonic())
-        if code or not self._finished[rank]:
+        if code or self._stages[rank] != Stage.FINISHED:
             # A status other than 0 is what makes an MPI launcher end the other ranks.
             self._status = self._status or Failure.of_exit(rank, code).status

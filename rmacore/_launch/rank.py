@@ -5,10 +5,12 @@ from __future__ import annotations
 import ast
 import atexit
 import contextlib
+import enum
 import io
 import mmap
 import os
 import sys
+import time
 from dataclasses import replace
 from types import ModuleType
 
@@ -20,14 +22,22 @@ from rmacore._launch.orders import Orders
 from rmacore._launch.programs import Script
 
 
+class Stage(enum.IntEnum):
+    """How far a rank has come: its byte of the memory that it shares with its keeper."""
+
+    LOADING = 0
+    LOADED = 1
+    FINISHED = 2
+
+
 class Rank:
     def __init__(
-        self, orders: Orders, rank: int, supervisor: channel.Channel | None, finished: mmap.mmap
+        self, orders: Orders, rank: int, supervisor: channel.Channel | None, stages: mmap.mmap
     ) -> None:
         self._orders = orders
         self._rank = rank
         self._supervisor = supervisor
-        self._finished = finished
+        self._stages = stages
         self._failed = False
         options = ast.literal_eval(orders.options)
         self._placement = Placement(
@@ -67,7 +77,7 @@ class Rank:
         if self._failed or self._is_forked_child():
             return
         try:
-            self._placement.teams.close()
+            self._placement.teams.close_patiently()
             self._placement.end_trace()
         except BaseException as error:
             exit_now(self._fail(error))
@@ -76,10 +86,11 @@ class Rank:
     def _run_function(self, program: int) -> None:
         function, self._placement.settings = channel.unpickle(program)
         os.close(program)
+        self._wait_until_all_have_loaded()
         result = function.run(self._placement)
         if self._is_forked_child():
             return
-        self._placement.teams.close()
+        self._placement.teams.close_patiently()
         with channel.memory_file() as file:
             try:
                 pickling.dump(result, file)
@@ -88,9 +99,16 @@ class Rank:
                 raise
             self._finish(file.fileno())
 
+    def _wait_until_all_have_loaded(self) -> None:
+        """Keeps the time that the function's imports take from counting against the timeout."""
+        self._stages[self._rank] = Stage.LOADED
+        # Under a launcher, the other ranks have other keepers, and starting MPI waits for them.
+        while not self._orders.under_launcher and Stage.LOADING in self._stages[:]:
+            time.sleep(0.001)
+
     def _finish(self, *result: int) -> None:
         flush_output()
-        self._finished[self._rank] = 1
+        self._stages[self._rank] = Stage.FINISHED
         self._report("finished", *result)
 
     def _fail(self, error: BaseException) -> int:

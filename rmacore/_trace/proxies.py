@@ -112,6 +112,14 @@ class _Queue(_Operations):
 
 
 class _Transport(_Operations):
+    @property
+    def timeout(self) -> Any:
+        return self._inner.timeout
+
+    @timeout.setter
+    def timeout(self, seconds: float) -> None:
+        self._inner.timeout = seconds
+
     def mapped(self, segment: api.Segment, rank: int) -> None:
         """Nothing is mapped, so that the core calls ``put`` instead of copying by itself."""
 
