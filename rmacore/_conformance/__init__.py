@@ -8,6 +8,7 @@ backend itself, so it outlives whatever happens to them.
 from __future__ import annotations
 
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -31,5 +32,10 @@ def main(backend: str, sizes: Sequence[int] | None = None, pytest_args: Sequence
         "PYTEST_ADDOPTS": "",
         "PYTEST_PLUGINS": "",
     }
-    with mock.patch.dict(os.environ, environment):
-        return int(pytest.main([*isolation, *pytest_args], plugins=[Controller(backend, sizes)]))
+    # An interrupt is what makes pytest end the ranks, and report what it has so far.
+    on_terminate = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with mock.patch.dict(os.environ, environment):
+            return int(pytest.main([*isolation, *pytest_args], [Controller(backend, sizes)]))
+    finally:
+        signal.signal(signal.SIGTERM, on_terminate)

@@ -6,8 +6,6 @@ here, once, and calls ``job(fn, timeout=...)`` to have what ``rma.run(fn, job.si
 
 from __future__ import annotations
 
-import argparse
-import ast
 import dataclasses
 import inspect
 import math
@@ -25,6 +23,7 @@ import pytest
 
 from rmacore._conformance.jobs import Job, JobFailed
 from rmacore._conformance.ranks import Case, Settings
+from rmacore._plugins import parse_option
 from rmacore.api import Capabilities
 
 CASES = Path(__file__).parent / "cases"
@@ -69,7 +68,7 @@ class Controller:
             "--option",
             action="append",
             default=[],
-            type=_backend_option,
+            type=parse_option,
             metavar="KEY=VALUE",
             help="a setting of the backend's own; may be repeated",
         )
@@ -152,6 +151,8 @@ class Controller:
         names = inspect.signature(pyfuncitem.obj).parameters.keys() & pyfuncitem.funcargs.keys()
         if "team" not in names:
             return None
+        # The marks have been read, and would carry every set of parameters to the ranks.
+        vars(pyfuncitem.obj).pop("pytestmark", None)
         arguments = {name: pyfuncitem.funcargs[name] for name in names - {"team"}}
         try:
             job.run(Case(pyfuncitem.obj, arguments))
@@ -188,16 +189,6 @@ class Controller:
             except JobFailed as failure:
                 pytest.exit(f"{self._backend}: {failure}", pytest.ExitCode.TESTS_FAILED)
         return self._job
-
-
-def _backend_option(text: str) -> tuple[str, Any]:
-    key, equals, value = text.partition("=")
-    if not key or not equals:
-        raise argparse.ArgumentTypeError(f"wanted KEY=VALUE, got {text!r}")
-    try:
-        return key, ast.literal_eval(value)
-    except (ValueError, SyntaxError):
-        return key, value
 
 
 def _among_cases(name: str) -> str:

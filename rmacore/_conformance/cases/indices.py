@@ -20,7 +20,7 @@ def advanced(rng, shape):
         return tuple(entries)
     count, crossed = rng.integers(min(shape[axis] for axis in axes) + 1), rng.random() < 0.5
     for n, axis in enumerate(axes):
-        picks = rng.choice(shape[axis], count, replace=rng.random() < 0.2)
+        picks = rng.choice(shape[axis], count, replace=rng.random() < 0.3)
         picks -= shape[axis] * rng.integers(2, size=count)
         picks = picks[:, None] if crossed and n == 0 else picks
         entries[axis] = picks.tolist() if count and rng.random() < 0.3 else picks.astype("i4")
@@ -31,7 +31,9 @@ def chain(rng, shape, kinds):
     """An index of each kind, one after another, and the row-major places that they pick."""
     places, indices = np.arange(np.prod(shape)).reshape(shape), []
     for kind in kinds:
-        indices.append(kind(rng, places.shape))
+        # The largest of a few, or most chains would pick nothing.
+        drawn = [kind(rng, places.shape) for _ in range(rng.integers(1, 4))]
+        indices.append(drawn[np.argmax([places[index].size for index in drawn])])
         places = np.asarray(places[indices[-1]])
     return indices, places
 

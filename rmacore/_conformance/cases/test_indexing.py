@@ -1,6 +1,5 @@
 """Every NumPy index and every fixed-size dtype, compared with NumPy."""
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -149,7 +148,8 @@ def test_wrong_indices_fail_as_in_numpy(team):
     [
         pytest.param(["?", "i1", "u2", "i4", "u8"], id="integers"),
         pytest.param(["f2", "f4", "f8", "c8", "c16"], id="floats"),
-        pytest.param([ml_dtypes.bfloat16], id="bfloat16"),
+        # One team size only, since each rank takes a second to import ml_dtypes.
+        pytest.param(["bfloat16"], id="bfloat16", marks=pytest.mark.ranks(least=2, most=2)),
         pytest.param([">i4", ">f8"], id="big-endian"),
         pytest.param(["M8[ns]", "m8[s]"], id="times"),
         pytest.param(["S5", "V7", "V100"], id="bytes"),
@@ -159,9 +159,10 @@ def test_wrong_indices_fail_as_in_numpy(team):
 def test_dtypes_travel_bit_for_bit(team, rng, dtypes):
     left, right = neighbours(team)
     arrived = team.flag()
-    for count, dtype in enumerate(map(np.dtype, dtypes), 1):
+    for count, name in enumerate(dtypes, 1):
+        window = team.window((6, 5), name)
+        dtype = np.dtype(name)
         parts = noise(rng, (team.size, 3, 4), dtype)
-        window = team.window((6, 5), dtype)
         region = window.at(right)[::2, :0:-1]
         region.put(parts[team.rank], flag=arrived)
         arrived.wait(count)

@@ -112,7 +112,23 @@ def test_wrong_arguments_are_raised_at_once(team):
     stream.synchronize()
 
 
-@pytest.mark.parametrize("closed", ["stream", "team"])
+def test_closing_finishes_the_queued_work(team):
+    left, right = neighbours(team)
+    window, arrived = team.window(30_000, "i8"), team.flag()
+    with team.stream() as stream:
+        window.at(right).put(team.rank + 1, flag=arrived, stream=stream)
+    arrived.wait(1)
+    assert_holds(window, np.full(30_000, left + 1))
+
+
+# Closing is patient with a blocked stream, so each way to close is tried at some sizes only.
+@pytest.mark.parametrize(
+    "closed",
+    [
+        pytest.param("stream", marks=pytest.mark.ranks(most=2)),
+        pytest.param("team", marks=pytest.mark.ranks(least=3)),
+    ],
+)
 def test_closing_releases_a_blocked_stream(team, closed):
     window, never, stream = team.window(1, "i8"), team.flag(), team.stream()
     local, source = window.local, own(team, [1])

@@ -101,6 +101,14 @@ def test_split_groups_by_color_and_orders_by_key(team):
         assert half.allgather(team.rank) == members
 
 
+def test_a_rank_with_no_color_joins_no_team(team):
+    rest = team.split(None if team.rank == 0 else "rest")
+    if team.rank == 0:
+        assert rest is None
+    else:
+        assert rest.allgather(team.rank) == list(range(1, team.size))
+
+
 def test_a_split_team_has_its_own_windows_and_flags(team):
     whole = filled(team, [team.rank])
     members = [r for r in range(team.size) if r // 2 == team.rank // 2]
