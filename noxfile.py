@@ -1,7 +1,7 @@
 """Every check of the project. Sessions test the installed package, from outside the clone.
 
-``nox`` runs the sessions that need only Python and a C compiler, and ``nox -t ci`` all that CI
-runs. Both use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
+``nox`` runs the sessions that need only Python and a C compiler, and ``nox -t extended`` the rest
+of CI. Both use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
 """
 
 import functools
@@ -75,7 +75,7 @@ def conform(session: nox.Session, backend: str, *args: str) -> None:
     session.run("rmacore", "conformance", backend, "-q", *args, *session.posargs)
 
 
-@nox.session(tags=["ci"])
+@nox.session
 def lint(session: nox.Session) -> None:
     """Ruff on everything, mypy on the source, and the layers of imports."""
     install(session, "ruff", "mypy", "import-linter", "mpi4py")
@@ -91,15 +91,24 @@ def lint(session: nox.Session) -> None:
     session.run("lint-imports", "--no-cache", env={"PYTHONPATH": folders})
 
 
-@nox.session(tags=["ci"])
+@nox.session
 def tests(session: nox.Session) -> None:
     """The tests that need no MPI, CUDA or PyTorch."""
     install(session)
     pytest(session, TESTS, *(f"--ignore={TESTS / folder}" for folder in SPECIAL))
 
 
-@nox.session(tags=["ci"])
-@nox.parametrize("target", [nox.param(t, id=t) for t in ["shm", "sim", "socket", *MPI_LIBRARIES]])
+@nox.session
+@nox.parametrize(
+    "target",
+    [
+        nox.param("shm", id="shm"),
+        *(
+            nox.param(name, id=name, tags=["extended"])
+            for name in ["sim", "socket", *MPI_LIBRARIES]
+        ),
+    ],
+)
 def conformance(session: nox.Session, target: str) -> None:
     """The conformance suite, on a backend or on every route of an MPI library."""
     if target in MPI_LIBRARIES:
@@ -116,14 +125,14 @@ def conformance(session: nox.Session, target: str) -> None:
         conform(session, target, *([] if target == "shm" else SHORT))
 
 
-@nox.session(tags=["ci"])
+@nox.session(tags=["extended"])
 def sim(session: nox.Session) -> None:
     """The simulator, and every schedule and example on it over several seeds."""
     install(session)
     pytest(session, TESTS / "sim")
 
 
-@nox.session(tags=["ci"])
+@nox.session(tags=["extended"])
 @nox.parametrize("library", MPI_LIBRARIES, ids=MPI_LIBRARIES)
 def mpi(session: nox.Session, library: str) -> None:
     """The MPI backend on one host, and datatypes against MPI's own."""
@@ -131,7 +140,7 @@ def mpi(session: nox.Session, library: str) -> None:
     pytest(session, TESTS / "mpi", TESTS / "mpi_oracle")
 
 
-@nox.session(tags=["ci"])
+@nox.session(tags=["extended"])
 @nox.parametrize("backend", ["shm", "mpi"], ids=["shm", "mpi"])
 def stress(session: nox.Session, backend: str) -> None:
     """Faults and limits. RMACORE_STRESS_SEED chooses another seed."""
@@ -140,7 +149,7 @@ def stress(session: nox.Session, backend: str) -> None:
     pytest(session, TESTS / "stress", RMACORE_BACKEND=backend, RMACORE_STRESS=length)
 
 
-@nox.session(tags=["ci"])
+@nox.session(tags=["extended"])
 def sanitizers(session: nox.Session) -> None:
     """The C code under AddressSanitizer, UBSan and ThreadSanitizer."""
     flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
@@ -155,14 +164,14 @@ def sanitizers(session: nox.Session) -> None:
     conform(session, "shm", *(["-n", "3"] if FULL else ["--quick"]))
 
 
-@nox.session(tags=["ci"])
+@nox.session(tags=["extended"])
 def torch(session: nox.Session) -> None:
     """PyTorch tensors on the CPU."""
     install(session, "torch==2.13.0")
     pytest(session, TESTS / "pytorch")
 
 
-@nox.session(tags=["ci"])
+@nox.session(tags=["extended"])
 def docs(session: nox.Session) -> None:
     """Builds the manual into build/docs, and runs its code and the embedding examples."""
     install(session, "sphinx", "myst-parser", "furo", "mpi4py", "mpich", "ipykernel")

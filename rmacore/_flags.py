@@ -26,8 +26,11 @@ class Flag(core.FlagBase, Member):
     It comes from ``team.flag()``, or on one rank alone from ``team.private_flag()``.
     """
 
-    def __init__(self, group: Group, label: str, slots: Mapping[int, int], private: bool) -> None:
-        self._enrol(group, label)
+    def __init__(
+        self, group: Group, name: str | None, slots: Mapping[int, int], private: bool
+    ) -> None:
+        identity = "the private flag" if private else f"flag {group.serial()}"
+        self._enrol(group, identity, None if name is None else f"flag {name!r}")
         self._counters = {rank: Counter(rank, slot) for rank, slot in slots.items()}
         self._own = self._counters[group.rank]
         self._id = _make_id(group, self._own) if private else None
@@ -87,9 +90,7 @@ class Flag(core.FlagBase, Member):
             super().close()
         elif not self._closed_because:
             self._leave()
-            if not self._group.has_queued_work():
-                self._group.transport.flush(self._group.rank)
-                self._free()
+            self._group.free_alone(self)
 
     def _wait(self, n: int, *, timeout: float | None = None, stream: Any = None) -> None:
         """``wait``, where the native one does not apply."""
@@ -137,28 +138,27 @@ class Flag(core.FlagBase, Member):
 
 
 def make_flag(group: Group, name: str | None) -> Flag:
-    serial, taken = group.serial(), []
+    taken = []
 
-    def take() -> tuple[str, object]:
+    def take() -> tuple[None, object]:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"a flag's name must be a string or None, not {name!r}")
-        label = f"flag {serial}" if name is None else f"flag {name!r}"
-        taken.append(group.transport.new_counter(label))
-        return label, taken[0].slot
+        taken.append(group.transport.new_counter("a flag" if name is None else f"flag {name!r}"))
+        return None, taken[0].slot
 
     try:
-        label, slots = group.share("flag()", take)
+        _, slots = group.share("flag()", take)
     except Exception:
         if taken and not group.closed_because:
             group.transport.free_counter(taken[0])
         raise
-    return Flag(group, label, dict(enumerate(slots)), private=False)
+    return Flag(group, name, dict(enumerate(slots)), private=False)
 
 
 def make_private_flag(group: Group) -> Flag:
     group.check_open()
     counter = group.transport.new_counter("a private flag")
-    return Flag(group, "the private flag", {group.rank: counter.slot}, private=True)
+    return Flag(group, None, {group.rank: counter.slot}, private=True)
 
 
 def counter_of(group: Group, flag: object, rank: int, what: str) -> Counter | None:
@@ -248,7 +248,8 @@ class _Waits(list[tuple[Flag, Condition]]):
                 group.transport.progress(0)
             return False
 
-        if not first.transport.block(ready, self._timeout, self):
+        # A text is a wait that no single team can judge to be hopeless.
+        if not first.transport.block(ready, self._timeout, str(self) if others else self):
             values = ", ".join(str(flag._read()) for flag, _ in self)
             raise WaitTimeout(
                 f"rank {first.rank} waited {self._timeout:g} s for {self}: the values are {values}"

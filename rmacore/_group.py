@@ -66,11 +66,12 @@ class Member(Closable):
 
     _group: Group
     _label: str
+    _identity: str
     """The same on every rank, if it was made collectively."""
     _closed_because: str | None = None
 
-    def _enrol(self, group: Group, label: str) -> None:
-        self._group, self._label = group, label
+    def _enrol(self, group: Group, identity: str, label: str | None = None) -> None:
+        self._group, self._identity, self._label = group, identity, label or identity
         group.members[self] = None
 
     def close(self) -> None:
@@ -117,6 +118,7 @@ class Group:
         """Nearly unique among a job's teams, and the same on every rank."""
         self._serials = itertools.count(1)
         self._unfreed: list[tuple[Member, bool]] = []
+        self._unfreed_alone: list[Member] = []
         self._lost_peer: PeerError | None = None
         self._calling = threading.RLock()
         _groups.add(self)
@@ -128,7 +130,7 @@ class Group:
             raise ClosedError(f"the team {self.closed_because}")
 
     def serial(self) -> int:
-        """Numbers what is made collectively, alike on every rank."""
+        """Numbers what is made collectively. Call it once all ranks are known to agree."""
         return next(self._serials)
 
     # Collective calls
@@ -215,8 +217,20 @@ class Group:
     def has_queued_work(self) -> bool:
         return any(stream._is_running() for stream in self.streams)
 
+    def free_alone(self, member: Member) -> None:
+        """Frees what is this rank's alone, as soon as no queued operation can still use it."""
+        self._unfreed_alone.append(member)
+        self.free_leftovers()
+
+    def free_leftovers(self) -> None:
+        if self._unfreed_alone and not self.has_queued_work():
+            leftovers, self._unfreed_alone = self._unfreed_alone, []
+            self.transport.flush(self.rank)
+            for member in leftovers:
+                member._free()
+
     def close_member(self, member: Member) -> None:
-        call = f"close of {member._label}"
+        call = f"close of {member._identity}"
         try:
             states = self.barrier(call, bytes([self.has_queued_work(), member._is_running()]))
             member._leave()

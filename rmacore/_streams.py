@@ -41,6 +41,7 @@ class Stream(Member):
         queued = self._queued
         self._queue.synchronize(_checks.timeout(timeout, self._group.timeout))
         self._drained = queued
+        self._group.free_leftovers()
 
     def close(self) -> None:
         """Finishes the queued work and frees the stream. Not collective.

@@ -32,8 +32,6 @@ class Window(Member):
     def __init__(
         self, group: Group, index: WindowIndex, shape: Any, dtype: Any, order: str
     ) -> None:
-        label = f"window {group.serial()}"
-
         def check() -> tuple[_Part, _Part]:
             part = _checked(shape, dtype, order)
             return part, part
@@ -49,7 +47,7 @@ class Window(Member):
         self._index = index
         self._users: dict[Member, None] = {}
         """The schedules that read or write it."""
-        self._enrol(group, label)
+        self._enrol(group, f"window {group.serial()}")
         index.add(self, segment)
 
     @property
@@ -127,6 +125,9 @@ class Window(Member):
         segment, self._segment = self._segment, None
         assert segment is not None
         self._group.transport.free(segment)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError("a window is not an array: window.local is this rank's part")
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed_because else ""

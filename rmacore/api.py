@@ -508,7 +508,10 @@ class Transport(Operations):
 
     @abstractmethod
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-        """Serves until ``ready()``; false if time ran out. ``str(what)`` says what is awaited."""
+        """Serves until ``ready()``; false if time ran out. ``str(what)`` says what is awaited.
+
+        Closing a stream releases the wait, unless ``what`` is itself a string.
+        """
 
     @abstractmethod
     def sender(self, target: Remote, signal: Counter | None) -> Callable[[Any], None] | None:

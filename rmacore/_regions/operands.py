@@ -145,9 +145,7 @@ def local_side(obj: Any, what: str) -> Located | None:
         obj = obj._own_region()
     if isinstance(obj, Located):
         if not obj._port.here:
-            raise TypeError(
-                f"{what} must be on this rank, not in {obj._port.name}: get() it first"
-            )
+            raise TypeError(f"{what} must be on this rank, not in {obj._port.name}: get() it first")
         return obj
     array = describe(obj)
     return None if array is None else Located._make(ArrayPort(array), whole(array))

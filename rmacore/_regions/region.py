@@ -6,7 +6,7 @@ itself. Everything else comes to ``_put`` here, which checks it and calls the ba
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from rmacore._arrays import describe
 from rmacore._flags import Flag, counter_of
 from rmacore._regions import operands
 from rmacore._regions.ports import ArrayPort
+from rmacore._regions.scalars import converted
 from rmacore._regions.selection import Selection
 from rmacore._regions.words import WordOperations
 from rmacore._streams import operations
@@ -94,6 +95,10 @@ class Region(WordOperations):
         local_flag: Flag | int | None = None,
         stream: Any = None,
     ) -> None:
+        if isinstance(source, int | float) and isinstance(self._selection(), Selection):
+            array = converted(source, self._element)
+            self.put(array, flag=flag, local_flag=local_flag, stream=stream)
+            return
         plain = local_flag is None and stream is None and type(source) is np.ndarray
         if plain and not self._port.here and self._put_quickly(source, flag):
             return
@@ -190,6 +195,12 @@ class Region(WordOperations):
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a region is a place, not an array: get() reads it")
+
+    def __bool__(self) -> bool:
+        raise TypeError("a region is a place, with no truth value: get() reads it")
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("a region is a place, and cannot be iterated: get() reads it")
 
     def __setitem__(self, index: Any, value: Any) -> None:
         raise TypeError("a region is not assigned to: write region[index].put(source)")

@@ -1,5 +1,6 @@
 """Converts scalars and lists to a dtype, within their kind or upward, and never with a loss."""
 
+import contextlib
 import datetime
 import numbers
 from typing import Any
@@ -33,11 +34,11 @@ _PYTHON_KINDS = (
 
 def converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
     """``value`` as a new array. ``TypeError`` for a wrong kind, ``ValueError`` for a loss."""
-    if isinstance(value, np.generic) and value.dtype == dtype:
-        return np.array(value)
-    if dtype.names is not None:
+    if dtype.names is not None and not (isinstance(value, np.void) and value.dtype == dtype):
         return _records(value, dtype)
-    given, kind = np.asarray(value), _kind(dtype)
+    given, kind = np.array(value), _kind(dtype)
+    if given.dtype == dtype:
+        return given
     if given.dtype.kind == "O" or (given.dtype.kind == "f" and kind == "i"):
         # Integers too large for one type come out as objects or floats.
         given = np.asarray(value, object)
@@ -51,11 +52,11 @@ def converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         )
     if kind == "i" and given.size:
         _check_range(given, dtype)
-    with np.errstate(over="ignore"):
+    with np.errstate(over="ignore"), contextlib.suppress(OverflowError):
         result = given.astype(dtype)
-    if given.size and _lost(given, result, kind):
-        raise OutOfRange(f"{_shown(value)} does not fit dtype {dtype}")
-    return result
+        if not given.size or not _lost(given, result, kind):
+            return result
+    raise OutOfRange(f"{_shown(value)} does not fit dtype {dtype}")
 
 
 def _kind(dtype: np.dtype[Any]) -> str:

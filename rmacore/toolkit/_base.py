@@ -82,7 +82,7 @@ class BaseTransport(api.Transport):
             if self._retired:
                 raise api.ClosedError(f"the team was closed during the wait for {what}")
             now = time.monotonic()
-            if isinstance(what, Condition | api.Run):
+            if not isinstance(what, str):
                 _queue.release_if_cancelled()
             if self.engine.serve(self._serve_peers):
                 busy = now

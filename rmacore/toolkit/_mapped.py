@@ -275,7 +275,7 @@ class MappedTransport(BaseTransport):
             while core.serve():
                 pass
             peers = [peer for peer in what.awaited_peers() if peer in closed]
-        elif not (isinstance(what, Condition) and all(map(closing, peers)) and _is_only_thread()):
+        elif isinstance(what, str) or not (all(map(closing, peers)) and _is_only_thread()):
             return
         if peers:
             raise api.PeerError(
