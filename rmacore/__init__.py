@@ -19,6 +19,8 @@ from rmacore._errors import (
 from rmacore._flags import Flag, wait_all, wait_any, wait_some
 from rmacore._launch import init, run
 from rmacore._layouts import Block, BlockCyclic, Boxes, Layout, balanced_grid
+from rmacore._plans.blocks import plan_blocks
+from rmacore._plans.blocks_schedule import BlockSchedule
 from rmacore._plans.exchange import plan_exchange
 from rmacore._plans.ghosts import plan_ghosts
 from rmacore._plans.halo import plan_halo
@@ -37,6 +39,7 @@ __all__ = [
     "BackendUnavailable",
     "Block",
     "BlockCyclic",
+    "BlockSchedule",
     "Boxes",
     "Capabilities",
     "CapacityError",
@@ -62,6 +65,7 @@ __all__ = [
     "init",
     "local",
     "pack",
+    "plan_blocks",
     "plan_exchange",
     "plan_ghosts",
     "plan_halo",

@@ -618,10 +618,10 @@ class Job(ABC):
         """Runs ``command`` followed by the ranks' own, until it ends. Ranks join with no name."""
 
     @abstractmethod
-    def run_rank(self, name: str, rank: int) -> None:
+    def run_rank(self, name: str, rank: int) -> bool:
         """Runs one rank in the calling thread, from joining by ``name`` to closing.
 
-        It records a failure instead of raising it. The first one recorded is the job's.
+        It returns whether the rank succeeded. The first failure that it records is the job's.
         """
 
 
