@@ -5,17 +5,19 @@ from __future__ import annotations
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from rmacore import toolkit
 from rmacore.api import Counter, Local, Reduction, Remote, Segment, Word
+from rmacore.toolkit import atomic, load
 from rmacore_mpi import _exit, _letters
 from rmacore_mpi._group import LETTER_TAG, REPLY_TAG, Group
 from rmacore_mpi._letters import ACK, ATOMIC, FLUSH, HEADER, NO_SLOT, READ, WRITE, Bytes, Letter
 from rmacore_mpi._route import COUNTER_BYTES, AtomicOp, Route
-from rmacore_mpi._tasks import Ready, Work, interrupted
+from rmacore_mpi._tasks import LOCK, Ready, Work, interrupted
 
 # The payload of the largest letter, and how many receives stand ready for one.
 _ROOM = 256 << 10
@@ -23,15 +25,21 @@ _RING = 8
 # Letters that a rank may not have applied yet. About 64 unreceived messages stop all of MPICH's
 # traffic on a connection, the application's too.
 _CREDIT = 24
+_REPORT = _CREDIT // 2
 # The pieces of one large transfer that are under way at a time.
 _DEPTH = 3
 # Up to this size, Python's own copy beats a call of the copy engine.
 _SMALL = 4096
+# Persistent sends kept for small puts: one for each rank and size.
+_ENVELOPES = 1024
+# The polls of one call of ``reaches``: about a round trip over TCP.
+_BURST = range(20)
 
 _ATOMIC_OPS: tuple[AtomicOp, ...] = ("add", "swap", "cas", "read")
 _ATOMIC = struct.Struct("=iiQQ")
 _WORD = struct.Struct("=Q")
 _BODY = HEADER.size
+_read_header = HEADER.unpack_from
 _PREFIX = struct.Struct(HEADER.format[:3])
 
 
@@ -58,6 +66,9 @@ class Messages(Route):
         self._acks_sent = [0] * group.size
         self._acks_received = 0
         self._closing = False
+        self._envelopes: dict[tuple[int, int], tuple[MPI.Prequest, bytearray]] = {}
+        # Whatever is in here keeps the senders from using an envelope.
+        self._held: list[object] = []
         self._unconfirmed: set[int] = set()
         self._sending: deque[MPI.Request] = deque()
         self._ring: deque[tuple[MPI.Prequest, Bytes, memoryview]] = deque()
@@ -85,10 +96,7 @@ class Messages(Route):
         if self._spent:
             self._recycle()
         if self._arrived():
-            self._applying = True
             self._receive()
-            self._spent = True
-            self._applying = False
             return True
         sending = self._sending
         while sending and sending[0].Test():
@@ -109,18 +117,21 @@ class Messages(Route):
             self._pump()
 
     def _receive(self) -> None:
+        self._applying = self._spent = True
         _, buffer, data = self._ring[0]
-        fields = HEADER.unpack_from(data)
-        sender, confirmed, kind, key, layout, offset, start, nbytes, slot, amount = fields
-        self._confirmed[sender] = confirmed
+        fields = _read_header(data)
+        sender, self._confirmed[sender], kind, key, layout, offset, start, nbytes, slot, amount = (
+            fields
+        )
         if kind == WRITE and not layout and nbytes <= _SMALL:
             if nbytes:
                 offset += start
                 self._memory[key][offset : offset + nbytes] = data[_BODY : _BODY + nbytes]
             if slot != NO_SLOT:
-                toolkit.atomic(self.counters.address + COUNTER_BYTES * slot, 8, "add", amount)
+                atomic(self.counters.address + COUNTER_BYTES * slot, 8, "add", amount)
         elif kind == ACK:
             self._acks_received += 1
+            self._applying = False
             return
         elif kind == ATOMIC:
             old = _update(self._segments[key].address + offset, *_ATOMIC.unpack_from(data, _BODY))
@@ -130,8 +141,9 @@ class Messages(Route):
             if kind == READ:
                 self._post(bytes(data[_BODY : _BODY + nbytes]), sender, REPLY_TAG)
         self._applied[sender] = applied = self._applied[sender] + 1
-        if kind == FLUSH or applied - self._reported[sender] >= _CREDIT // 2:
+        if kind == FLUSH or applied - self._reported[sender] >= _REPORT:
             self._acknowledge(sender)
+        self._applying = False
 
     def _acknowledge(self, rank: int) -> None:
         if not self._closing:
@@ -147,33 +159,76 @@ class Messages(Route):
             self._sending.append(request)  # It keeps ``data`` alive.
         return request
 
-    def sender(self, target: Remote, slot: int) -> Callable[[bytes], Ready | None] | None:
-        """A ``put`` without a task, if the target is a few adjacent bytes.
+    def sender(
+        self,
+        target: Remote,
+        slot: int,
+        instead: Callable[[Any], None],
+        await_end: Callable[[Ready], None],
+    ) -> Callable[[Any], None] | None:
+        """A whole ``put`` from an array, with no task, if the target is a few adjacent bytes.
 
-        It returns a test of its end, or None if it could not go at once and did nothing.
+        It takes the lock by itself, and calls ``instead`` whenever the letter cannot go at once.
         """
         rank, nbytes = target.rank, target.nbytes
         if not target.form.is_run or nbytes > _SMALL:
             return None
+        if (rank, nbytes) not in self._envelopes:
+            if len(self._envelopes) == _ENVELOPES:
+                return None
+            envelope = bytearray(_BODY + nbytes)
+            self._envelopes[rank, nbytes] = (
+                self._comm.Send_init(envelope, rank, LETTER_TAG),
+                envelope,
+            )
+        request, envelope = self._envelopes[rank, nbytes]
         letter = Letter(
             WRITE, target.segment.key, 0, target.form.offset, target.start, nbytes, slot
         )
         fixed = HEADER.pack(self._rank, 0, *letter)[_PREFIX.size :]
-        own, prefix, isend = self._rank, _PREFIX.pack, self._comm.Isend
-        sent, confirmed, applied = self._sent, self._confirmed, self._applied
+        fill = struct.Struct(f"{_PREFIX.format}{len(fixed)}s{nbytes}s").pack_into
+        own, start, is_sent, held = self._rank, request.Start, request.Test, self._held
+        sent, confirmed, applied, queues = self._sent, self._confirmed, self._applied, self._queues
 
-        def send(data: bytes) -> Ready | None:
-            if sent[rank] - confirmed[rank] >= _CREDIT or rank in self._queues:
-                return None
-            sent[rank] += 1
-            request = isend(prefix(own, applied[rank]) + fixed + data, rank, LETTER_TAG)
-            self._reported[rank] = applied[rank]
-            self._unconfirmed.add(rank)
-            if not request.Test():
-                self._sending.append(request)
-            return request.Test
+        # Each bytecode before ``start`` adds to the latency of a put.
+        def send(array: Any) -> None:
+            with LOCK:
+                if free := not (held or queues or sent[rank] - confirmed[rank] >= _CREDIT):
+                    fill(envelope, 0, own, applied[rank], fixed, array.tobytes())
+                    held.append(request)
+                    sent[rank] += 1
+                    start()
+                    self._reported[rank] = applied[rank]
+                    self._unconfirmed.add(rank)
+                    if is_sent():
+                        held.clear()
+                        return
+            if free:
+                await_end(is_sent)
+                held.remove(request)
+            else:
+                instead(array)
 
         return send
+
+    def reaches(self, slot: int, value: int) -> bool:
+        """Polls briefly for a counter of this rank, with as little as can be after an arrival."""
+        address = self.counters.address + COUNTER_BYTES * slot
+        while not self._applying:
+            if self._spent:
+                self._recycle()
+            if load(address) >= value:
+                return True
+            arrived = self._arrived
+            for _ in _BURST:
+                if arrived():
+                    break
+            else:
+                return False
+            self._receive()
+            if load(address) >= value:
+                return True
+        return False
 
     def _send(self, rank: int, letter: Letter, payload: Local | None = None) -> Work[MPI.Request]:
         yield lambda: self._sent[rank] - self._confirmed[rank] < _CREDIT
@@ -247,6 +302,8 @@ class Messages(Route):
         for request, _, _ in self._ring:
             request.Wait()
             request.Free()
+        for request, _ in self._envelopes.values():
+            request.Free()
 
     def abandon(self) -> None:
         self._cancel_ring()
@@ -254,6 +311,7 @@ class Messages(Route):
 
     def _cancel_ring(self) -> None:
         self._arrived = lambda: False
+        self._held.append(self)
         if self._spent:
             self._ring.popleft()[0].Free()
             self._spent = False
@@ -265,8 +323,8 @@ class Messages(Route):
 def _update(address: int, op: int, width: int, operand: int, expected: int) -> int:
     name = _ATOMIC_OPS[op]
     if name == "read":
-        return toolkit.load(address)
-    return toolkit.atomic(address, width, name, operand, expected)
+        return load(address)
+    return atomic(address, width, name, operand, expected)
 
 
 def _unpack(request: MPI.Request, buffer: Bytes, place: Local) -> Work[None]:

@@ -29,7 +29,7 @@ T = TypeVar("T")
 ROUTES: dict[str, Callable[[Group], Route]] = {"messages": Messages, "rma": OneSided}
 
 # A wait polls this often before it starts to serve other teams and to look at the clock.
-SPINS = range(100)
+_SPINS = range(100)
 # No sleep until nothing has moved for this long: a large message shows no sign of progress, and
 # advances only while both ends poll.
 _QUIET_SECONDS = 2e-3
@@ -176,7 +176,7 @@ class SpreadBase(toolkit.BaseTransport):
     def _poll(self) -> None:
         with LOCK:
             self.require_sound()
-            for _ in SPINS:
+            for _ in _SPINS:
                 if not self.link.poll():
                     break
                 ACTIVITY.steps += 1
@@ -202,12 +202,14 @@ class SpreadBase(toolkit.BaseTransport):
         if ready():
             return True
         if timeout and not self._crowded:
-            for _ in SPINS:
+            for spin in _SPINS:
                 with LOCK:
                     self.require_sound()
                     self.link.poll()
                 if ready():
                     return True
+                if spin % 8 == 7:  # The kernel may have put the peer on this core.
+                    os.sched_yield()
         return super().block(ready, timeout, what)
 
     def await_end(self, ended: Callable[[], bool], what: str) -> None:

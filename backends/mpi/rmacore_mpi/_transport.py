@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any, Literal
 
 from rmacore import api, toolkit
@@ -14,11 +16,12 @@ from rmacore_mpi._letters import NO_SLOT
 from rmacore_mpi._messages import Messages
 from rmacore_mpi._route import COUNTER_BYTES, MPI_WORD, SPARE_WORD, AtomicOp
 from rmacore_mpi._runs import MessageRun, StepsRun
-from rmacore_mpi._spread import SPINS, SpreadBase, SpreadSegment
+from rmacore_mpi._spread import SpreadBase, SpreadSegment
 from rmacore_mpi._tasks import LOCK
 
 # The first trips set up connections; the fastest of all counts.
 _PROBE_TRIPS = 6
+_BURSTS = range(4)
 
 
 class SpreadTransport(SpreadBase):
@@ -122,22 +125,14 @@ class SpreadTransport(SpreadBase):
         link, rank = self.link, target.rank
         if not isinstance(link, Messages) or rank in self.node.index:
             return None
-        quick = link.sender(target, signal.slot if signal else NO_SLOT)
-        if quick is None:
-            return None
-        what = f"rank {rank} to take part in a transfer"
 
-        def send(array: Any) -> None:
-            with LOCK:
-                ended = None if self._failure else quick(array.tobytes())
-                if ended and ended():
-                    return
-            if ended:
-                self.await_end(ended, what)
-            else:
-                self.put(toolkit.local_bytes(array.tobytes()), target, signal, None)
+        def put(array: Any) -> None:
+            self.put(toolkit.local_bytes(array.tobytes()), target, signal, None)
 
-        return send
+        await_end = partial(self.await_end, what=f"rank {rank} to take part in a transfer")
+        with LOCK:
+            self.require_sound()
+            return link.sender(target, signal.slot if signal else NO_SLOT, put, await_end)
 
     def put_bytes(self, segment: Segment, rank: int, offset: int, data: memoryview) -> None:
         target = Remote(Form.run(data.nbytes, offset), segment, rank)
@@ -196,15 +191,17 @@ class SpreadTransport(SpreadBase):
 
     def wait(self, condition: Condition, timeout: float) -> None:
         place, comparison, value, _ = condition
-        if comparison == "geq" and type(place) is Counter and timeout and not self._crowded:
-            # Every microsecond here is added to the latency of a put.
-            count, poll, slot = self.link.count, self.link.poll, place.slot
-            for _ in SPINS:
+        link = self.link
+        quick = comparison == "geq" and timeout and not self._crowded
+        if quick and type(place) is Counter and type(link) is Messages:
+            for _ in _BURSTS:
                 with LOCK:
                     if self._failure:
                         break
-                    if count(slot) >= value or (poll() and count(slot) >= value):
+                    if link.reaches(place.slot, value):
                         return
+                    link.poll()
+                os.sched_yield()
         super().wait(condition, timeout)
 
     def write_value(self, word: Word, value: int) -> None:
