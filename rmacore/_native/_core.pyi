@@ -88,12 +88,14 @@ class PortBase:
     mapped_address: int
     here: bool
     writable: bool
+    closed: bool
 
 class RegionBase:
     _port: Any
     _element: Any
     _known_selection: Any
     _distinct: bool
+    _sender: tuple[Any, Any]
     def __new__(cls, port: PortBase, element: Any, selection: Any, dense: bool, /) -> Self: ...
     def __getitem__(self, index: Any, /) -> Self: ...
     def put(

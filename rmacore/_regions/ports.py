@@ -53,7 +53,7 @@ class WindowPort(Port):
 
     def shut(self, message: str) -> None:
         # The memory stays referenced, since another thread may be copying.
-        self.mapped_address, self._closed = 0, message
+        self.mapped_address, self.closed, self._closed = 0, True, message
 
     def check_open(self) -> None:
         if self._closed:

@@ -128,6 +128,7 @@ class Region(WordOperations):
                 selection.senders.clear()
             selection.senders[flag] = sender
         if sender := selection.senders.get(flag):
+            self._sender = flag, sender
             sender(source)
         return bool(sender)
 

@@ -42,7 +42,7 @@ typedef struct {
     long long team; /* 0 for the application's array */
     long long rank;
     long long address; /* 0 unless the engine may reach it now */
-    char here, writable;
+    char here, writable, closed;
 } PortBase;
 
 /* Higher ranks of arrays take the Python path. */
@@ -67,6 +67,7 @@ typedef struct {
     PyObject *element;   /* a dtype, or the signature of mixed types: equal ones may be copied */
     PyObject *selection; /* Python's description; None until it is needed */
     PyObject *code;
+    PyObject *sender; /* the latest put's flag and the backend's short way for it, if any */
     RegionKind kind;
     bool dense;    /* elements have no gaps, so an array of them can be copied whole */
     bool distinct; /* it is known to name no byte twice */

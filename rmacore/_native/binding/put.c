@@ -174,15 +174,34 @@ static bool shapes_fit(const End *target, const End *source)
     return target->any_shape || source->any_shape || same_shape(&target->axes, &source->axes);
 }
 
+/* Whether a put is like the latest one, for which Python found a sender. */
+static bool suits_sender(const RegionBase *region, PyObject *source, PyObject *flag)
+{
+    End end;
+    PyArrayObject *array = (PyArrayObject *)source;
+    return region->sender && flag == PyTuple_GetItem(region->sender, 0) && !region->port->closed &&
+           (flag == Py_None || ((FlagBase *)flag)->table) && region->kind == REGION_STRIDED &&
+           PyArray_CheckExact(source) && PyArray_IS_C_CONTIGUOUS(array) &&
+           read_array(&end, array, false) && end.element == region->element &&
+           same_shape(&end.axes, &region->axes);
+}
+
 PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
 {
     enum { SOURCE, FLAG, LOCAL_FLAG, STREAM, TOTAL };
     RegionBase *region = (RegionBase *)self;
     PyObject *given[TOTAL];
     End target, source;
-    if (parse_quickly(args, count, keywords, region_put_names, TOTAL, given) &&
-        given[STREAM] == Py_None && read_region(&target, region, true) &&
-        read_local(&source, given[SOURCE], region, false) &&
+    if (!parse_quickly(args, count, keywords, region_put_names, TOTAL, given) ||
+        given[STREAM] != Py_None)
+        return fall_back(self, "_put", args, count, keywords);
+    if (given[LOCAL_FLAG] == Py_None && suits_sender(region, given[SOURCE], given[FLAG])) {
+        PyObject *sender = Py_NewRef(PyTuple_GetItem(region->sender, 1));
+        PyObject *result = PyObject_CallFunctionObjArgs(sender, given[SOURCE], NULL);
+        Py_DECREF(sender);
+        return result;
+    }
+    if (read_region(&target, region, true) && read_local(&source, given[SOURCE], region, false) &&
         (shapes_fit(&target, &source) || (!source.code && broadcast(&source.axes, &target.axes))) &&
         copy_and_signal(&target, &source, region->port, given[FLAG], given[LOCAL_FLAG]))
         Py_RETURN_NONE;

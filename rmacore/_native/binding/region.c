@@ -7,6 +7,7 @@ static PyMemberDef port_members[] = {
     {"mapped_address", T_LONGLONG, offsetof(PortBase, address), 0, NULL},
     {"here", T_BOOL, offsetof(PortBase, here), 0, NULL},
     {"writable", T_BOOL, offsetof(PortBase, writable), 0, NULL},
+    {"closed", T_BOOL, offsetof(PortBase, closed), 0, NULL},
     {0},
 };
 
@@ -46,6 +47,7 @@ static int region_traverse(PyObject *self, visitproc visit, void *arg)
     Py_VISIT(Py_TYPE(self));
     Py_VISIT(region->port);
     Py_VISIT(region->selection);
+    Py_VISIT(region->sender);
     return 0;
 }
 
@@ -57,6 +59,7 @@ static void region_dealloc(PyObject *self)
     Py_XDECREF(region->element);
     Py_XDECREF(region->selection);
     Py_XDECREF(region->code);
+    Py_XDECREF(region->sender);
     free_instance(self);
 }
 
@@ -161,6 +164,7 @@ static PyMemberDef region_members[] = {
     {"_element", T_OBJECT_EX, offsetof(RegionBase, element), READONLY, NULL},
     {"_known_selection", T_OBJECT_EX, offsetof(RegionBase, selection), 0, NULL},
     {"_distinct", T_BOOL, offsetof(RegionBase, distinct), 0, NULL},
+    {"_sender", T_OBJECT_EX, offsetof(RegionBase, sender), 0, NULL},
     {0},
 };
 

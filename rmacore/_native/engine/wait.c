@@ -2,8 +2,9 @@
 
 #include <pthread.h>
 
+/* Yielding adds little to spinning, and lets the peer run if the two have landed on one core. */
+#define SPIN_SECONDS 2e-6
 /* Waking from a sleep takes tens of microseconds, so sleep only once that no longer counts. */
-#define SPIN_SECONDS 20e-6
 #define YIELD_SECONDS 1e-3
 /* A yield that takes this long gave the core to something that computes. A sleeper is woken ahead
  * of such a process, and a yielder is not, so waits then sleep at once for a while. */
