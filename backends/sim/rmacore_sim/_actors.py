@@ -1,0 +1,90 @@
+"""The threads that take turns, and what one that cannot go on is waiting for."""
+
+from __future__ import annotations
+
+import enum
+import math
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from rmacore import api
+from rmacore_sim._clocks import Strand
+from rmacore_sim._network import Cell
+from rmacore_sim._sites import PROGRAM_END, PROGRAM_START, Site
+
+
+class State(enum.Enum):
+    READY = enum.auto()
+    POLLING = enum.auto()
+    BLOCKED = enum.auto()
+    AWAY = enum.auto()
+    """It lost its turn while blocked outside rmacore, and runs freely until its next call."""
+    ENDED = enum.auto()
+
+
+class Cancelled(BaseException):
+    """Unwinds a stream that is closed or a job that is over. No ``except Exception`` stops it."""
+
+
+class SimulatedThread(threading.Thread):
+    """A thread that the simulation made, unlike those of the application."""
+
+
+@dataclass(eq=False)
+class Wait:
+    describe: Callable[[], str]
+    deadline: float
+    """In simulated time."""
+    timeout: float = math.inf
+    inherited: bool = False
+    """Whether the limit is the team's default, which guards against hangs and expects none."""
+    collective: bool = False
+    probe: Callable[[], bool] | None = None
+    """Tests for what wakes nobody: a kernel's direct store to a word."""
+    expired: bool = False
+    deadlock: str | None = None
+
+
+class Actor:
+    """A rank's own thread, a stream's, or one of the application's for the length of a call."""
+
+    def __init__(self, strand: Strand, *, is_stream: bool = False, is_guest: bool = False) -> None:
+        self.strand, self.is_stream, self.is_guest = strand, is_stream, is_guest
+        self.thread = threading.current_thread()
+        self.state = State.READY
+        self.gate = threading.Lock()
+        self.gate.acquire()
+        self.depth = 0
+        """How deep it is in calls of the simulation. At 0 it runs the application's code."""
+        self.calls = 0
+        self.site = PROGRAM_START
+        self.fallback_site = PROGRAM_END
+        """For a call that no line of the application makes."""
+        self.wait: Wait | None = None
+        self.interest: dict[Cell, None] = {}
+        """The cells that it last looked at."""
+        self.cancelled = False
+
+    def wake(self) -> None:
+        if self.state is State.BLOCKED:
+            self.state = State.READY
+
+    def begin_at(self, site: Site) -> None:
+        self.site = self.fallback_site = site
+
+
+class DeadlockError(api.DeadlockError, api.WaitTimeout):
+    """A deadlock that the team's default timeout would end on another backend, so it is both."""
+
+
+def report_waits(actors: Sequence[Actor]) -> str:
+    """A line for each wait, with ranks that wait for the same thing at one place together."""
+    waiting: dict[tuple[str, Site], list[str]] = {}
+    for actor in actors:
+        if actor.wait:
+            waiting.setdefault((actor.wait.describe(), actor.site), []).append(actor.strand.name)
+    return "\n".join(
+        f"  {', '.join(names)} {'waits' if len(names) == 1 else 'wait'} at {site} for {what}"
+        for (what, site), names in waiting.items()
+    )

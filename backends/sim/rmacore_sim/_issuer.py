@@ -1,0 +1,259 @@
+"""Turns operations into effects that land later, and records what they touch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from rmacore import toolkit
+from rmacore.api import Counter, Form, Local, Reduction, Remote, Word
+from rmacore_sim._actors import Actor
+from rmacore_sim._clocks import Stamp, Strand
+from rmacore_sim._footprints import Transferred
+from rmacore_sim._history import READ, WRITE, Access, Operation
+from rmacore_sim._memory import Memory, changed_bytes, packed
+from rmacore_sim._network import Cell, Channel, Flight
+from rmacore_sim._sites import Site
+from rmacore_sim._teams import SharedTeam
+
+
+class Issuer:
+    """The operations of one strand, from one line, in one team. None gives up the turn.
+
+    To each rank a sender has two channels. Signals order the one for puts. The other is for what
+    only a local flag or a flush completes: the reading of a source, and a get.
+    """
+
+    def __init__(
+        self, team: SharedTeam, rank: int, strand: Strand, site: Site, sender: Hashable = None
+    ) -> None:
+        self._team, self._rank, self._strand, self._site = team, rank, strand, site
+        self._sender = sender or strand
+        self._member = team.members[rank]
+        self._process = self._member.process
+        self._network = self._process.scheduler.network
+
+    def put(
+        self,
+        source: Local,
+        target: Remote,
+        signal: Counter | None,
+        done: Counter | None,
+        reduction: Reduction | None = None,
+    ) -> None:
+        name = f"an accumulate({reduction.op!r})" if reduction else "a put"
+        memory, channel = self._team.memory(target), self._channel(target.rank)
+        data, reading = packed(source), None
+        if done is None:
+            self._touch_now(source, READ, f"the reading of the source of {name}")
+            time = self._process.clocks.tick()
+        else:
+            local, time = self._channel(target.rank, local=True), self._process.clocks.tick()
+            witnesses = local.component, channel.component
+            self._touch(source, READ, f"the reading of the source of {name}", witnesses, time)
+            read_late = partial(self._read_late, source, data, name)
+            reading = self._complete_locally(local, read_late, done, time)
+
+        def land() -> None:
+            place = memory.local(target)
+            toolkit.copy(toolkit.local_bytes(data), place, reduction)
+            memory.accept(place)
+            memory.overwritten = True
+            self._team.members[target.rank].process.wake()
+
+        if data:
+            kind = self._kind(reduction.op, reduction.dtype) if reduction else WRITE
+            witnesses = channel.component, channel.component
+            self._record(memory, Transferred(target), kind, name, witnesses, time)
+        may_hurry = memory.overwritten and not (channel.flights or reading)
+        effect = land if data else _nothing
+        flight = self._network.send(Flight(channel, effect, after=reading, nbytes=len(data)))
+        if signal is not None:
+            flight = self._send_signal(signal, 1)
+        self._maybe_hurry(flight, may_hurry)
+
+    def get(
+        self, source: Remote, target: Local, signal: Counter | None, done: Counter | None
+    ) -> None:
+        memory = self._team.memory(source)
+        fetch = partial(self._copy, memory.local(source), target, None)
+        local = None if done is None else self._channel(source.rank, local=True)
+        component = local.component if local else self._strand.component
+        time = self._process.clocks.tick() if local else self._strand.step()
+        if source.nbytes:
+            self._record(memory, Transferred(source), READ, "a get", (component, component), time)
+            self._touch(target, WRITE, "the filling of a get's out", (component, component), time)
+        fetching = None
+        if local and done is not None:
+            fetching = self._complete_locally(local, fetch, done, time)
+        else:
+            fetch()
+        if signal is not None:
+            self._send_signal(signal, 1, fetching)
+
+    def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
+        self._touch_now(source, READ, "the reading of the source of a copy")
+        kind = self._kind(reduction.op, reduction.dtype) if reduction else WRITE
+        self._touch_now(target, kind, f"a reduction({reduction.op!r})" if reduction else "a copy")
+        self._copy(source, target, reduction)
+
+    def signal(self, counter: Counter, amount: int) -> None:
+        may_hurry = not self._channel(counter.rank).flights
+        self._maybe_hurry(self._send_signal(counter, amount), may_hurry)
+
+    def write_value(self, word: Word, value: int) -> None:
+        memory, cell = self._team.memory(word), self._team.cell(word)
+        channel = self._channel(word.rank)
+        stamp = self._strand.stamp((channel.component,), self._process.clocks.tick())
+        tests = self._process.word_tests if word.rank == self._rank else []
+
+        def land() -> None:
+            for test in tests:
+                test()
+            toolkit.atomic(memory.segment.address + word.offset, 8, "swap", value, 0)
+            memory.accept(memory.local(_bytes_of(word, 8)))
+            cell.arrive(value, channel, stamp)
+            for test in tests:
+                test()
+            self._team.members[word.rank].process.wake()
+
+        may_hurry = not channel.flights
+        flight = self._network.send(Flight(channel, land, cell, is_signal=True))
+        if word.rank == self._rank:
+            self._network.land(flight)
+        else:
+            self._maybe_hurry(flight, may_hurry)
+
+    def fetch(
+        self, word: Word, width: int, op: Literal["add", "swap", "cas"], operand: int, expected: int
+    ) -> int:
+        memory, cell = self._team.memory(word), self._team.cell(word)
+        place, own = _bytes_of(word, width), self._strand.component
+        kind = self._kind("sum" if op == "add" else op, np.dtype(f"i{width}"))
+        name = "a fetch_add" if op == "add" else "a compare_swap"
+        self._record(memory, Transferred(place), kind, name, (own, own), self._strand.step())
+        old = toolkit.atomic(memory.segment.address + word.offset, width, op, operand, expected)
+        memory.accept(memory.local(place))
+        # Locks and tickets are built from these, so each is ordered after the one before.
+        cell.teach(self._strand)
+        cell.arrive(self.peek(word) if width == 8 else 0, None, self._strand.stamp())
+        return old
+
+    def peek(self, place: Counter | Word) -> int:
+        """The value, without learning from it."""
+        if isinstance(place, Counter):
+            return self._team.cell(place).value
+        return toolkit.load(self._team.memory(place).segment.address + place.offset)
+
+    def read(self, place: Counter | Word, reader: Actor | None, count: int | None = None) -> int:
+        cell, value = self._team.cell(place), self.peek(place)
+        if value != cell.value:
+            # Any kernel of the owner may have stored it through its address.
+            for actor in self._team.members[place.rank].process.actors:
+                cell.arrive(value, actor.strand, actor.strand.stamp())
+        cell.teach(self._strand, count)
+        if reader:
+            reader.interest[cell] = None
+        return value
+
+    def flush(self, rank: int | None) -> None:
+        channels = [
+            channel
+            for (_, target, _), channel in self._member.channels.items()
+            if rank is None or rank == target
+        ]
+        self._network.drain(channels)
+        components = tuple(channel.component for channel in channels)
+        self._strand.learn(self._strand.stamp(components, self._process.clocks.now))
+
+    def complete_here(self) -> None:
+        """Completes what this strand has sent to its own rank."""
+        channel = self._channel(self._rank)
+        self._network.drain([channel])
+        self._strand.learn(self._strand.stamp((channel.component,), self._process.clocks.now))
+
+    def _channel(self, rank: int, local: bool = False) -> Channel:
+        return self._member.channel((self._sender, rank, local))
+
+    def _send_signal(self, counter: Counter, amount: int, after: Flight | None = None) -> Flight:
+        cell, channel = self._team.cell(counter), self._channel(counter.rank)
+        components = (channel.component, *([after.channel.component] if after else []))
+        stamp = self._strand.stamp(components, self._process.clocks.tick())
+        sender = self._strand, self._rank, bool(after)
+        land = partial(self._raise, cell, counter.rank, amount, sender, stamp)
+        return self._network.send(Flight(channel, land, cell, after, is_signal=True))
+
+    def _complete_locally(
+        self, channel: Channel, effect: Callable[[], None], done: Counter, time: int
+    ) -> Flight:
+        cell, stamp = self._team.cell(done), self._strand.stamp((channel.component,), time)
+
+        def land() -> None:
+            effect()
+            self._raise(cell, self._rank, 1, channel, stamp)
+
+        return self._network.send(Flight(channel, land, cell, is_signal=True))
+
+    def _raise(self, cell: Cell, rank: int, amount: int, sender: object, stamp: Stamp) -> None:
+        cell.arrive((cell.value + amount) % 2**64, sender, stamp)
+        self._team.members[rank].process.wake()
+
+    def _maybe_hurry(self, flight: Flight, allowed: bool) -> None:
+        scheduler = self._process.scheduler
+        if allowed and scheduler.hasty and scheduler.random.random() < 0.5:
+            self._network.land(flight)
+            scheduler.hurried = True
+
+    def _read_late(self, source: Local, data: bytearray, name: str) -> None:
+        if changed := changed_bytes(source, data):
+            data[:] = packed(source)
+            self._process.report_changed_source(
+                f"{changed} of a source that was changed before its local flag",
+                Operation(name, self._strand.name, self._site),
+            )
+
+    def _copy(self, source: Local, target: Local, reduction: Reduction | None) -> None:
+        if source.nbytes:
+            toolkit.copy(source, target, reduction)
+            self._process.accept(target)
+
+    def _kind(self, op: str, dtype: np.dtype[Any]) -> Hashable:
+        """Equal for updates that are atomic with each other. Narrow ones are from one sender."""
+        family = "i" if dtype.kind == "u" and op == "sum" else dtype.kind
+        return op, family, dtype.itemsize, self._strand if dtype.itemsize < 4 else None
+
+    def _touch_now(self, side: Local, kind: Hashable, name: str) -> None:
+        own = self._strand.component
+        self._touch(side, kind, name, (own, own), self._strand.step())
+
+    def _touch(
+        self, side: Local, kind: Hashable, name: str, witnesses: tuple[int, int], time: int
+    ) -> None:
+        """Records an access to this rank's memory, if that lies in a window."""
+        if side.nbytes and (memory := self._process.locate(side)):
+            footprint = Transferred(side, side.address - memory.segment.address)
+            self._record(memory, footprint, kind, name, witnesses, time)
+
+    def _record(
+        self,
+        memory: Memory,
+        footprint: Transferred,
+        kind: Hashable,
+        name: str,
+        witnesses: tuple[int, int],
+        time: int,
+    ) -> None:
+        operation = Operation(name, self._strand.name, self._site)
+        access = Access(operation, footprint, kind, witnesses, time)
+        self._process.record(memory, access, self._strand)
+
+
+def _bytes_of(word: Word, width: int) -> Remote:
+    return Remote(Form.run(width, word.offset), word.segment, word.rank)
+
+
+def _nothing() -> None:
+    pass

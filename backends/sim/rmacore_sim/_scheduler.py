@@ -1,0 +1,224 @@
+"""Decides, from the seed alone, who goes on next, what lands, and when time passes.
+
+One actor at a time has the turn, which protects all the state of the simulation. Ranks that can
+go on come first. Streams, pollers and awaited signals come when no rank can; the rest of what is
+under way when nothing else can; and only then does a wait expire, or a deadlock show.
+"""
+
+import math
+import threading
+from collections.abc import Callable
+from random import Random
+
+from rmacore_sim._actors import Actor, Cancelled, SimulatedThread, State, Wait, report_waits
+from rmacore_sim._network import Network
+
+# What a poll costs in simulated time while nothing else can go on.
+_POLL_SECONDS = 1e-4
+_IDLE_POLLS_PER_LANDING = 8
+# An actor that never waits gives way all the same.
+_LONGEST_TURN = 256
+# How long the application's own threads get to end what looks like a deadlock, in real time.
+_PATIENCE_SECONDS = 2.0
+
+
+class Scheduler:
+    def __init__(self, seed: int) -> None:
+        self.seed = seed
+        self.random = Random(str(seed))
+        self.network = Network(self.random)
+        self.hasty = seed % 2 == 1
+        """Some bugs need a stream or an overwrite to come early, so every other seed has that."""
+        self.hurried = False
+        self.now = 0.0
+        self.actors: list[Actor] = []
+        self.holder: Actor | None = None
+        self.stopping = False
+        self._switch_rate = self.random.choice((0.05, 0.2, 0.5, 1.0))
+        self._idle_polls = 0
+        self._stalled_for = 0.0
+        self._bystanders = set(threading.enumerate())
+        # Guards ``holder``, the next two, and each change to or from ``State.AWAY``.
+        self._mutex = threading.Lock()
+        self._arrivals: list[Actor] = []
+        self._vacant = True
+        """Whether nobody has the turn, nor is choosing who gets it."""
+
+    # For the actor that has the turn
+
+    def maybe_give_way(self, actor: Actor) -> None:
+        self.network.age()
+        if actor.calls % _LONGEST_TURN == 0:
+            self.give_way(actor, State.POLLING)
+        elif self.random.random() < self._switch_rate:
+            self.give_way(actor, State.READY)
+
+    def give_way_if_hurried(self, actor: Actor) -> None:
+        """Lets a peer act on a signal that landed early, before its sender goes on."""
+        hurried, self.hurried = self.hurried, False
+        if hurried:
+            self.give_way(actor, State.READY)
+
+    def give_way(self, actor: Actor, state: State) -> None:
+        """Returns when it is this actor's turn again."""
+        actor.state = state
+        self._pass_turn()
+        self.await_turn(actor)
+        if self.stopping or actor.cancelled:
+            raise Cancelled
+
+    def end(self, actor: Actor) -> None:
+        actor.state = State.ENDED
+        self.actors.remove(actor)
+        self._pass_turn()
+
+    # For any thread
+
+    def enter(self, actor: Actor) -> bool:
+        """Comes from the application's code. Returns whether it had to get the turn back."""
+        with self._mutex:
+            actor.depth = 1
+            actor.calls += 1
+            if self.holder is actor:
+                return False
+            actor.state = State.READY
+            self._arrivals.append(actor)
+        self.resume()
+        self.await_turn(actor)
+        return True
+
+    def await_turn(self, actor: Actor) -> None:
+        try:
+            actor.gate.acquire()
+        except BaseException:  # Ctrl-C, where the main thread is a rank.
+            with self._mutex:
+                if self.holder is actor:
+                    actor.gate.acquire(blocking=False)
+                else:
+                    actor.state = State.AWAY
+                    self._arrivals = [other for other in self._arrivals if other is not actor]
+            raise
+
+    def resume(self, after: float = 0.0) -> None:
+        """Hands out the turn if nobody has it, ``after`` that many seconds of standstill."""
+        with self._mutex:
+            if not self._vacant:
+                return
+            self._vacant = False
+        self.now += after
+        self._stalled_for += after
+        self._pass_turn()
+
+    def take_turn_from(self, actor: Actor, calls: int) -> None:
+        """Lets the others go on, if the actor is still in the application's code."""
+        with self._mutex:
+            if self.holder is not actor or actor.depth or actor.calls != calls:
+                return
+            actor.state, self.holder = State.AWAY, None
+        self._pass_turn()
+
+    def interrupt(self, raise_in: Callable[[Actor], None]) -> None:
+        """Calls ``raise_in`` for each actor that is in the application's code."""
+        with self._mutex:
+            for actor in list(self.actors):
+                if not actor.depth:
+                    raise_in(actor)
+
+    def has_arrivals(self) -> bool:
+        return bool(self._arrivals)
+
+    # Choosing
+
+    def _pass_turn(self) -> None:
+        while True:
+            chosen = self._choose()
+            with self._mutex:
+                if self._arrivals and chosen is None:
+                    continue
+                if chosen is None or chosen.state is not State.AWAY:
+                    self.holder, self._vacant = chosen, chosen is None
+                    if chosen:
+                        chosen.state = State.READY
+                        chosen.gate.release()
+                    return
+
+    def _choose(self) -> Actor | None:
+        if self._arrivals:
+            with self._mutex:
+                arrivals, self._arrivals = self._arrivals, []
+            self.actors += [actor for actor in arrivals if actor not in self.actors]
+            self._stalled_for = 0.0
+        if self.stopping:
+            return next((actor for actor in self.actors if actor.state is not State.AWAY), None)
+        while True:
+            ready = [actor for actor in self.actors if actor.state is State.READY]
+            ranks = [actor for actor in ready if not actor.is_stream]
+            if ranks:
+                return self.random.choice(ready if self.hasty else ranks)
+            if self._wake_probed():
+                continue
+            pollers = [actor for actor in self.actors if actor.state is State.POLLING]
+            expecting = [a for a in self.actors if any(cell.inbound for cell in a.interest)]
+            if ready or expecting:
+                pick = self.random.randrange(len(expecting) + len(ready) + bool(pollers))
+                if pick >= len(expecting):
+                    is_stream = pick < len(expecting) + len(ready)
+                    return self.random.choice(ready if is_stream else pollers)
+                self.network.deliver([cell for cell in expecting[pick].interest if cell.inbound])
+            elif pollers:
+                self._pass_idle_poll()
+                return self.random.choice(pollers)
+            elif not (self.network.land_oldest() or self._end_standstill()):
+                return None
+
+    def _blocked(self) -> list[tuple[Actor, Wait]]:
+        return [(a, a.wait) for a in self.actors if a.wait and a.state is State.BLOCKED]
+
+    def _wake_probed(self) -> bool:
+        met = [actor for actor, wait in self._blocked() if wait.probe and wait.probe()]
+        for actor in met:
+            actor.wake()
+        return bool(met)
+
+    def _pass_idle_poll(self) -> None:
+        self._idle_polls += 1
+        self.now += _POLL_SECONDS
+        if self._idle_polls % _IDLE_POLLS_PER_LANDING == 0:
+            self.network.land_oldest()
+        self._expire()
+
+    def _expire(self) -> bool:
+        """Ends the wait that is most overdue, since its actor may go on to release the others."""
+        overdue = [(actor, wait) for actor, wait in self._blocked() if wait.deadline <= self.now]
+        if overdue:
+            actor, wait = min(overdue, key=lambda pair: pair[1].deadline)
+            wait.expired = True
+            actor.wake()
+        return bool(overdue)
+
+    def _end_standstill(self) -> bool:
+        """Nothing can go on. Returns false if only real time can tell whether it stays so."""
+        blocked = self._blocked()
+        if not blocked or self._outsiders_may_act():
+            return self._expire()
+        first = min((wait for _, wait in blocked), key=lambda wait: wait.deadline)
+        if first.deadline < math.inf and not first.inherited:
+            self.now = max(self.now, first.deadline)
+            return self._expire()
+        report = report_waits(self.actors)
+        # Streams and collectives only wait for some rank, so they are the last to be blamed.
+        lateness = {actor: (actor.is_stream, wait.collective) for actor, wait in blocked}
+        least = min(lateness.values())
+        for actor, wait in blocked:
+            if lateness[actor] == least:
+                wait.deadlock, wait.expired = report, first.deadline < math.inf
+                actor.wake()
+        return True
+
+    def _outsiders_may_act(self) -> bool:
+        if any(actor.state is State.AWAY for actor in self.actors):
+            return True
+        return self._stalled_for < _PATIENCE_SECONDS and any(
+            not isinstance(thread, SimulatedThread) and thread not in self._bystanders
+            for thread in threading.enumerate()
+        )

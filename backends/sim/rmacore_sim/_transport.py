@@ -1,0 +1,310 @@
+"""One rank's end of a simulated team."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, cast
+
+import numpy as np
+
+from rmacore import api, toolkit
+from rmacore.api import Condition, Counter, Form, Local, Reduction, Remote, Segment, Word
+from rmacore_sim import _waiting
+from rmacore_sim._actors import Actor, Wait
+from rmacore_sim._clocks import Strand
+from rmacore_sim._issuer import Issuer
+from rmacore_sim._memory import Memory
+from rmacore_sim._process import Process
+from rmacore_sim._queue import SimQueue
+from rmacore_sim._runs import SimRun
+from rmacore_sim._sites import Site
+from rmacore_sim._world import World
+
+CAPABILITIES = api.Capabilities(detects_peer_failure=True, processes=False)
+
+# A loop of gets or atomics that is this long, in a team that has lost a rank, waits for that rank.
+_POLLS_AFTER_A_LOSS = 1000
+
+
+class SimTransport(toolkit.BaseTransport):
+    def __init__(
+        self, world: World, processes: Sequence[Process], rank: int, name: str, timeout: float
+    ) -> None:
+        self.world, self.processes, self.process = world, processes, processes[rank]
+        super().__init__(rank, len(processes), CAPABILITIES, timeout, engine=self.process.engine)
+        self._name = name
+        self._polls_after_loss = 0
+        with self.process.call(quiet=True):
+            self._team = world.team(name, processes)
+            self._member = self._team.members[rank]
+            self._member.joined = True
+
+    def __repr__(self) -> str:
+        seed = self.process.scheduler.seed
+        return f"<sim transport: rank {self.rank} of {self.size}, seed {seed}>"
+
+    def issuer(self, strand: Strand, site: Site, sender: Hashable = None) -> Issuer:
+        return Issuer(self._team, self.rank, strand, site, sender)
+
+    def _issuer(self, actor: Actor) -> Issuer:
+        return self.issuer(actor.strand, actor.site)
+
+    # Joining and leaving
+
+    def open(self) -> None:
+        """Counters are not memory here, so there is nothing to set up."""
+
+    def close(self, abandoned: bool) -> None:
+        with self.process.call(quiet=True):
+            self._member.closed = True
+            if abandoned:
+                self._team.lose(self.rank, "abandoned the team")
+            # Peers keep their access until they have closed too, as they would a mapping.
+            for memory in self._member.memories.values():
+                self.process.remove_memory(memory)
+            self.process.wake()
+            self.world.leave(self._name)
+        self.world.end_if_unused()
+
+    # Collectives
+
+    def allgather(self, data: bytes) -> list[bytes]:
+        return self._meet(data)
+
+    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
+        sent = self._meet(dict(messages))
+        return {rank: mail[self.rank] for rank, mail in enumerate(sent) if self.rank in mail}
+
+    def _meet(self, entry: Any) -> list[Any]:
+        with self.process.call() as actor:
+            meeting = self._team.attend(self.rank, entry, actor.strand.stamp())
+
+            def describe() -> str:
+                ranks = (p.rank for r, p in enumerate(self.processes) if r not in meeting.entries)
+                call = f"{actor.site.call}()" if actor.site.call else "a collective call"
+                return f"rank(s) {', '.join(map(str, ranks))} to join in {call}"
+
+            wait = self.new_wait(describe, self.timeout)
+            wait.collective = True
+            try:
+                if not self._block(actor, lambda: meeting.outcome is not None, wait):
+                    raise api.WaitTimeout(
+                        f"rank {self.rank} waited {self.timeout:g} s for {describe()}"
+                    )
+            finally:
+                if meeting.outcome is None:
+                    del meeting.entries[self.rank]
+            assert meeting.outcome is not None
+            actor.strand.learn(meeting.outcome)
+            return [meeting.entries[rank] for rank in range(self.size)]
+
+    # Waiting
+
+    def new_wait(self, describe: Callable[[], str], timeout: float) -> Wait:
+        deadline = self.process.scheduler.now + timeout
+        return Wait(describe, deadline, timeout, inherited=timeout == self.timeout)
+
+    def watch(self, condition: Condition) -> _waiting.WordWatch | None:
+        if isinstance(word := condition.place, Counter):
+            return None
+        return _waiting.WordWatch(condition, partial(self._load, word))
+
+    def progress(self, pause: float) -> None:
+        self._team.check_peers()
+
+    def serve(self) -> None:
+        with self.process.call() as actor:
+            _waiting.poll(self.process, actor)
+            self._team.check_peers()
+
+    def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+        with self.process.call() as actor:
+            return self._block(actor, ready, self.new_wait(what.__str__, timeout))
+
+    def wait(
+        self, condition: Condition, timeout: float, watch: _waiting.WordWatch | None = None
+    ) -> None:
+        with self.process.call() as actor:
+            issuer, place = self._issuer(actor), condition.place
+            cell, watch = self._team.cell(place), watch or self.watch(condition)
+            test = watch.test if watch else lambda: cell.value >= condition.value
+
+            def ready() -> bool:
+                actor.interest[cell] = None
+                return test()
+
+            wait = self.new_wait(lambda: f"{condition} (it is {issuer.peek(place)})", timeout)
+            if watch:
+                wait.probe = test
+            self.process.word_tests.append(test)
+            try:
+                if not self._block(actor, ready, wait):
+                    raise condition.expired(issuer.peek(place), timeout)
+            finally:
+                self.process.word_tests.remove(test)
+            issuer.read(place, None, None if watch else condition.value)
+
+    def _block(self, actor: Actor, ready: Callable[[], bool], wait: Wait) -> bool:
+        def check() -> None:
+            if self._member.closed:
+                raise api.ClosedError(f"the team was closed during the wait for {wait.describe()}")
+            self._team.check_peers()
+
+        return _waiting.block(self.process, actor, ready, wait, check)
+
+    def _look(self, actor: Actor) -> None:
+        """Reading from a peer may be a loop's way to wait, so it gives way as a poll does."""
+        _waiting.poll(self.process, actor)
+        self._count_poll()
+
+    def _count_poll(self) -> None:
+        self._polls_after_loss += self._team.is_broken
+        if self._polls_after_loss > _POLLS_AFTER_A_LOSS:
+            self._team.check_peers()
+
+    @staticmethod
+    def _load(word: Word) -> int:
+        return toolkit.load(word.segment.address + word.offset)
+
+    # Memory
+
+    def allocate(self, nbytes: int) -> Segment:
+        with self.process.call():
+            segment = toolkit.host_segment(next(self._member.keys), nbytes)
+            memory = Memory(segment, self.process.rank, self.process.clocks)
+            self._member.memories[segment.key] = memory
+            self.process.add_memory(memory)
+            return segment
+
+    def free(self, segment: Segment) -> None:
+        with self.process.call(quiet=True):
+            self.process.remove_memory(self._member.memories.pop(segment.key))
+
+    def array(
+        self, segment: Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
+    ) -> Any:
+        with self.process.call(quiet=True) as actor:
+            memory = self._member.memories[segment.key]
+            memory.become_window(actor.site, shape, dtype, order)
+            self.process.watch(memory)
+        return super().array(segment, shape, dtype, order)
+
+    def route(self, rank: int) -> str:
+        return "local copies" if rank == self.rank else "simulated puts"
+
+    # Counters and words
+
+    def new_counter(self, name: str) -> Counter:
+        with self.process.call(quiet=True):
+            return Counter(self.rank, self._member.new_counter())
+
+    def free_counter(self, counter: Counter) -> None:
+        with self.process.call(quiet=True):
+            self._member.free_counter(counter.slot)
+
+    def generation(self, counter: Counter) -> int:
+        generations = self._team.members[counter.rank].generations
+        return generations[counter.slot] if counter.slot < len(generations) else -1
+
+    def read(self, place: Counter | Word) -> int:
+        with self.process.call(quiet=True) as actor:
+            if isinstance(place, Word):
+                self._count_poll()
+            return self._issuer(actor).read(place, actor)
+
+    def signal(self, counter: Counter, amount: int) -> None:
+        with self.process.call() as actor:
+            self._issuer(actor).signal(counter, amount)
+
+    def write_value(self, word: Word, value: int) -> None:
+        with self.process.call() as actor:
+            self._issuer(actor).write_value(word, value)
+
+    def fetch(
+        self,
+        word: Word,
+        width: int,
+        op: Literal["add", "swap", "cas"],
+        operand: int,
+        expected: int = 0,
+    ) -> int:
+        with self.process.call() as actor:
+            self._look(actor)
+            old = self._issuer(actor).fetch(word, width, op, operand, expected)
+            actor.interest[self._team.cell(word)] = None
+            return old
+
+    def atomic(
+        self, word: Word, op: Literal["add", "swap", "cas"], operand: int, expected: int = 0
+    ) -> int:
+        return self.fetch(word, 8, op, operand, expected)
+
+    # Transfers
+
+    def put(
+        self, source: Local, target: Remote, signal: Counter | None, done: Counter | None
+    ) -> None:
+        with self.process.call() as actor:
+            self._issuer(actor).put(source, target, signal, done)
+
+    def accumulate(
+        self,
+        source: Local,
+        target: Remote,
+        reduction: Reduction,
+        signal: Counter | None,
+        done: Counter | None,
+    ) -> None:
+        with self.process.call() as actor:
+            self._issuer(actor).put(source, target, signal, done, reduction)
+
+    def get(
+        self, source: Remote, target: Local, signal: Counter | None, done: Counter | None
+    ) -> None:
+        with self.process.call() as actor:
+            if done is None:
+                self._look(actor)
+            self._issuer(actor).get(source, target, signal, done)
+
+    def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
+        with self.process.call() as actor:
+            self._issuer(actor).copy(source, target, reduction)
+
+    def put_bytes(self, segment: Segment, rank: int, offset: int, data: memoryview) -> None:
+        target = Remote(Form.run(data.nbytes, offset), segment, rank)
+        self.put(toolkit.local_bytes(data), target, None, None)
+
+    def get_bytes(self, segment: Segment, rank: int, offset: int, out: memoryview) -> None:
+        source = Remote(Form.run(out.nbytes, offset), segment, rank)
+        self.get(source, toolkit.local_bytes(out), None, None)
+
+    def flush(self, rank: int | None = None) -> None:
+        with self.process.call() as actor:
+            self._issuer(actor).flush(rank)
+
+    # Schedules and streams
+
+    def plan_exchange(self, exchange: api.Exchange) -> api.Run:
+        with self.process.call():
+            lowered = toolkit.lower_exchange(self, exchange, compact=True)
+            sources = [leg.here for leg in exchange.sends]
+            return SimRun(self, exchange.name, lowered.steps, lowered, sources)
+
+    def plan_steps(self, name: str, steps: Sequence[api.Step]) -> api.Run:
+        with self.process.call():
+            return SimRun(self, name, steps)
+
+    def start(self, run: api.Run) -> None:
+        with self.process.call() as actor:
+            cast(SimRun, run).start_in_turn(actor, None)
+
+    def finish(self, run: api.Run, timeout: float) -> None:
+        with self.process.call() as actor:
+            cast(SimRun, run).finish_in_turn(actor, None, timeout)
+
+    def stream(self, foreign: object = None) -> api.Queue:
+        if foreign is not None:
+            return super().stream(foreign)
+        with self.process.call():
+            return SimQueue(self)
