@@ -133,7 +133,7 @@ class Network:
         if self._sent_at.pop(flight, None) is None:
             return
         if flight.after:
-            self._land_alone(flight.after)
+            self.land(flight.after)
         self._nbytes -= flight.nbytes
         del flight.channel.flights[flight]
         if flight.cell:

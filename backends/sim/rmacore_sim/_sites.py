@@ -27,7 +27,7 @@ class Site(NamedTuple):
         return f"{self.file}:{self.line}" if self.line else self.file
 
 
-PROGRAM_START = Site("the start of its program")
+PROGRAM_START = Site("the start of its program", call="init")
 PROGRAM_END = Site("the end of its program", call="close")
 
 
@@ -39,6 +39,8 @@ def calling_site(otherwise: Site) -> Site:
         code = frame.f_code
         if not _is_library(code.co_filename):
             return Site(code.co_filename, frame.f_lineno, "close" if call == "__exit__" else call)
+        if code.co_name == "init":
+            otherwise = PROGRAM_START
         call, frame = code.co_name, frame.f_back
     return otherwise
 

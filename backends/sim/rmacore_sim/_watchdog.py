@@ -18,11 +18,15 @@ class Watchdog:
         self._scheduler = scheduler
         self._over = threading.Event()
         self._thread = SimulatedThread(target=self._watch, name="sim watchdog", daemon=True)
+
+    def start(self) -> None:
+        self._scheduler.resume()
         self._thread.start()
 
     def stop(self) -> None:
         self._over.set()
-        self._thread.join()
+        if self._thread.is_alive():
+            self._thread.join()
 
     def _watch(self) -> None:
         scheduler = self._scheduler

@@ -46,7 +46,8 @@ class World:
         process = current_process()
         if not (world and process and world._pid == os.getpid()):
             world = process = None
-        if request.size != (len(world.processes) if world else 1):
+        place = (process.rank, len(world.processes)) if world and process else (0, 1)
+        if (request.rank, request.size) != place:
             raise api.BackendUnavailable(
                 "the ranks of backend 'sim' are threads that it starts itself, so it cannot join "
                 "others by name; use rma.run or `rmacore run --backend sim`"
@@ -56,7 +57,7 @@ class World:
         world = _this_thread.world = cls(1, Options.parse(request.options))
         process = world.processes[0]
         process.adopt_thread(process.add_actor(Actor(process.strand)))
-        world._scheduler.resume()
+        world._watchdog.start()
         world._scheduler.await_turn(process.actors[0])
         return world, process
 
@@ -82,7 +83,7 @@ class World:
         process = self.processes[0]
         if self._launched or self._teams or process.ended:
             return
-        if current_process() is process and not (actor := process.actors[0]).depth:
+        if (actor := process.actors[0]).thread is threading.current_thread():
             process.come_back(actor)
             process.end_actor(actor)
         process.ended = True
@@ -109,7 +110,7 @@ class World:
                         f"no thread could be started for rank {process.rank}; use fewer ranks"
                     ) from error
                 threads.append(actor.thread)
-            self._scheduler.resume()
+            self._watchdog.start()
             self._settled.wait()
             _join(threads, _GRACE_SECONDS)
         finally:
