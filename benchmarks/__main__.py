@@ -18,11 +18,14 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import planning, programs, report
+from benchmarks import blocks_planning, planning, programs, report
 from benchmarks.catalogue import all_cases
 from benchmarks.contenders import contenders
 from benchmarks.measure import Arena, Effort
 from benchmarks.results import Result
+
+# These start no ranks, and give tables of their own.
+_PLANNING = {"planning/layouts": planning.measure, "planning/blocks": blocks_planning.measure}
 
 
 def _python(path: str) -> str:
@@ -82,10 +85,10 @@ def main() -> int:
         c for c in all_cases(quick) if chosen(c.name) and (c.must_on_two_hosts or not two_hosts)
     ]
     wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and not two_hosts]
-    plans = chosen("planning") and not two_hosts
+    plans = [name for name in _PLANNING if chosen(name) and not two_hosts]
     if options.list:
         lines = [f"{c.name:24}{c.title}" for c in cases] + [f"{p.name:24}{p.title}" for p in wholes]
-        print(*lines, *["planning"] * plans, sep="\n")
+        print(*lines, *plans, sep="\n")
         return 0
     if not (cases or wholes or plans):
         parser.error("no case matches --only: --list names them")
@@ -118,8 +121,12 @@ def main() -> int:
             show(arena.measure(case, partial(_progress, place(case.name))))
     for program in wholes:
         show(programs.measure(program, entered, effort, partial(_progress, place(program.name))))
-    rows = planning.measure(quick) if plans else []
-    print(*filter(None, [report.table(rows), report.summary(results)]), sep="\n\n")
+    tables = {name: _PLANNING[name](quick) for name in plans}
+    for name, rows in tables.items():
+        print(name, report.table(rows), sep="\n\n", end="\n\n")
+    print(report.summary(results))
+    if quick:
+        print("\nThis was a smoke test, with one short sample on small data: ignore its figures.")
 
     if options.json:
         record = {
@@ -128,7 +135,7 @@ def main() -> int:
             "quick": quick,
             "two_hosts": two_hosts,
             "cases": [result.as_json() for result in results],
-            "planning": rows,
+            **tables,
         }
         options.json.parent.mkdir(parents=True, exist_ok=True)
         options.json.write_text(json.dumps(record, indent=1, default=str) + "\n")

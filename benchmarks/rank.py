@@ -53,6 +53,13 @@ def _join(library: str, backend: str, folder: Path) -> World:
     return World(distributed, rank, distributed.barrier, close, f"PyTorch {torch.__version__}")
 
 
+def _move_to_own_core(rank: int) -> None:
+    """Ranks woken by one controller tend to land on one core. This parts them, and binds none."""
+    allowed = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [allowed[rank % len(allowed)]])
+    os.sched_setaffinity(0, allowed)
+
+
 class Orders:
     """What the controller may ask of all ranks together."""
 
@@ -66,6 +73,8 @@ class Orders:
         """Sets up a case's methods, and returns the notes of each."""
         made = getattr(self.cases[case], setup)(self.world.handle, self.stack)
         self.methods.update(made)
+        # Between hosts, a rank that is still setting up may need this one to be inside MPI.
+        self.world.barrier()
         return {name: dict(method.notes) for name, method in made.items()}
 
     def verify(self, name: str) -> bool:
@@ -79,6 +88,7 @@ class Orders:
     def time(self, name: str, times: int) -> tuple[float, int]:
         """The seconds that ``times`` runs took, and the units of work in them."""
         method = self.methods[name]
+        _move_to_own_core(self.world.rank)
         # The first barrier wakes the ranks; the second lets them go together.
         self.world.barrier()
         self.world.barrier()
