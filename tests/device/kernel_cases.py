@@ -41,11 +41,16 @@ def test_every_type_reduces_as_in_numpy(team, rng, op):
     integers = [f"{sign}{size}" for sign in "iu" for size in (1, 2, 4, 8)]
     for dtype in map(np.dtype, ["?", *integers, "f2", ml_dtypes.bfloat16, "f4", "f8"]):
         # Any bits: extremes, subnormal numbers, infinities and NaNs.
-        held, arriving = rng.integers(0, 2 if dtype.kind == "b" else 256, (2, 8192), "u1").view(dtype)
+        held, arriving = rng.integers(0, 2 if dtype.kind == "b" else 256, (2, 8192), "u1").view(
+            dtype
+        )
         with team.window(held.size, dtype) as window, np.errstate(all="ignore"):
             window.at(team.rank).put(held)
             window.at(team.rank).accumulate(arriving, op)
-            got, expected = window.at(team.rank).get(np.empty_like(held)), UFUNCS[op](held, arriving)
+            got, expected = (
+                window.at(team.rank).get(np.empty_like(held)),
+                UFUNCS[op](held, arriving),
+            )
             wide = "f8" if dtype.kind in "fV" else dtype
             np.testing.assert_array_equal(got.astype(wide), expected.astype(wide), str(dtype))
 
@@ -78,7 +83,10 @@ def test_own_arrays_go_through_bounded_staging_in_many_rounds(team, rng, memory,
     shape, stream = (37, 41), team.stream()
     rows, columns = rma.Block(shape, (team.size, 1)), rma.Block(shape, (1, team.size))
     whole = rng.integers(0, 1000, shape).astype("i2")
-    source, target = whole[rows.slices(team.rank)].copy(), np.zeros_like(whole[columns.slices(team.rank)])
+    source, target = (
+        whole[rows.slices(team.rank)].copy(),
+        np.zeros_like(whole[columns.slices(team.rank)]),
+    )
     if memory == "gpu":
         source, target = own(team, source), own(team, target)
     with mock.patch.object(_exchanges, "STAGING_BYTES", 64):

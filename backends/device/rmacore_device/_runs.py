@@ -23,7 +23,6 @@ from rmacore_device._phases import Count, Phase
 from rmacore_device._rank import Rank
 
 
-
 class _Stage(NamedTuple):
     """A phase, ready to submit."""
 

@@ -36,6 +36,8 @@ P = ParamSpec("P")
 
 # A stream that is being closed counts as blocked when one wait has taken this long.
 _GRACE = 0.5
+# A kernel that is this late with its deadline has not been able to start.
+_OVERDUE = 1.0
 
 
 @dataclass
@@ -47,6 +49,10 @@ class _Wait:
     """Given the value that the wait last saw."""
     is_over: Callable[[], bool]
     check_hope: Callable[[], None] = lambda: None
+    late_run: DeviceRun | None = None
+    """A run whose own waits may hold up this one's deadline, in a shared hardware queue."""
+    patience: float = math.inf
+    reached_at: float | None = None
 
 
 def _queued(
@@ -203,10 +209,10 @@ class Stream(Mover, api.Queue):
 
     @_queued
     def _start(self, run: DeviceRun) -> None:
+        run.check()
+        if run.in_flight and self._joined.get(run) != run.number:
+            self._join(run, math.inf)
         with run.lock:
-            run.check()
-            if run.in_flight and self._joined.get(run) != run.number:
-                self._join(run, math.inf)
             for source, target in run.mirrors.uploads:
                 self.move(source, target)
             run.begin(self.handle, self._lane.status if self._lane.guarded else 0)
@@ -216,20 +222,20 @@ class Stream(Mover, api.Queue):
     def finish(self, run: api.Run, timeout: float) -> None:
         assert isinstance(run, DeviceRun)
         run.check_started()
-        commit_started(self._rank.gpu, run)
-        with run.lock:
-            self._join(run, timeout)
+        self._join(run, timeout)
         for source, target in run.mirrors.downloads:
             self.move(source, target)
 
     def _join(self, run: DeviceRun, timeout: float) -> None:
         """The deadline is on this stream's wait alone, so a run that is late still goes on."""
         number = run.number
-        run.commit()
         is_over, check_hope = partial(run.has_passed, number), partial(run.check_hope, number)
-        ticket = self._ticket(
-            _Wait(run.name, lambda _: run.expired(number, timeout), is_over, check_hope)
-        )
+        wait = _Wait(run.name, lambda _: run.expired(number, timeout), is_over, check_hope)
+        wait.late_run, wait.patience = run, timeout + _OVERDUE
+        ticket = self._ticket(wait)
+        commit_started(self._rank.gpu, run)
+        with run.lock:
+            run.commit()
         if timeout == math.inf:
             self._joined[run] = number
             self._lane.block_by(partial(call, cu.cuStreamWaitEvent, self.handle, run.lane.tail, 0))
@@ -280,9 +286,19 @@ class Stream(Mover, api.Queue):
                     lane.words[GATE] = ticket
                 self._steps.popleft()
                 self._rank.watcher.wake()
+            self._enforce_deadline()
             if lane.failed:
                 self._release()
         return bool(self._steps)
+
+    def _enforce_deadline(self) -> None:
+        ticket = self._lane.words[REACHED]
+        wait = self._waits.get(ticket)
+        if wait and wait.late_run and wait is self.blocked_in():
+            wait.reached_at = wait.reached_at or time.monotonic()
+            if time.monotonic() > wait.reached_at + wait.patience:
+                self._lane.words[FAILURE] = ticket
+                wait.late_run.abort()
 
     def _release(self) -> None:
         self._lane.release()

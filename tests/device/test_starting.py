@@ -1,0 +1,117 @@
+"""Starting on the stand-in driver, and each reason why the backend cannot start."""
+
+import ctypes.util
+
+import pytest
+import standin
+
+TRIES = """
+    import sys
+    import rmacore as rma
+
+    sys.modules.update(dict.fromkeys(sys.argv[2:]))
+    try:
+        rma.run(print, int(sys.argv[1]), backend="device")
+    except rma.BackendUnavailable as error:
+        print(error)
+"""
+
+
+def refusal(shell, *hidden, size=1, env):
+    message = shell.output(*shell.python, shell.write("tries.py", TRIES), size, *hidden, env=env)
+    assert "The same stream code runs on the shm backend" in message
+    return message
+
+
+@pytest.mark.skipif(ctypes.util.find_library("cuda"), reason="this machine has a driver")
+def test_without_a_driver_and_cupy_both_are_named(shell):
+    message = refusal(shell, "cupy", env={})
+    assert "no NVIDIA driver" in message
+    assert 'CuPy is missing (install it with pip install "rmacore[cuda]")' in message
+
+
+@pytest.mark.parametrize(
+    ("hidden", "variables", "cause"),
+    [
+        (["cuda.bindings"], {}, "cuda-bindings is missing"),
+        ([], {"STANDIN_GPUS": "0"}, "sees no GPU"),
+        ([], {"STANDIN_DRIVER": "12040"}, "is for CUDA 12.4"),
+        ([], {"STANDIN_MAJOR": "6"}, "GPU 0 is sm_60"),
+    ],
+)
+def test_what_is_missing_is_named(shell, hidden, variables, cause):
+    assert cause in refusal(shell, *hidden, env=standin.environment() | variables)
+
+
+def test_gpus_without_peer_access_are_refused(shell):
+    message = refusal(shell, size=2, env=standin.environment(lacks=["peer"]))
+    assert "rank 0 (0000:01:00.0) has no peer access to that of rank 1" in message
+
+
+UNDER_MPI = """
+    import socket
+    from unittest import mock
+
+    import cupy
+    import pytest
+    from cuda.bindings import driver
+    from mpi4py import MPI
+
+    import rmacore as rma
+
+    world = MPI.COMM_WORLD
+    with rma.init("device") as team:
+        assert (team.rank, team.size, cupy.cuda.Device().id) == (world.rank, 2, world.rank)
+        with team.split(0, key=-team.rank) as reversed_team:
+            assert cupy.cuda.Device().id == world.rank != reversed_team.rank
+
+    with rma.init("device", comm=world.Split(0, -world.rank), options={"gpu": [3, 2]}) as team:
+        assert (team.rank, cupy.cuda.Device().id) == (1 - world.rank, 3 - team.rank)
+        window = team.window(1, "i8")
+        window.at(1 - team.rank).put(team.rank + 1)
+        team.barrier()
+        assert window.local.get() == 2 - team.rank
+
+        cupy.cuda.Device(0).use()
+        elsewhere = cupy.empty(1, "i8")
+        with pytest.raises(ValueError, match="is on GPU 0, but this rank uses GPU"):
+            window.at(0).put(elsewhere)
+        capturing = cupy.cuda.Stream(non_blocking=True)
+        driver.cuStreamBeginCapture(capturing.ptr, driver.CUstreamCaptureMode(0))
+        with pytest.raises(ValueError, match="capturing a CUDA graph"):
+            window.at(0).put(1, stream=capturing)
+
+    for options, error, text in (
+        ({"gpu": 4 * world.rank}, ValueError, "sees GPUs 0 to 3"),
+        ({"gpu": "0"}, TypeError, "a number or a list"),
+        ({"waits": "spin"}, ValueError, "auto, kernel, memop"),
+    ):
+        with pytest.raises(error, match=text):
+            rma.init("device", comm=world, options=options)
+
+    with mock.patch.object(socket, "gethostname", lambda: f"node{world.rank}"):
+        with pytest.raises(rma.BackendUnavailable, match="one node, but .* node0, node1"):
+            rma.init("device", comm=world)
+    print("done")
+"""
+
+
+def test_mpiexec_communicators_and_options(shell):
+    pytest.importorskip("mpi4py")
+    command = *shell.mpiexec(2), *shell.python, "-m", "mpi4py", shell.write("job.py", UNDER_MPI)
+    assert shell.output(*command, env=standin.environment()).count("done") == 2
+
+
+def test_the_real_cupy_has_the_names_that_the_backend_uses():
+    cupy = pytest.importorskip("cupy")
+    signatures = {
+        cupy.cuda.UnownedMemory: "ptr, size_t size, owner, int device_id",
+        cupy.cuda.MemoryPointer: "mem, ptrdiff_t offset",
+        cupy.cuda.alloc: "alloc(size)",
+        cupy.cuda.get_current_stream: "get_current_stream(int device_id=-1)",
+        cupy.cuda.Device.use: "use(self)",
+        cupy.cuda.Stream.from_external: "from_external(cls, obj)",
+        cupy.ndarray: "shape, dtype=float, memptr=None, strides=None, order=",
+    }
+    for function, signature in signatures.items():
+        assert signature in function.__doc__.strip().splitlines()[0]
