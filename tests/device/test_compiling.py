@@ -11,8 +11,10 @@ from rmacore_device import _compile, _gpu
 USES_THE_HEADER = """
 extern "C" __global__ void handshake(rmacore_word *word, int *held) {
     rmacore_write_value(word, rmacore_read_value(word) + 1);
-    *held = rmacore_wait_value(word, 2, RMACORE_GEQ, 1.0) && rmacore_wait_value(word, 2, RMACORE_EQ, 0)
-        && rmacore_wait_value(word, 2, RMACORE_AND, 0) && rmacore_wait_value(word, 2, RMACORE_NOR, 0);
+    *held += rmacore_wait_value(word, 2, RMACORE_GEQ, 1.0);
+    *held += rmacore_wait_value(word, 2, RMACORE_EQ, 1.0);
+    *held += rmacore_wait_value(word, 2, RMACORE_AND, 1.0);
+    *held += rmacore_wait_value(word, 2, RMACORE_NOR, 1.0);
 }
 """
 
