@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import ast
-import functools
 import json
 import os
+import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
@@ -22,6 +22,17 @@ if TYPE_CHECKING:
 GROUP = "rmacore"
 
 
+class Source(NamedTuple):
+    """What a backend's entry point says."""
+
+    target: str
+    origin: str
+    """Its package, to name in errors."""
+
+
+_loaded: dict[str, tuple[api.Backend, Source]] = {}
+
+
 @dataclass(frozen=True)
 class Plugin:
     """A loaded backend, with the variant that was asked for."""
@@ -30,6 +41,7 @@ class Plugin:
     """``name`` or ``name:variant``."""
     backend: api.Backend
     variant: str | None
+    source: Source
 
     def probe(self) -> api.Capabilities:
         """Raises ``BackendUnavailable`` unless the backend can run here."""
@@ -65,16 +77,22 @@ def choose(name: str | None, default: str = "shm") -> Plugin:
     return load(name)
 
 
-def load(name: str) -> Plugin:
-    """Loads ``name`` or ``name:variant``, or raises ``BackendUnavailable``."""
+def load(name: str, source: Source | None = None) -> Plugin:
+    """Loads ``name`` or ``name:variant``, or raises ``BackendUnavailable``.
+
+    A ``source`` that the launcher has found saves each rank the search of all installed packages.
+    """
     if not isinstance(name, str):
         raise TypeError(f"backend must be a name such as 'shm', not {type(name).__name__}")
     base, colon, variant = name.partition(":")
-    backend = _backend(base)
+    if base not in _loaded:
+        source = source or _find(base)
+        _loaded.setdefault(base, (_backend(base, source), source))
+    backend, source = _loaded[base]
     if colon and variant not in backend.variants:
         known = ", ".join([base, *(f"{base}:{each}" for each in backend.variants)])
         raise BackendUnavailable(f"backend {base!r} has no variant {variant!r}; use {known}")
-    return Plugin(name, backend, variant or None)
+    return Plugin(name, backend, variant or None, source)
 
 
 def parse_option(text: str) -> tuple[str, Any]:
@@ -95,8 +113,7 @@ def _entry_points() -> list[EntryPoint]:
     return list(entry_points(group=GROUP))
 
 
-@functools.cache
-def _backend(name: str) -> api.Backend:
+def _find(name: str) -> Source:
     entries = [entry for entry in _entry_points() if entry.name == name]
     if not entries:
         raise BackendUnavailable(
@@ -109,28 +126,31 @@ def _backend(name: str) -> api.Backend:
             f"{' and '.join(sorted(map(_origin, entries)))}; uninstall all but one"
         )
     (entry,) = entries
+    return Source(f"{entry.module}:{entry.attr or ''}", _origin(entry))
 
+
+def _backend(name: str, source: Source) -> api.Backend:
     # A manager for each plugin, so that one that is broken cannot spoil the hook for the others.
     manager = pluggy.PluginManager(GROUP)
     manager.add_hookspecs(api)
     with _blaming(name):
-        manager.register(entry.load(), name)
+        manager.register(pkgutil.resolve_name(source.target), name)
         backend = manager.hook.rmacore_backend()
 
     if backend is None:
         raise BackendUnavailable(
-            f"backend {name!r} from {_origin(entry)} is broken: it needs a function "
+            f"backend {name!r} from {source.origin} is broken: it needs a function "
             "rmacore_backend(), marked with @rmacore.api.hookimpl, that returns a Backend"
         )
     version = getattr(backend, "api_version", None)
     if version != api.API_VERSION:
         raise BackendUnavailable(
-            f"backend {name!r} from {_origin(entry)} has api_version {version!r}, and this "
+            f"backend {name!r} from {source.origin} has api_version {version!r}, and this "
             f"rmacore needs {api.API_VERSION}; install versions that match"
         )
     if not isinstance(backend, api.Backend):
         raise BackendUnavailable(
-            f"backend {name!r} from {_origin(entry)} is broken: its hook returned "
+            f"backend {name!r} from {source.origin} is broken: its hook returned "
             f"{backend!r}, which is not an instance of rmacore.api.Backend"
         )
     return backend

@@ -58,8 +58,8 @@ def install(tmp_path, monkeypatch):
 
     monkeypatch.delenv("RMACORE_BACKEND", raising=False)
     monkeypatch.delenv("RMACORE_TIMEOUT", raising=False)
-    yield install
-    _plugins._backend.cache_clear()
+    monkeypatch.setattr(_plugins, "_loaded", {})
+    return install
 
 
 def request_of(*args, **kwargs):

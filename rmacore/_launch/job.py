@@ -60,11 +60,8 @@ class Job(api.Job):
 
     def run_processes(self) -> None:
         self._refuse_launcher_args()
-        # Each rank's BLAS would otherwise start a thread for every core.
-        share = max(1, len(os.sched_getaffinity(0)) // self.size)
-        threads = os.environ.get("OMP_NUM_THREADS", str(share))
         self._outcome.must_finish = isinstance(self._program, Function)
-        self._supervise([], {"OMP_NUM_THREADS": threads})
+        self._supervise([], self._share_of_threads())
 
     def run_launcher(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         if shutil.which(command[0], path=job_environment(environment).get("PATH")) is None:
@@ -72,6 +69,8 @@ class Job(api.Job):
                 f"the launcher {command[0]!r} of backend {self._plugin.name!r} was not found; "
                 "install it, or put it on PATH"
             )
+        if isinstance(self._program, Function):  # A script's ranks may be on other hosts.
+            environment = {**self._share_of_threads(), **environment}
         self._supervise(tied_to_this_process(command), environment)
 
     def run_rank(self, name: str, rank: int) -> bool:
@@ -95,6 +94,11 @@ class Job(api.Job):
                 self._outcome.ended.add(rank)
         return True
 
+    def _share_of_threads(self) -> dict[str, str]:
+        """Each rank's BLAS would otherwise start a thread for every core."""
+        share = max(1, len(os.sched_getaffinity(0)) // self.size)
+        return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}
+
     def _refuse_launcher_args(self) -> None:
         if self.launcher_args:
             raise ValueError(
@@ -117,6 +121,7 @@ class Job(api.Job):
             job=fresh_name(),
             under_launcher=under_launcher,
             backend=self._settings.backend,
+            backend_source=self._plugin.source,
             size=self.size,
             timeout=self._settings.timeout,
             trace=self._settings.trace,

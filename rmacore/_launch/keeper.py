@@ -39,7 +39,7 @@ def main(fields: dict[str, Any]) -> None:
     program = None
     if supervisor and not orders.script:
         _, (program,) = supervisor.receive()
-    _plugins.load(orders.backend)
+    _plugins.load(orders.backend, _plugins.Source(*orders.backend_source))
 
     stages = mmap.mmap(-1, orders.size)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

@@ -6,7 +6,6 @@ import ctypes
 import json
 import os
 import signal
-import subprocess
 import sys
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
@@ -37,6 +36,7 @@ class Orders:
     job: str
     under_launcher: bool
     backend: str
+    backend_source: tuple[str, str]
     size: int
     timeout: float
     trace: str | None
@@ -48,6 +48,8 @@ class Orders:
     path: list[str]
 
     def command(self) -> list[str]:
+        import subprocess  # A keeper can do without it.
+
         # The flags, such as -O and -W, that multiprocessing would pass on.
         flags = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
         return [sys.executable, *flags, "-P", "-c", _START_KEEPER, json.dumps(asdict(self))]

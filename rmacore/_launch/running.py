@@ -12,7 +12,6 @@ from rmacore import _plugins
 from rmacore._errors import BackendUnavailable, RankError
 from rmacore._launch import environment
 from rmacore._launch.failures import Blame
-from rmacore._launch.job import Job
 from rmacore._launch.joining import Settings, current_placement
 from rmacore._launch.programs import Function, Script
 
@@ -54,6 +53,8 @@ def run(
         TypeError: ``fn`` or an argument cannot be pickled.
         ValueError: An option is unknown, or a number is out of range.
     """
+    from rmacore._launch.job import Job  # Ranks, which never need it, start sooner.
+
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes the team, not {fn!r}")
     if isinstance(args, str | bytes | Mapping) or hasattr(args, "__array__"):
@@ -82,6 +83,8 @@ def run_script(
     trace: str | None = None,
 ) -> int:
     """Runs a script on every rank. Returns 0, or says which rank failed and returns its status."""
+    from rmacore._launch.job import Job
+
     if not os.path.isfile(path):
         raise FileNotFoundError(errno.ENOENT, "there is no such script", path)
     plugin, settings = _settings(backend, size, timeout, options, trace)
