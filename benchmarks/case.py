@@ -96,7 +96,10 @@ def one_copy(nbytes: int) -> Setup:
     """The limit of most cases: each rank copies ``nbytes`` adjacent bytes of its own."""
 
     def setup(team: Any, stack: ExitStack) -> dict[str, Method]:
-        source, target = np.ones(nbytes, np.uint8), np.empty(nbytes, np.uint8)
+        # Whole pages apart: on some processors, a few bytes more make memcpy many times slower.
+        apart = nbytes + -nbytes % 4096
+        both = np.ones(apart + nbytes, np.uint8)
+        source, target = both[:nbytes], both[apart:]
         into, out_of = target.data, source.data
 
         def run(times: int) -> None:
