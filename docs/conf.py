@@ -16,3 +16,14 @@ autodoc_preserve_defaults = True
 html_theme = "furo"
 html_title = "rmacore"
 html_show_copyright = False
+
+# Users never call these classes, so their constructors' arguments are not shown.
+_MADE_BY_CALLS = {"Datatype", "Flag", "Layout", "Region", "Schedule", "Stream", "Team", "Window"}
+
+
+def _hide_constructor(app, kind, name, *_):
+    return ("", None) if name.removeprefix("rmacore.") in _MADE_BY_CALLS else None
+
+
+def setup(app):
+    app.connect("autodoc-process-signature", _hide_constructor)

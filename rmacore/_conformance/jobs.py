@@ -17,10 +17,8 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-import cloudpickle
-
 from rmacore._conformance import ranks
-from rmacore._conformance.ranks import Case, Hello, Settings
+from rmacore._conformance.ranks import Case, Hello, Settings, save
 
 # Starting may compile kernels, or wait for a launcher, however short the cases' limit is.
 _START_TIMEOUT = 120.0
@@ -42,7 +40,7 @@ class Job:
         self._connections: dict[int, Connection] = {}
         self._pids: dict[int, int] = {}
         self._output_seen = 0
-        (self._directory / ranks.SETTINGS).write_bytes(pickle.dumps(settings))
+        save(settings, self._directory / ranks.SETTINGS)
         launcher = [word.replace("{size}", str(settings.size)) for word in settings.launcher]
         command = [*launcher, sys.executable, "-P", "-m", __package__, str(self._directory)]
 
@@ -145,7 +143,7 @@ class Job:
     def _send(self, case: Case, is_last: bool) -> None:
         self._new_output()
         # In a file, so that sending cannot block on a rank that is not yet listening.
-        (self._directory / ranks.CASE).write_bytes(cloudpickle.dumps(case))
+        save(case, self._directory / ranks.CASE)
         for connection in self._connections.values():
             with contextlib.suppress(OSError):
                 connection.send(is_last)

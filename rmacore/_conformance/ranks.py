@@ -18,9 +18,8 @@ from multiprocessing.connection import Client, Connection
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 import rmacore as rma
+from rmacore._launch import pickling
 from rmacore.api import Capabilities
 
 SETTINGS, SOCKET, CASE, OUTCOME = "settings", "socket", "case", "outcome"
@@ -59,6 +58,12 @@ class Case(NamedTuple):
     arguments: Mapping[str, Any]
 
 
+def save(value: object, path: Path) -> None:
+    """Pickles to a file, with the places of functions' source, which tracebacks need."""
+    with path.open("wb") as file:
+        pickling.dump(value, file)
+
+
 def stack_file(directory: Path, pid: int) -> Path:
     """Where a process writes its threads' stacks, when it is asked to and when it crashes."""
     return directory / f"stack-{pid}"
@@ -72,17 +77,14 @@ def start(directory: Path) -> None:
         with rma.init(settings.backend, **common) as team:
             _serve(team, directory, settings)
         return
-    if settings.launcher_args:
-        common["launcher_args"] = settings.launcher_args
+    common |= {"backend": settings.backend, "launcher_args": settings.launcher_args}
     try:
-        results = rma.run(
-            _serve, settings.size, backend=settings.backend, args=(directory, settings), **common
-        )
+        results = rma.run(_serve, settings.size, args=(directory, settings), **common)
     except rma.RankError as error:
         # Pickling an exception drops its cause.
-        (directory / OUTCOME).write_bytes(cloudpickle.dumps((None, error, error.__cause__)))
+        save((None, error, error.__cause__), directory / OUTCOME)
         raise
-    (directory / OUTCOME).write_bytes(cloudpickle.dumps((results, None, None)))
+    save((results, None, None), directory / OUTCOME)
 
 
 def _serve(team: rma.Team, directory: Path, settings: Settings) -> Any:
@@ -113,7 +115,6 @@ def _serve(team: rma.Team, directory: Path, settings: Settings) -> Any:
 def _run_on_fresh_team(parent: rma.Team, case: Case, controller: Connection) -> None:
     try:
         team = parent.split(0, parent.rank)
-        assert team is not None
         case.function(team=team, **case.arguments)
         team.close()
     except BaseException:
