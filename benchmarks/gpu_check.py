@@ -18,6 +18,7 @@ import rmacore as rma
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("conformance", "examples", "benchmark")
+EXAMPLES = ("heat.py", "fft3d.py", "mesh.py", "particles.py", "handshake.py")
 LIMIT_SECONDS = 3600
 
 
@@ -42,8 +43,9 @@ def steps(part: str, gpus: int, quick: bool, folder: Path) -> Iterator[tuple[str
     elif part == "examples":
         np.save(folder / "in.npy", np.random.default_rng(0).random((6, 10, 12)))
         arguments = {"fft3d.py": [folder / "in.npy", folder / "out.npy"]}
-        for example in sorted(ROOT.glob("examples/*.py")):
-            yield example.name, [*run, 2 if quick else 4, example, *arguments.get(example.name, [])]
+        for name in EXAMPLES:
+            example = ROOT / "examples" / name
+            yield name, [*run, 2 if quick else 4, example, *arguments.get(name, [])]
     else:
         # Ranks that share a GPU take turns on it, and their times would say nothing.
         for size in sorted({1, min(gpus, 2), 1 if quick else gpus}):

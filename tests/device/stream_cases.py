@@ -229,10 +229,10 @@ def test_a_queued_wait_for_a_schedule_expires_and_can_be_tried_again(team):
         plan.run(timeout=0.02, stream=stream)
         with pytest.raises(rma.WaitTimeout, match=r"0.02 s for .*plan_exchange"):
             stream.synchronize()
+    team.barrier()
     # Where streams may share a hardware queue, keeping the deadline can cost the schedule.
     if "STANDIN_GPUS" not in os.environ or "STANDIN_ONE_QUEUE" in os.environ:
         return
-    team.barrier()
     if team.rank:
         plan.start()
     plan.wait()

@@ -7,6 +7,7 @@ thread could release.
 from __future__ import annotations
 
 import bisect
+import contextlib
 import threading
 from collections import deque
 from typing import TYPE_CHECKING
@@ -95,7 +96,20 @@ class Heap:
         while not (place := self._carve(nbytes)):
             with self._gpu.unblocked(what):
                 self._make_room()
-        return Piece(*place, nbytes, self._quarantined if lent else self._returned)
+        piece = Piece(*place, nbytes, self._quarantined if lent else self._returned)
+        self._keep_headroom()
+        return piece
+
+    def _keep_headroom(self) -> None:
+        """Leaves half a slab free for what is taken behind a wait, when the heap cannot grow."""
+        half = self._slab_bytes // 2
+        if any(length >= half for slab in self._slabs for _, length in slab.gaps):
+            return
+        with self._gpu.lock, contextlib.suppress(MemoryError):
+            if not self._gpu.blocked():
+                self._make_room()
+                self._take_back()
+                self._keep_headroom()
 
     def free_unused(self) -> None:
         """Gives large pieces back to the driver. No wait may be pending."""
@@ -115,11 +129,15 @@ class Heap:
         slab.is_slab = True
         self._slabs.append(slab)
 
-    def _carve(self, nbytes: int) -> tuple[Block, int] | None:
+    def _take_back(self) -> None:
         with self._lock:
             while self._returned:
                 slab, offset, length = self._returned.popleft()
                 _merge(slab.gaps, offset, length)
+
+    def _carve(self, nbytes: int) -> tuple[Block, int] | None:
+        self._take_back()
+        with self._lock:
             for slab in self._slabs:
                 for index, (offset, length) in enumerate(slab.gaps):
                     if length >= nbytes:
