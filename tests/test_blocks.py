@@ -4,6 +4,7 @@ import math
 import re
 import tracemalloc
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -109,16 +110,34 @@ def test_padding_and_other_fields_are_left_alone(team):
     assert records.tolist() == [(4, 2, 6), (1, 5, 3)]
 
 
-def test_a_failed_or_closed_plan_gives_back_what_it_took(team):
-    blocks = np.arange(1000)
-    reserved = []
-    for _ in range(3):
-        rma.plan_blocks(team, blocks, [0] * 1000, blocks[::-1]).close()
-        with pytest.raises(ValueError, match="two blocks"):
-            rma.plan_blocks(team, blocks, [0, 0], [3, 3])
-        reserved.append(team._transport.reserve(64))
-        team._transport.release(reserved[-1])
-    assert len(set(reserved)) == 1
+def test_blocks_of_no_bytes_are_still_counted(team):
+    with rma.plan_blocks(team, np.zeros((3, 0)), [0, -1, 0], scratch=0) as plan:
+        plan.run()
+    assert plan.count == 2
+
+
+def test_a_plan_that_fails_late_on_one_rank_or_closes_gives_back_what_it_took():
+    def main(team):
+        transport = team._transport
+        blocks, moves, _ = permuted(team, 100, 1)
+
+        def next_free():
+            scratch, counters = transport.reserve(64), [transport.new_counter("") for _ in range(4)]
+            transport.release(scratch)
+            for counter in counters:
+                transport.free_counter(counter)
+            return scratch, set(counters)
+
+        before = next_free()
+        rma.plan_blocks(team, blocks, *moves).close()
+        assert next_free() == before
+        if team.rank == 1:
+            transport.plan_steps = Mock(side_effect=MemoryError("no room for the steps"))
+        with pytest.raises(MemoryError, match="no room"):
+            rma.plan_blocks(team, blocks, *moves)
+        assert next_free() == before
+
+    rma.run(main, 2, backend="shm", timeout=LIMIT)
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from rmacore._errors import PeerError
 from rmacore._forms import Form
 from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Load
 from rmacore._planners.blocks.balanced import plan_balanced
@@ -25,7 +26,7 @@ from rmacore._plans.blocks_links import connect
 from rmacore._plans.blocks_schedule import BlockSchedule
 from rmacore._plans.blocks_steps import Script
 from rmacore._team import Team, require_team
-from rmacore.api import Local, Remote, Scratch
+from rmacore.api import Local, Remote, Run, Scratch
 
 T = TypeVar("T")
 
@@ -90,25 +91,26 @@ def plan_blocks(
         actions = _converse(team, plan_balanced(team.rank, loads, sends, receives))
     moves = team._together(_NAME, lambda: _plan_moves(team, arguments, intake, actions))
 
-    with ExitStack() as resources:
-        nbytes = moves.scratch * arguments.block_bytes
-        reserved = team._group.communicate(team._transport.reserve, nbytes)
-        resources.callback(team._transport.release, reserved)
-        script = _write_script(team, arguments, moves, reserved, resources)
-        run = team._together(_NAME, lambda: team._transport.plan_steps(_NAME, script.steps))
-        run.scratch_bytes = nbytes
-        return BlockSchedule(
-            team,
-            _NAME,
-            run,
-            count=intake.total,
-            copied_bytes=script.copied_bytes,
-            arrays=[column.whole for column in arguments.columns],
-            sent={to: count * arguments.block_bytes for to, count in sends.items()},
-            received={of: count * arguments.block_bytes for of, count in receives.items()},
-            notes=_notes(arguments, intake, moves, script),
-            cleanup=resources.pop_all().close,
-        )
+    resources = ExitStack()
+    try:
+        run, script = _build_run(team, arguments, moves, resources)
+    except Exception as error:
+        # All ranks fail together, unless the team is lost: then its memory may be gone too.
+        if not team._closed and not isinstance(error, PeerError):
+            resources.close()
+        raise
+    return BlockSchedule(
+        team,
+        _NAME,
+        run,
+        count=intake.total,
+        copied_bytes=script.copied_bytes,
+        arrays=[column.whole for column in arguments.columns],
+        sent={to: count * arguments.block_bytes for to, count in sends.items()},
+        received={of: count * arguments.block_bytes for of, count in receives.items()},
+        notes=_notes(arguments, intake, moves, script),
+        cleanup=resources.close,
+    )
 
 
 class _Intake(NamedTuple):
@@ -187,26 +189,37 @@ def _plan_moves(
     return _Moves(actions, landing, shuffle, width, max(landing.scratch, landing.held.size + width))
 
 
-def _write_script(
-    team: Team, arguments: Arguments, moves: _Moves, reserved: Scratch, resources: ExitStack
-) -> Script:
-    """Collective."""
-    segment, landing = reserved.segment, moves.landing
-    areas = _divide(reserved, arguments.columns, moves.scratch)
-    stage = [Remote(area, segment, team.rank) for area in areas]
-    outlets, inlets = connect(team, arguments, landing, stage, resources)
+def _build_run(
+    team: Team, arguments: Arguments, moves: _Moves, resources: ExitStack
+) -> tuple[Run, Script]:
+    """Collective. ``resources`` gives back the scratch and the counters that it takes."""
+    transport, landing = team._transport, moves.landing
+    reserved = team._group.communicate(transport.reserve, moves.scratch * arguments.block_bytes)
+    resources.callback(transport.release, reserved)
+    segment, areas = reserved.segment, _divide(reserved, arguments.columns, moves.scratch)
+    exposed = [Remote(area, segment, team.rank) for area in areas]
+    outlets, inlets = connect(team, arguments, landing, exposed, resources)
 
-    on_device = not team.capabilities.host_memory
-    here = [Local(area, segment.address, segment.owner, on_device) for area in areas]
-    script = Script(arguments.columns, here)
-    script.exchange(moves.actions, landing, outlets, inlets)
-    for part in moves.shuffle:
-        if isinstance(part, Slide):
-            script.slide(part, landing.held.size, moves.width)
-        else:
-            script.rotate(part, landing.held.size)
-    script.unload(landing.held)
-    return script
+    def build() -> tuple[Run, Script]:
+        on_device = not team.capabilities.host_memory
+        stage = [Local(area, segment.address, segment.owner, on_device) for area in areas]
+        script = Script(arguments.columns, stage)
+        script.exchange(moves.actions, landing, outlets, inlets)
+        for part in moves.shuffle:
+            if isinstance(part, Slide):
+                script.slide(part, landing.held.size, moves.width)
+            else:
+                script.rotate(part, landing.held.size)
+        script.unload(landing.held)
+        run = transport.plan_steps(_NAME, script.steps)
+        undo.callback(run.close, abandoned=True)
+        run.scratch_bytes = reserved.nbytes
+        return run, script
+
+    with ExitStack() as undo:
+        built = team._together(_NAME, build)
+        undo.pop_all()
+    return built
 
 
 def _divide(scratch: Scratch, columns: Sequence[Column], blocks: int) -> list[Form]:
