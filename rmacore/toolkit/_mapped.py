@@ -24,6 +24,7 @@ from rmacore.toolkit._sharing import MappedLowering
 from rmacore.toolkit._sockets import Deadline
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
+_HUGE_PAGE = 2 << 20
 # Populating stops this often, for Ctrl-C.
 _POPULATE_BYTES = 256 << 20
 # A wait for ranks that have all gone to close is left to expire, if it will do so this soon.
@@ -108,7 +109,10 @@ class MappedTransport(BaseTransport):
 
     def _allocate(self, nbytes: int, populate: bool) -> Segment:
         sizes = [round_up(int(size) or 1, _PAGE) for size in self.allgather(b"%d" % nbytes)]
-        *offsets, total = [0, *itertools.accumulate(sizes)]
+        offsets, total = [], 0
+        for size in sizes:
+            offsets.append(round_up(total, _HUGE_PAGE if size >= _HUGE_PAGE else _PAGE))
+            total = offsets[-1] + size
         with contextlib.ExitStack() as cleanup:
             descriptor = together(self, lambda: self._create(total, populate, cleanup))
             start, size = offsets[self.rank], sizes[self.rank] * populate

@@ -6,11 +6,8 @@
 #include <emmintrin.h>
 #endif
 
-#define INLINE static inline __attribute__((always_inline))
-
-#define LINE 64
 /* Longer runs go to memcpy, whose call and set-up then no longer count. */
-#define SHORT_RUN 256
+#define SHORT_RUN 255
 /* How many runs ahead an irregular list is prefetched: enough to cover a miss to memory. */
 #define PREFETCH_AHEAD 16
 
@@ -150,33 +147,5 @@ void copy_rows(Row target, Row source, int64_t count, int64_t length, bool strea
     } else {
         Loop once = {1, 0, 0}, row = {count, target.step, source.step};
         copy_plane(target.base, source.base, once, row, length, false);
-    }
-}
-
-/* A tile's rows are long enough to use whole lines and few pages on both sides, and the tile
- * stays in the first-level cache. */
-#define TILE_ROW_BYTES 512
-#define TILE_ROWS 32
-
-void transpose_plane(char *target, const char *source, Loop outer, Loop inner, int64_t length,
-                     bool streaming)
-{
-    /* Padded, so that a column of it does not fall into one cache set. */
-    enum { PITCH = TILE_ROW_BYTES + LINE };
-    _Alignas(LINE) char tile[TILE_ROWS * PITCH];
-    int64_t columns = TILE_ROW_BYTES / length;
-    /* The first tile ends on a line of the target, so that the others begin on one. */
-    int64_t first = columns - (int64_t)((uintptr_t)target % LINE) / length;
-
-    for (int64_t j = 0, width = first; j < inner.count; j += width, width = columns) {
-        width = min64(width, inner.count - j);
-        for (int64_t i = 0; i < outer.count; i += TILE_ROWS) {
-            int64_t height = min64(TILE_ROWS, outer.count - i);
-            copy_plane(tile, source + i * outer.source_step + j * inner.source_step,
-                       (Loop){width, length, inner.source_step},
-                       (Loop){height, PITCH, outer.source_step}, length, false);
-            copy_plane(target + i * outer.target_step + j * length, tile, (Loop){1, 0, 0},
-                       (Loop){height, outer.target_step, PITCH}, width * length, streaming);
-        }
     }
 }

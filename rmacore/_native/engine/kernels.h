@@ -3,6 +3,9 @@
 
 #include "form.h"
 
+#define INLINE static inline __attribute__((always_inline))
+#define LINE 64
+
 /* One loop over both sides of a copy. */
 typedef struct {
     int64_t count, target_step, source_step;
@@ -14,8 +17,3 @@ void copy_rows(Row target, Row source, int64_t count, int64_t length, bool strea
 void copy_plane(char *target, const char *source, Loop outer, Loop inner, int64_t length,
                 bool streaming);
 void finish_streaming(void);
-
-/* A plane whose target is dense along `inner` and whose source is dense along `outer`. */
-#define TRANSPOSE_MAX_LENGTH 32
-void transpose_plane(char *target, const char *source, Loop outer, Loop inner, int64_t length,
-                     bool streaming);

@@ -17,6 +17,9 @@
 #ifndef MADV_POPULATE_WRITE
 #define MADV_POPULATE_WRITE 23
 #endif
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25
+#endif
 
 static struct timespec to_timespec(double seconds)
 {
@@ -65,14 +68,42 @@ int os_create_memory(int64_t nbytes)
 
 char *os_map(int descriptor, int64_t nbytes)
 {
-    void *address = mmap(NULL, (size_t)nbytes, PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);
-    return address == MAP_FAILED ? NULL : address;
+    /* Huge pages need an aligned address, which is found inside a larger reservation. */
+    size_t size = (size_t)nbytes, room = size + OS_HUGE_PAGE;
+    char *reserved = mmap(NULL, room, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (reserved == MAP_FAILED)
+        return NULL;
+    size_t before = -(uintptr_t)reserved % OS_HUGE_PAGE, page = (size_t)sysconf(_SC_PAGESIZE);
+    char *address = reserved + before;
+    if (mmap(address, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, descriptor, 0) ==
+        MAP_FAILED) {
+        int cause = errno;
+        munmap(reserved, room);
+        errno = cause;
+        return NULL;
+    }
+    if (before)
+        munmap(reserved, before);
+    munmap(address + (size + page - 1) / page * page, OS_HUGE_PAGE - before);
+    return address;
 }
 
 void os_unmap(char *address, int64_t nbytes) { munmap(address, (size_t)nbytes); }
 
+/* Most systems give shared memory huge pages only on this request, which needs a page to grow
+ * from. Where it is refused, small pages serve. */
+static void ask_for_huge_pages(char *address, int64_t nbytes)
+{
+    char *end = address + nbytes;
+    address += -(uintptr_t)address % OS_HUGE_PAGE;
+    for (; end - address >= OS_HUGE_PAGE; address += OS_HUGE_PAGE)
+        if (madvise(address, 1, MADV_POPULATE_WRITE) || madvise(address, OS_HUGE_PAGE, MADV_COLLAPSE))
+            return;
+}
+
 bool os_populate(char *address, int64_t nbytes)
 {
+    ask_for_huge_pages(address, nbytes);
     return madvise(address, (size_t)nbytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL;
 }
 

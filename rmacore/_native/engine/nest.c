@@ -1,10 +1,9 @@
 #include "nest.h"
 
-#include "kernels.h"
+#include "transpose.h"
 
 /* Deeper nests are rare, and the general walk copies them. */
 #define NEST_MAX_DEPTH 10
-#define LINE 64
 
 /* Loops are listed innermost first, around a run of `length` bytes. */
 typedef struct {

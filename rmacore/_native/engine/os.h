@@ -14,6 +14,8 @@ void os_nap(double seconds);
 void os_sleep_on(_Atomic uint32_t *word, uint32_t expected, double seconds);
 void os_wake_all(_Atomic uint32_t *word);
 
+#define OS_HUGE_PAGE (2 << 20)
+
 /* A file in memory that has no name, so that nothing outlives its users. -1 and errno on failure. */
 int os_create_memory(int64_t nbytes);
 /* NULL and errno on failure. The descriptor may be closed afterwards. */

@@ -10,6 +10,10 @@
  * of such a process, and a yielder is not, so waits then sleep at once for a while. */
 #define SLOW_YIELD_SECONDS 500e-6
 #define SHY_SECONDS 50e-3
+/* A stolen piece drags its lines to this core and back, which makes its owner late again. So a
+ * rank steals only after idling this long, plus this share of the time that it has worked. */
+#define STEAL_SECONDS 10e-6
+#define STEAL_SHARE 0.5
 #define SPINS_PER_CLOCK_READ 32
 #define BRIEF_SPINS 48
 /* A program of another team rings another doorbell, so it is polled. */
@@ -143,18 +147,29 @@ static bool reached(Goal goal)
     return goal.program ? program_done(goal.program) : counter_reached(goal.counter, goal.value);
 }
 
-static bool work_towards(Goal goal)
+static bool work_towards(Goal goal, bool steal)
 {
     Program *own = goal.program;
-    return (own && (program_advance(own, false) || program_advance(own, true))) || serve(true);
+    if (own && (program_advance(own, false) || (steal && program_advance(own, true))))
+        return true;
+    return serve(steal);
+}
+
+static void yield_and_learn(double now)
+{
+    os_yield();
+    if (os_now() - now > SLOW_YIELD_SECONDS)
+        atomic_store(&no_yield_until, os_now() + SHY_SECONDS);
 }
 
 static bool wait_for(Goal goal, Doorbell *bell, double seconds)
 {
     bool may_spin = !atomic_load_explicit(&crowded, memory_order_relaxed);
-    double now = os_now(), deadline = now + seconds, idle_since = now;
+    /* A rank that shares its core gains nothing by leaving work to the other, nor does a poll. */
+    bool steal = !may_spin || seconds <= 0;
+    double began = os_now(), now = began, idle_since = began;
     for (unsigned spins = 1;; spins++) {
-        bool worked = work_towards(goal);
+        bool worked = work_towards(goal, steal);
         if (reached(goal))
             return true;
         bool spinning = may_spin && now - idle_since < SPIN_SECONDS;
@@ -163,22 +178,21 @@ static bool wait_for(Goal goal, Doorbell *bell, double seconds)
             continue;
         }
         now = os_now();
-        if (now >= deadline)
+        if (now - began >= seconds)
             return false;
         if (worked) {
             idle_since = now;
         } else if (spinning) {
             continue;
-        } else if (now - idle_since >= YIELD_SECONDS || now < atomic_load(&no_yield_until)) {
+        } else if (now - idle_since < YIELD_SECONDS && now >= atomic_load(&no_yield_until)) {
+            steal |= now - idle_since > STEAL_SECONDS + STEAL_SHARE * (idle_since - began);
+            yield_and_learn(now);
+        } else {
             uint32_t ticket = doorbell_arm(bell);
-            if (work_towards(goal))
+            if (work_towards(goal, steal = true))
                 idle_since = now;
             else if (!reached(goal))
-                doorbell_sleep(bell, ticket, longest_sleep(deadline - now));
-        } else {
-            os_yield();
-            if (os_now() - now > SLOW_YIELD_SECONDS)
-                atomic_store(&no_yield_until, os_now() + SHY_SECONDS);
+                doorbell_sleep(bell, ticket, longest_sleep(began + seconds - now));
         }
     }
 }

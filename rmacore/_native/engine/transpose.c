@@ -1,0 +1,103 @@
+#include "transpose.h"
+
+#include <string.h>
+
+/* A tile's rows use whole lines and few pages on both sides, and it stays in the first cache. */
+#define TILE_ROW_BYTES 256
+#define TILE_ROWS 64
+
+static const Loop once = {1, 0, 0};
+
+static void transpose_by_tiles(char *target, const char *source, Loop outer, Loop inner,
+                               int64_t length, bool streaming)
+{
+    /* Padded, so that a column of it does not fall into one cache set. */
+    enum { PITCH = TILE_ROW_BYTES + LINE };
+    _Alignas(LINE) char tile[TILE_ROWS * PITCH];
+    int64_t columns = TILE_ROW_BYTES / length;
+    /* The first tile ends on a line of the target, so that the others begin on one. */
+    int64_t first = columns - (int64_t)((uintptr_t)target % LINE) / length;
+
+    for (int64_t j = 0, width = first; j < inner.count; j += width, width = columns) {
+        width = min64(width, inner.count - j);
+        for (int64_t i = 0; i < outer.count; i += TILE_ROWS) {
+            int64_t height = min64(TILE_ROWS, outer.count - i);
+            const char *corner = source + i * outer.source_step + j * inner.source_step;
+            bool has_next = i + 2 * TILE_ROWS <= outer.count;
+            for (int64_t column = 0; column < width; column++) {
+                const char *from = corner + column * inner.source_step;
+                for (int64_t row = 0; has_next && row < TILE_ROWS; row += LINE / length)
+                    __builtin_prefetch(from + (TILE_ROWS + row) * outer.source_step);
+                copy_plane(tile + column * length, from, once,
+                           (Loop){height, PITCH, outer.source_step}, length, false);
+            }
+            copy_plane(target + i * outer.target_step + j * length, tile, once,
+                       (Loop){height, outer.target_step, PITCH}, width * length, streaming);
+        }
+    }
+}
+
+#ifdef __SSE2__
+#include <emmintrin.h>
+
+INLINE __m128i gather(const char *source, int64_t step, int length)
+{
+    if (length == 16)
+        return _mm_loadu_si128((const __m128i *)source);
+    if (length == 8)
+        return _mm_unpacklo_epi64(_mm_loadl_epi64((const __m128i *)source),
+                                  _mm_loadl_epi64((const __m128i *)(source + step)));
+    int32_t words[4];
+    for (int i = 0; i < 4; i++)
+        memcpy(&words[i], source + i * step, sizeof *words);
+    return _mm_set_epi32(words[3], words[2], words[1], words[0]);
+}
+
+/* Follows a band of source rows to their ends, few enough for the hardware to prefetch, and
+ * streams a line or two to each row of the target. Each row's bands start on its own lines. */
+INLINE void transpose_by_bands(char *target, const char *source, Loop outer, Loop inner, int length)
+{
+    /* Rows a large power of two apart compete for one cache set, so fewer are read at once. */
+    int64_t rows = inner.source_step % 2048 ? 16 : 8;
+    int64_t band = rows < LINE / length ? LINE / length : rows;
+    for (int64_t j = 0; j < inner.count + LINE / length; j += band) {
+        for (int64_t i = 0; i < outer.count; i++) {
+            char *to = target + i * outer.target_step;
+            const char *from = source + i * outer.source_step;
+            int64_t begin = j - (int64_t)((uintptr_t)to % LINE) / length, end = begin + band;
+            if (begin >= 0 && end <= inner.count) {
+                for (int64_t k = begin; k < end; k += 16 / length)
+                    _mm_stream_si128((__m128i *)(to + k * length),
+                                     gather(from + k * inner.source_step, inner.source_step, length));
+                continue;
+            }
+            for (int64_t k = begin < 0 ? 0 : begin; k < min64(end, inner.count); k++)
+                memcpy(to + k * length, from + k * inner.source_step, (size_t)length);
+        }
+    }
+}
+
+static bool stream_transposed(char *target, const char *source, Loop outer, Loop inner,
+                              int64_t length)
+{
+    if (((uintptr_t)target | (uintptr_t)outer.target_step) % (uintptr_t)length)
+        return false;
+    if (length == 4)
+        transpose_by_bands(target, source, outer, inner, 4);
+    else if (length == 8)
+        transpose_by_bands(target, source, outer, inner, 8);
+    else if (length == 16)
+        transpose_by_bands(target, source, outer, inner, 16);
+    return length == 4 || length == 8 || length == 16;
+}
+#endif
+
+void transpose_plane(char *target, const char *source, Loop outer, Loop inner, int64_t length,
+                     bool streaming)
+{
+#ifdef __SSE2__
+    if (streaming && stream_transposed(target, source, outer, inner, length))
+        return;
+#endif
+    transpose_by_tiles(target, source, outer, inner, length, streaming);
+}
