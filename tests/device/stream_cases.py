@@ -163,6 +163,34 @@ def test_calls_within_a_kernel_are_queued_on_its_stream(team):
     one.synchronize()
 
 
+RELAY = """
+#include <rmacore.h>
+
+extern "C" __global__ void relay(rmacore_word *word, unsigned long long awaited, long long *held) {
+    *held = rmacore_wait_value(word, awaited, RMACORE_GEQ, awaited < 9 ? 20.0 : 0.01);
+    if (*held) rmacore_write_value(word, awaited + 1);
+}
+"""
+
+
+def test_a_running_kernel_waits_and_writes_through_the_header(team):
+    kernel = cupy.RawKernel(RELAY, "relay", options=(f"-I{rma.get_include()}",))
+    word, held = team.window(1, "u8").at(team.rank)[0], own(team, [-1] * 3)
+    one, two = team.stream(), team.stream()
+
+    def relay(turn, awaited):
+        kernel((1,), (1,), (np.uint64(word.address), np.uint64(awaited), held[turn:]))
+
+    relay(0, 0)  # A kernel's first launch must not come behind a wait.
+    word.wait_value(1)
+    word.write_value(2, stream=two)
+    one.launch(relay, 1, 2)
+    word.wait_value(3, stream=two)
+    two.launch(relay, 2, 9)
+    two.synchronize()
+    assert (word.read_value(), *read(held)) == (3, 1, 1, 0)
+
+
 def four_plans(team):
     """A halo, ghosts, a reshard and blocks, each with its array and what one run leaves in it."""
     rank, size = team.rank, team.size

@@ -41,11 +41,9 @@ class Block:
         """The offsets and lengths of a slab that are free, in order."""
 
     def free(self) -> None:
+        """Frees GPU memory. Pinned pieces are all small, so their blocks are slabs, and stay."""
         call(cu.cuCtxSynchronize)
-        if self.host:
-            call(cu.cuMemFreeHost, self.host)
-        else:
-            call(cu.cuMemFree, self.address)
+        call(cu.cuMemFree, self.address)
 
 
 Extent = tuple[Block, int, int]

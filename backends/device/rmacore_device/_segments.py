@@ -142,14 +142,15 @@ class Segments:
 
     def tidy(self) -> None:
         """Closes what this rank is done with, and lets go of what every rank has closed."""
-        self._gpu.tidy()
-        done = [each for each in tuple(self._retiring) if self._counters.read(each) == self._size]
-        for counter in done:
-            self._retiring.remove(counter)
-            self._exported.pop(counter, None)
-            self._counters.free(counter)
-        if done:
+        with self._gpu.lock:
             self._gpu.tidy()
+            done = [each for each in self._retiring if self._counters.read(each) == self._size]
+            for counter in done:
+                self._retiring.remove(counter)
+                self._exported.pop(counter, None)
+                self._counters.free(counter)
+            if done:
+                self._gpu.tidy()
 
     def close_imports(self) -> None:
         """No kernel may use the peers' parts any more, and no wait be pending."""

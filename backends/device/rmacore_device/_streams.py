@@ -280,7 +280,7 @@ class Stream(Mover, api.Queue):
                 if failed:
                     if always:
                         step()
-                elif not reached or step() is False:
+                elif not reached or not self._try(step):
                     break
                 else:
                     lane.words[GATE] = ticket
@@ -290,6 +290,15 @@ class Stream(Mover, api.Queue):
             if lane.failed:
                 self._release()
         return bool(self._steps)
+
+    def _try(self, step: HostStep) -> bool:
+        """Whether the step is over. Its error is the stream's, not the watching thread's."""
+        try:
+            return step() is not False
+        except Exception as error:
+            self._error = self._error or error
+            self.abort()
+            return False
 
     def _enforce_deadline(self) -> None:
         ticket = self._lane.words[REACHED]
@@ -362,7 +371,7 @@ class Stream(Mover, api.Queue):
             error = self._error
             if wait := self._waits.get(failure):
                 error = wait.expired(seen)
-            elif failure:
+            elif failure and not error:
                 error = self._rank.watcher.failure or api.RmaError(
                     "the stream was interrupted, or a schedule that it waited for was broken off; "
                     "its later work was skipped"

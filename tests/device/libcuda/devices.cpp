@@ -165,7 +165,7 @@ CUresult cuGetProcAddress(
         CALL(cuDeviceGetP2PAttribute), CALL(cuDevicePrimaryCtxRetain), CALL(cuCtxSetCurrent),
         CALL(cuCtxGetCurrent), CALL(cuCtxSynchronize), CALL(cuGetExportTable),
         CALL(cuMemAlloc), CALL(cuMemFree), CALL(cuMemGetInfo), CALL(cuMemHostAlloc),
-        CALL(cuMemFreeHost), CALL(cuMemHostRegister), CALL(cuMemHostUnregister),
+        CALL(cuMemHostRegister), CALL(cuMemHostUnregister),
         CALL(cuMemHostGetDevicePointer), CALL(cuPointerGetAttribute), CALL(cuMemsetD8Async),
         CALL(cuMemcpyDtoDAsync), CALL(cuIpcGetMemHandle), CALL(cuIpcOpenMemHandle),
         CALL(cuIpcCloseMemHandle),

@@ -142,17 +142,6 @@ CUresult cuMemHostAlloc(void **host, size_t nbytes, unsigned flags) {
     return CUDA_SUCCESS;
 }
 
-CUresult cuMemFreeHost(void *host) {
-    MAY_SYNCHRONISE();
-    drain_all();
-    std::lock_guard guard(ranges_lock);
-    auto range = starting_at((uint64_t)host, PINNED);
-    if (range == ranges.end()) return CUDA_ERROR_INVALID_VALUE;
-    munmap(host, range->second.nbytes);
-    remove(range);
-    return CUDA_SUCCESS;
-}
-
 CUresult cuMemHostRegister(void *pointer, size_t nbytes, unsigned flags) {
     MAY_SYNCHRONISE();
     uint64_t host = (uint64_t)pointer;

@@ -7,6 +7,8 @@ Everything else waits for that stream first.
 
 import ctypes
 import math
+import subprocess
+import tempfile
 from functools import partial
 from types import ModuleType
 
@@ -187,6 +189,22 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
     def __repr__(self):
         return repr(self.get())
+
+
+class RawKernel:
+    """A kernel of one thread, built for the host. Its arguments are 64-bit integers or arrays."""
+
+    def __init__(self, code, name, options=()):
+        with tempfile.NamedTemporaryFile(suffix=".so") as library:
+            flags = "-shared", "-fPIC", "-D__global__=", *options
+            command = "g++", *flags, "-x", "c++", "-", "-o", library.name
+            subprocess.run(command, input=code, text=True, check=True, timeout=60)
+            self._function = ctypes.CDLL(library.name)[name]
+
+    def __call__(self, grid, block, args):
+        assert math.prod((*grid, *block)) == 1
+        words = (each.data.ptr if isinstance(each, ndarray) else int(each) for each in args)
+        _queue(self._function, *(ctypes.c_uint64(word & ~_DEVICE_BIT) for word in words))
 
 
 def array(obj, dtype=None, order="K"):
