@@ -5,6 +5,7 @@ After a deliberate one: ``python tests/test_public_names.py --update``.
 
 import inspect
 import pkgutil
+import re
 import sys
 from pathlib import Path
 
@@ -25,7 +26,8 @@ def signature(function):
         parameters = inspect.signature(function).parameters.values()
     except ValueError:
         return "(...)"
-    return str(inspect.Signature([each.replace(annotation=each.empty) for each in parameters]))
+    bare = inspect.Signature([each.replace(annotation=each.empty) for each in parameters])
+    return re.sub(r"=<.*?>", "=...", str(bare))
 
 
 def members(cls):

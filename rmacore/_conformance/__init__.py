@@ -12,7 +12,6 @@ import signal
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
-from unittest import mock
 
 
 def main(backend: str, sizes: Sequence[int] | None = None, pytest_args: Sequence[str] = ()) -> int:
@@ -20,6 +19,9 @@ def main(backend: str, sizes: Sequence[int] | None = None, pytest_args: Sequence
     if find_spec("pytest") is None:
         print("rmacore: the conformance suite needs pytest: pip install pytest", file=sys.stderr)
         return 2
+
+    # Here, since every rank imports this package too.
+    from unittest import mock
 
     import pytest
 

@@ -92,8 +92,8 @@ def test_waits_inherit_the_teams_timeout(job):
     def main(team):
         with team.split(0) as inner:
             for flag in (team.flag(), inner.flag()):
-                with pytest.raises(rma.WaitTimeout, match=r"0\.25 s"):
+                with pytest.raises(rma.WaitTimeout, match=r"0\.05 s"):
                     flag.wait(1)
         return "usable"
 
-    assert job(main, timeout=0.25) == ["usable"]
+    assert job(main, timeout=0.05) == ["usable"]
