@@ -71,7 +71,7 @@ def solve_serially(size: int, steps: int) -> NDArray[np.float64]:
 def main() -> int:
     parser = argparse.ArgumentParser(description="Solves the heat equation on a cylinder.")
     parser.add_argument("--size", type=int, default=125, help="cells a side (%(default)s)")
-    parser.add_argument("--steps", type=int, default=40, help="time steps (%(default)s)")
+    parser.add_argument("--steps", type=int, default=20, help="time steps (%(default)s)")
     options = parser.parse_args()
     if options.size < 1 or options.steps < 0:
         parser.error("--size must be at least 1, and --steps at least 0")

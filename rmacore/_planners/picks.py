@@ -43,23 +43,16 @@ class Pattern(NamedTuple):
     def size(self) -> int:
         return self.times * sum(stretch.size for stretch in self.stretches)
 
-    def indices(self) -> Int64s:
-        return np.add.outer(self.step * np.arange(self.times), self._period()).reshape(-1)
-
     def around(self, inner: Form, stride: int) -> Form:
         """``inner`` at each of these indices, along an axis with the given stride."""
         # Joining stores the lists in ``inner`` once per stretch, and placing stores every index.
-        if (
-            inner.is_regular
-            or (len(self.stretches) - 1) * inner.code.size < self.size // self.times
-        ):
+        per_period = self.size // self.times
+        if inner.is_regular or (len(self.stretches) - 1) * inner.code.size < per_period:
             period = Form.joined(stretch.around(inner, stride) for stretch in self.stretches)
         else:
-            period = inner.placed(self._period() * stride)
+            indices = np.concatenate([stretch.indices() for stretch in self.stretches])
+            period = inner.placed(indices * stride)
         return period.repeated(self.times, self.step * stride)
-
-    def _period(self) -> Int64s:
-        return np.concatenate([stretch.indices() for stretch in self.stretches])
 
 
 class Listed(NamedTuple):
@@ -70,9 +63,6 @@ class Listed(NamedTuple):
     @property
     def size(self) -> int:
         return self.places.size
-
-    def indices(self) -> Int64s:
-        return self.places
 
     def around(self, inner: Form, stride: int) -> Form:
         """``inner`` at each of these indices, along an axis with the given stride."""
