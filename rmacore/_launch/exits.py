@@ -60,7 +60,9 @@ class OpenTeams:
 
     def abandon(self) -> None:
         while self._teams:
-            self._teams.pop()._abandon()
+            # The rank is failing already. Another error must not hide the first, or stop the exit.
+            with contextlib.suppress(Exception):
+                self._teams.pop()._abandon()
 
     def abort(self, status: int) -> None:
         """Abandons the teams, and tells the backends that this process is about to fail."""
