@@ -26,6 +26,8 @@ def join(request: api.Request, options: Options) -> api.Transport:
     own = pickle.dumps((os.urandom(12).hex(), Place.here(), choices, MPI.Query_thread()))
     answers = _group.run(_group.allgather(comm, own), request.timeout, rank, "the others to join")
     names, places, all_choices, levels = zip(*map(pickle.loads, answers), strict=True)
+    if size == MPI.COMM_WORLD.Get_size():
+        _library.unlink_shared_files()
     for peer, theirs in enumerate(all_choices):
         for name, value in theirs.items():
             if value != all_choices[0][name]:

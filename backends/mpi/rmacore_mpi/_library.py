@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import os
+import re
 import subprocess
 import sys
 
@@ -97,6 +99,15 @@ def check_launcher(world_size: int) -> None:
         f"{launcher} started {size} ranks, but {vendor()}, which mpi4py loaded, sees only one. "
         f"The launcher belongs to another MPI: {remedy}"
     )
+
+
+def unlink_shared_files() -> None:
+    """Call once every rank has started MPI. MPICH would leave its file behind if the job failed."""
+    with open("/proc/self/maps") as maps:
+        paths = set(re.findall(r" (/dev/shm/mpich_shm_\w+)$", maps.read(), re.MULTILINE))
+    for path in paths:
+        with contextlib.suppress(OSError):  # Another rank was first.
+            os.unlink(path)
 
 
 def _launched() -> tuple[str, int] | None:

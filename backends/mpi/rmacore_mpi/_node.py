@@ -15,6 +15,8 @@ from mpi4py import MPI
 from rmacore import api, toolkit
 from rmacore_mpi._tasks import LOCK
 
+_RARE_TAG = 32767
+
 
 class Place(NamedTuple):
     """Where a process runs."""
@@ -65,7 +67,8 @@ class OneNode(toolkit.MappedTransport):
             if not MPI.Is_finalized() and (
                 MPI.Query_thread() == MPI.THREAD_MULTIPLE or MPI.Is_thread_main()
             ):
-                MPI.COMM_SELF.Iprobe()
+                # From this rank, because a probe that finds a message makes no progress.
+                MPI.COMM_WORLD.Iprobe(MPI.COMM_WORLD.Get_rank(), _RARE_TAG)
 
     def __repr__(self) -> str:
         return f"<mpi transport: rank {self.rank} of {self.size} on one node>"

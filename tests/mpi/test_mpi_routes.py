@@ -1,0 +1,45 @@
+"""The routes at their limits, alone and mixed with mapped memory."""
+
+from pathlib import Path
+
+import pytest
+
+import rmacore as rma
+from rmacore_mpi import _library
+
+pytest.importorskip("mpi4py")
+
+CASES = Path(__file__).with_name("route_cases.py")
+
+
+@pytest.mark.parametrize("route", ["messages", "rma"])
+def test_routes_mixed_in_one_team(shell, route):
+    options = "--option", "ranks_per_node=2", "--option", f"route={route}"
+    shell.output(*shell.rmacore, "conformance", "mpi", "-n", 4, *options, CASES, limit=180)
+
+
+def test_running_out_of_windows_is_an_error_and_plans_and_flags_need_none():
+    if _library.vendor() != "MPICH":
+        pytest.skip("only MPICH has a fixed number of windows and communicators")
+
+    def main(team):
+        from mpi4py import MPI
+
+        taken = []
+        with pytest.raises(MPI.Exception):
+            while True:
+                taken.append(MPI.COMM_SELF.Dup())
+        with pytest.raises(MemoryError, match="run out of windows"):
+            team.window(1, "f8")
+        with pytest.raises(MemoryError, match="run out of communicators"):
+            team.split(0)
+        for _ in range(4):
+            taken.pop().Free()
+        window = team.window(2, "f8")
+        for _ in range(20):
+            team.flag()
+            rma.plan_exchange(team, [(window.local[:1], window.at(1 - team.rank)[1:])]).run()
+        for comm in taken:
+            comm.Free()
+
+    rma.run(main, 2, backend="mpi:rma", timeout=30)

@@ -1,0 +1,87 @@
+"""Two hosts of two ranks each, made from network namespaces, so that routes mix for real.
+
+It needs root and iproute2, so pytest takes this file only when it is named. The tests called
+``everything`` are the long form.
+"""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+TESTS = Path(__file__).resolve().parents[1]
+EXAMPLES = TESTS.parent / "examples"
+ROUTES = ["messages", "rma"]
+
+
+@pytest.fixture
+def launcher(shell):
+    return str(TESTS / "two-hosts"), shell.mpiexec(4)[0], "2"
+
+
+def conformance(shell, launcher, backend, *arguments):
+    where = "-n", 4, "--launcher", shlex.join(launcher)
+    shell.output(*shell.rmacore, "conformance", backend, *where, *arguments, limit=3000)
+
+
+def test_neighbours_are_mapped_and_all_agree_on_the_route_to_the_rest(shell, launcher):
+    script = """
+    import rmacore as rma
+
+    team = rma.init()
+    window = team.window(2, "f8")
+    near, far = (
+        rma.plan_exchange(team, [(window.local[:1], window.at(team.rank ^ bit)[1:])]).explain()
+        for bit in (1, 2)
+    )
+    assert "mapped memory" in near and "MPI" not in near
+    assert "MPI" in far and "mapped memory" not in far
+    assert len(set(team.allgather("MPI messages" in far))) == 1
+    assert team.split(team.rank // 2).capabilities.async_progress
+    assert not team.split(team.rank % 2).capabilities.async_progress
+    """
+    done = shell.run(*launcher, *shell.python, shell.write("job.py", script))
+    assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_the_routes_at_their_limits(shell, launcher, route):
+    cases = Path(__file__).with_name("route_cases.py")
+    conformance(shell, launcher, "mpi", "--option", f"route={route}", cases)
+
+
+def test_a_failing_rank_ends_the_job(shell, launcher):
+    script = """
+    import rmacore as rma
+
+    with rma.init() as team:
+        if team.rank == 3:
+            raise KeyError("lost")
+        team.barrier()
+    """
+    done = shell.run(*launcher, *shell.python, shell.write("job.py", script), limit=30)
+    assert done.returncode != 0
+    assert "KeyError: 'lost'" in done.stderr
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+def test_an_example_runs_unchanged(shell, launcher, name):
+    arguments = []
+    if name == "fft3d.py":
+        signal = np.random.default_rng(0).normal(size=(6, 5, 7))
+        np.save(shell.folder / "in.npy", signal)
+        arguments = ["in.npy", "out.npy"]
+    shell.output(*launcher, *shell.python, EXAMPLES / name, *arguments)
+    if arguments:
+        np.testing.assert_allclose(np.load(shell.folder / "out.npy"), np.fft.fftn(signal))
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_everything_with_mixed_routes(shell, launcher, route):
+    conformance(shell, launcher, "mpi", "--option", f"route={route}")
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_everything_on_one_route(shell, launcher, route):
+    conformance(shell, launcher, f"mpi:{route}")
