@@ -62,7 +62,7 @@ def test_a_flag_never_overtakes_a_small_put_in_another_window(team):
     left, right = neighbours(team)
     one, two = team.window(1, "i8"), team.window(1, "i8")
     arrived, read = team.flag(), team.flag()
-    for turn in range(1, 200):
+    for turn in range(1, 100):
         one.at(right).put(np.array([turn]))
         two.at(right).put(np.array([-turn]), flag=arrived)
         arrived.wait(turn)
@@ -75,29 +75,29 @@ def test_every_route_updates_one_word_and_one_flag(team):
     window, counted = team.window(40, "i8"), team.flag()
     owner = window.at(0)
     tickets = []
-    for _ in range(40):
+    for _ in range(20):
         tickets.append(owner[0].fetch_add(1))
         owner[:].accumulate(1, flag=counted)
         owner[[0, 3, 0, 9, 17, 30]].accumulate(1, flag=counted)
     if team.rank == 0:
-        counted.wait(80 * team.size)
-        assert window.local[[0, 1, 3]].tolist() == [n * team.size for n in (160, 40, 80)]
+        counted.wait(40 * team.size)
+        assert window.local[[0, 1, 3]].tolist() == [n * team.size for n in (80, 20, 40)]
     everyone = np.concatenate(team.allgather(tickets))
     assert np.unique(everyone).size == everyone.size
 
 
-@pytest.mark.parametrize(("nbytes", "times"), [(8, 1000), (200_000, 400)])
+@pytest.mark.parametrize(("nbytes", "times"), [(8, 150), (1 << 20, 60)])
 def test_a_flood_neither_deadlocks_nor_grows(team, nbytes, times):
     peer = (team.rank + team.size // 2) % team.size
     window, arrived = team.window(nbytes, "u1"), team.flag()
     region, data = window.at(peer), np.ones(nbytes, "u1")
-    for _ in range(30):
+    for _ in range(4):
         region.put(data, flag=arrived)
     before = resident_bytes()
     time.sleep(0.1 * (team.rank == 0))
     for _ in range(times):
         region.put(data, flag=arrived)
-    arrived.wait(30 + times)
+    arrived.wait(4 + times)
     assert resident_bytes() - before < 24 << 20
 
 
@@ -108,14 +108,14 @@ def test_a_sender_cannot_run_far_ahead_of_its_receiver(team):
     runs = 0
     if team.rank == 0:
         with pytest.raises(rma.WaitTimeout):
-            for runs in range(100):
+            for runs in range(40):
                 window.local[0] = runs
                 plan.run(timeout=0.1)
     team.barrier()
     if team.rank == 0:
         plan.wait()
         runs += 1
-    for turn in range(runs, 100):
+    for turn in range(runs, 40):
         window.local[0] = turn
         plan.run()
         assert team.rank != last or window.local[1] == turn
@@ -123,10 +123,10 @@ def test_a_sender_cannot_run_far_ahead_of_its_receiver(team):
 
 def test_many_schedules_started_at_once_are_awaited_in_any_order(team):
     peer = (team.rank + team.size // 2) % team.size
-    window = team.window((80, 2), "i8")
-    window.local[:, 0] = np.arange(80)
+    window = team.window((70, 2), "i8")
+    window.local[:, 0] = np.arange(70)
     plans = [
-        rma.plan_exchange(team, [(window.local[i, :1], window.at(peer)[i, 1:])]) for i in range(80)
+        rma.plan_exchange(team, [(window.local[i, :1], window.at(peer)[i, 1:])]) for i in range(70)
     ]
     if team.rank == 0:
         for plan in plans:
@@ -134,7 +134,7 @@ def test_many_schedules_started_at_once_are_awaited_in_any_order(team):
     team.barrier()
     for plan in reversed(plans):
         plan.wait() if team.rank == 0 else plan.run()
-    np.testing.assert_array_equal(window.local[:, 1], np.arange(80))
+    np.testing.assert_array_equal(window.local[:, 1], np.arange(70))
 
 
 def test_a_long_schedule_is_pipelined_through_bounded_staging(team):

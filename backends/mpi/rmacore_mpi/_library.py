@@ -120,8 +120,12 @@ def _launched() -> tuple[str, int] | None:
 
 def _settings() -> dict[str, str]:
     """Defaults that the libraries read when they start."""
-    # Open MPI otherwise prints its choice of component at every new window.
-    settings = {"OMPI_MCA_osc_ucx_verbose": "-1"}
+    settings = {
+        # Open MPI otherwise prints its choice of component at every new window.
+        "OMPI_MCA_osc_ucx_verbose": "-1",
+        # Over TCP, MPICH otherwise stops reading from a peer that is 64 schedule messages ahead.
+        "FI_TCP_MAX_SAVED": str(1 << 20),
+    }
     launched = _launched()
     if launched and launched[1] > (os.cpu_count() or 1):
         # A blocking call otherwise spins through the time slice that its peer needs.
