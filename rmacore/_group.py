@@ -103,7 +103,10 @@ class Member(Closable):
         """Ends that, without communication."""
 
     def _free(self) -> None:
-        """Gives back what it holds, now that no rank uses it."""
+        """Gives back what it holds, now that no rank uses it. Every rank that has it calls this."""
+
+    def _release(self) -> None:
+        """Gives back what closing the transport would not."""
 
 
 class Group:
@@ -239,7 +242,9 @@ class Group:
             if any(state[0] for state in states):
                 return
             unfreed, self._unfreed = self._unfreed, []
-            self._free(call, unfreed)
+            self._stop(call, unfreed, False)
+            for closed, _ in unfreed:
+                self.communicate(closed._free)
         except PeerError:
             member._abandon()
 
@@ -255,7 +260,11 @@ class Group:
             running = any(member._is_running() for member in members)
             states = self.barrier("close of the team", bytes([running]))
             running = any(state[0] for state in states)
-            self._free("close of the team", self._unfreed + [(m, running) for m in members[::-1]])
+            leftovers = self._unfreed + [(member, running) for member in reversed(members)]
+            self._stop("close of the team", leftovers, running)
+            # A rank may have left a window by an exception, so none is freed collectively here.
+            for member, _ in leftovers:
+                member._release()
         except PeerError:
             self.abandon("is closed")
         except BaseException:
@@ -279,14 +288,13 @@ class Group:
         self.streams.clear()
         self._unfreed.clear()
 
-    def _free(self, call: str, members: list[tuple[Member, bool]]) -> None:
+    def _stop(self, call: str, members: list[tuple[Member, bool]], meet: bool) -> None:
+        """Stops what was running on any rank, and waits until every rank has done so."""
         stopping = [member for member, running in members if running]
         for member in stopping:
             member._stop()
-        if stopping:
+        if stopping or meet:
             self.barrier(call)
-        for member, _ in members:
-            self.communicate(member._free)
 
     def _end(self, because: str, abandoned: bool) -> None:
         self.shut(because)

@@ -157,6 +157,9 @@ class Schedule(Member):
             del window._users[self]
         self._arrays, self._cleanup, self._windows = (), None, set()
 
+    def _release(self) -> None:
+        self._free()
+
     def __repr__(self) -> str:
         state = "closed" if self._closed_because else self._state.value
         return (

@@ -25,6 +25,8 @@ from rmacore.toolkit._sockets import Deadline
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _HUGE_PAGE = 2 << 20
+# Half of Linux's usual limit, at which Python itself could no longer allocate.
+_MOST_MAPPINGS = 32768
 # Populating stops this often, for Ctrl-C.
 _POPULATE_BYTES = 256 << 20
 # A wait for ranks that have all gone to close is left to expire, if it will do so this soon.
@@ -123,6 +125,11 @@ class MappedTransport(BaseTransport):
     def _create(self, total: int, populate: bool, cleanup: contextlib.ExitStack) -> int:
         """Every rank checks its own limits, and rank 0 makes the file."""
         require_memory(total * populate)
+        if core.count_mappings() >= _MOST_MAPPINGS:
+            raise MemoryError(
+                f"this process has {_MOST_MAPPINGS:,} windows and other shared mappings, which is "
+                "the limit: close some, and drop the arrays that refer to them"
+            )
         if self.rank:
             return -1
         try:

@@ -28,7 +28,8 @@ def together(
         if reported:
             if taken and give_back:
                 give_back(taken[0])
-            raise MemoryError(f"{reported.decode()} (on rank {rank})")
+            text = reported.decode()
+            raise MemoryError(text if " (on rank " in text else f"{text} (on rank {rank})")
     return taken[0]
 
 

@@ -80,6 +80,7 @@ extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec
 
 /* How many transports and runs of this process need Python to make progress. */
 extern long python_servers;
+extern long live_mappings;
 
 /* Fills `values` by position or by name, leaving None elsewhere. Names are interned strings.
  * False, with no error set, for anything unusual: the Python fallback then explains it. */

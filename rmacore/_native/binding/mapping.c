@@ -8,6 +8,8 @@ typedef struct {
     long long nbytes;
 } Mapping;
 
+long live_mappings;
+
 static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     (void)keywords;
@@ -23,6 +25,7 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywo
         os_unmap(address, nbytes);
         return NULL;
     }
+    live_mappings++;
     mapping->address = address;
     mapping->nbytes = nbytes;
     return (PyObject *)mapping;
@@ -30,6 +33,7 @@ static PyObject *mapping_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 
 static void mapping_dealloc(PyObject *self)
 {
+    live_mappings--;
     os_unmap(((Mapping *)self)->address, ((Mapping *)self)->nbytes);
     free_instance(self);
 }

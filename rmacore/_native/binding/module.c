@@ -210,6 +210,11 @@ static PyObject *create_memory(PyObject *Py_UNUSED(module), PyObject *args)
     return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
+static PyObject *count_mappings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return PyLong_FromLong(live_mappings);
+}
+
 static PyMethodDef functions[] = {
     {"address_of", address_of, METH_O, NULL},
     {"view", view, METH_VARARGS, NULL},
@@ -226,6 +231,7 @@ static PyMethodDef functions[] = {
     {"yield_cpu", yield_cpu, METH_NOARGS, NULL},
     {"add_python_servers", add_python_servers, METH_O, NULL},
     {"set_crowded", set_crowded, METH_O, NULL},
+    {"count_mappings", count_mappings, METH_NOARGS, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},
     {0},
 };
