@@ -51,7 +51,7 @@ def environment(*, one_queue=False, gpus=4, lacks=(), substitute=True):
     variables = {
         **os.environ,
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
-        "XDG_CACHE_HOME": str(folder),
+        "XDG_CACHE_HOME": str(folder.parent),
         "STANDIN_GPUS": str(gpus),
         "STANDIN_LACKS": " ".join(lacks),
     }

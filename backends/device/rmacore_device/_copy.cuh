@@ -49,7 +49,42 @@ __device__ __forceinline__ i64 first_past(const i64 *ends, i64 count, i64 positi
     return low;
 }
 
-// Finds the addresses of ascending positions in a form's sequence of bytes.
+// Which repeat of `inner` holds the byte `within`, which becomes its place in that repeat.
+__device__ __forceinline__ i64 turn_of(const i64 *inner, i64 &within) {
+    i64 turn = (u64)within / (u64)inner[1];
+    within -= turn * inner[1];
+    return turn;
+}
+
+struct Place {
+    i64 offset;
+    i64 left;  // The bytes from there to the end of the run.
+};
+
+// Where a byte of a form's sequence is. Inlined, it would make compiling five times as slow.
+__device__ __noinline__ Place locate(const i64 *code, i64 within) {
+    i64 offset = code[0];
+    const i64 *node = code + 1;
+    for (;;) {
+        // Strides alone never leave this loop until they reach their run.
+        for (; node[0] == STRIDE; node += 4) offset += node[3] * turn_of(node + 4, within);
+        if (node[0] == RUN) return {offset + within, node[1] - within};
+        i64 count = node[2];
+        const i64 *offsets = node + 3, *after = offsets + count;
+        if (node[0] == OFFSETS) {
+            offset += offsets[turn_of(after, within)];
+            node = after;
+            continue;
+        }
+        i64 part = first_past(after, count, within), left = after[part] - within;
+        offset += offsets[part];
+        within -= part ? after[part - 1] : 0;
+        if (node[0] == RUNS) return {offset + within, left};
+        node += after[count + part];
+    }
+}
+
+// Finds the addresses of ascending positions in one side of a transfer.
 class Walker {
   public:
     __device__ Walker(const Side &side, const i64 *inline_code)
@@ -57,7 +92,11 @@ class Walker {
 
     // The form is consulted once a run, so adjacent bytes and long rows cost next to nothing.
     __device__ __forceinline__ u64 operator[](i64 position) {
-        if (position >= run_end) find_run(position);
+        if (position >= run_end) {
+            Place place = locate(code, side.start + position);
+            origin = side.address + place.offset - position;
+            run_end = position + place.left;
+        }
         return origin + position;
     }
 
@@ -66,39 +105,6 @@ class Walker {
     const i64 *code;
     u64 origin = 0;
     i64 run_end = 0;
-
-    __device__ __forceinline__ void find_run(i64 position) {
-        i64 offset = code[0], within = side.start + position, length;
-        const i64 *node = code + 1;
-        for (;;) {
-            // Strides alone never leave this loop until they reach their run.
-            for (; node[0] == STRIDE; node += 4) offset += node[3] * turn_of(node + 4, within);
-            length = node[1];
-            if (node[0] == RUN) break;
-            i64 count = node[2];
-            const i64 *offsets = node + 3, *after = offsets + count;
-            if (node[0] == OFFSETS) {
-                offset += offsets[turn_of(after, within)];
-                node = after;
-                continue;
-            }
-            i64 part = first_past(after, count, within), begin = part ? after[part - 1] : 0;
-            offset += offsets[part];
-            within -= begin;
-            length = after[part] - begin;
-            if (node[0] == RUNS) break;
-            node += after[count + part];
-        }
-        origin = side.address + offset + within - position;
-        run_end = position + length - within;
-    }
-
-    // Which repeat of `inner` holds the byte `within`, which becomes its place in that repeat.
-    static __device__ __forceinline__ i64 turn_of(const i64 *inner, i64 &within) {
-        i64 turn = (u64)within / (u64)inner[1];
-        within -= turn * inner[1];
-        return turn;
-    }
 };
 
 // Neighbouring threads take neighbouring units, so their accesses coalesce.
