@@ -13,6 +13,12 @@ import pytest
 import rmacore as rma
 
 TIMEOUT = 60
+KINDS = [
+    ("window", "flag", "private_flag", "stream"),
+    ("split", "init"),
+    ("exchange", "halo", "ghosts"),
+    ("reshard", "blocks"),
+]
 
 
 def test_flagged_puts_from_several_threads_on_two_cores(backend, count, chance):
@@ -77,10 +83,10 @@ def makers(team):
     return {
         "window": window,
         "flag": flag,
-        "private flag": lambda: team.private_flag().close(),
+        "private_flag": lambda: team.private_flag().close(),
         "stream": stream,
-        "split team": lambda: team.split(0).close(),
-        "joined team": lambda: rma.init().close(),
+        "split": lambda: team.split(0).close(),
+        "init": lambda: rma.init().close(),
         "exchange": lambda: use(rma.plan_exchange(team, [(kept.local[:4], kept.at(peer)[4:])])),
         "halo": lambda: use(rma.plan_halo(team, np.zeros((6, 10)), layout, periodic=True)),
         "ghosts": lambda: use(rma.plan_ghosts(team, np.zeros(2), [team.rank], [peer], [peer])),
@@ -93,6 +99,7 @@ def makers(team):
 
 def usage():
     gc.collect()
+    (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
     pages = int(Path("/proc/self/statm").read_text().split()[1])
     return {
         "descriptors": len(os.listdir("/proc/self/fd")),
@@ -103,9 +110,10 @@ def usage():
     }
 
 
-def growth_over_cycles(team, cycles):
-    growth = {}
-    for kind, cycle in makers(team).items():
+def growth_over_cycles(team, kinds, cycles):
+    growth, made = {}, makers(team)
+    for kind in kinds:
+        cycle = made[kind]
         for _ in range(max(20, cycles // 10)):  # Pools and caches fill first.
             cycle()
         before = usage()
@@ -115,11 +123,19 @@ def growth_over_cycles(team, cycles):
     return growth
 
 
-def test_making_and_closing_leaves_memory_and_descriptors_flat(backend, count):
+@pytest.mark.parametrize("kinds", KINDS, ids="-".join)
+def test_making_and_closing_leaves_memory_and_descriptors_flat(backend, count, kinds):
     cycles = count(100, 10_000)
     # Each allowance is less than one for each cycle, so the smallest steady leak exceeds it.
-    allowed = {"descriptors": 2, "threads": 2, "mappings": 16, "objects": 0.9 * cycles, "KiB": 2048}
-    for growth in rma.run(growth_over_cycles, 2, backend=backend, args=(cycles,), timeout=TIMEOUT):
+    allowed = {
+        "descriptors": 2,
+        "threads": 2,
+        "mappings": 16,
+        "objects": min(0.9 * cycles, 500),
+        "KiB": 2048,
+    }
+    args = kinds, cycles
+    for growth in rma.run(growth_over_cycles, 2, backend=backend, args=args, timeout=TIMEOUT):
         leaks = {
             (kind, name): amount
             for kind, amounts in growth.items()
