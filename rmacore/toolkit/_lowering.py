@@ -81,8 +81,9 @@ class Lowering:
         self._counters: list[Counter] = []
         self.lanes = itertools.count(_REDUCTION_LANE + 1)
 
-    def way(self, source: Local | Remote | None, target: Local | Remote | None) -> str:
-        """How a leg travels, from its ends that lie in windows. Both ranks must say the same."""
+    def way(self, leg: Leg, sending: bool) -> str:
+        """How a leg travels. Both of its ranks must say the same."""
+        _, target = ends_in_windows(leg, sending)
         if target is None:
             return STAGED
         runs = target.form.run_count
@@ -137,13 +138,12 @@ class Lowering:
     ) -> dict[int, dict[str, list[Leg]]]:
         grouped: dict[int, dict[str, list[Leg]]] = defaultdict(dict)
         for leg in legs:
-            here = leg.here if leg.exposed else None
             if leg.peer == self.transport.rank:
                 way = DIRECT
             elif leg.reduction:
                 way = STAGED
             else:
-                way = self.way(here, leg.there) if sending else self.way(leg.there, here)
+                way = self.way(leg, sending)
             grouped[leg.peer].setdefault(way, []).append(leg)
         return grouped
 
@@ -211,6 +211,12 @@ class Lowering:
         lane = next(self.lanes)
         pairs = fused([(a.here, b.here) for a, b in legs if not b.reduction])
         return [Copy(source, target, None, lane) for source, target in pairs]
+
+
+def ends_in_windows(leg: Leg, sending: bool) -> tuple[Local | Remote | None, ...]:
+    """The source and the target, each None unless it lies in a window."""
+    here = leg.here if leg.exposed else None
+    return (here, leg.there) if sending else (leg.there, here)
 
 
 def fused(pairs: Sequence[tuple[Local, _Bytes]]) -> list[tuple[Local, _Bytes]]:

@@ -54,10 +54,13 @@ class MappedTransport(BaseTransport):
     def __init__(self, request: api.Request) -> None:
         if request.name is None or request.rank is None or request.size is None:
             raise ValueError("ranks that share memory join by a name, a rank and a size")
+        if not isinstance(request.options.get("read_peers", True), bool):
+            raise TypeError(f"read_peers must be True or False: {request.options['read_peers']!r}")
         super().__init__(request.rank, request.size, self.capabilities, request.timeout)
         self._board = Board(request.name, self.rank, self.size, self.timeout)
         self._doorbell = self._board.doorbell(self.rank)
         self._keys = itertools.count()
+        self.reads_processes = request.options.get("read_peers", True)
 
     def open(self) -> None:
         super().open()
@@ -249,8 +252,9 @@ class MappedTransport(BaseTransport):
         self._complete(signal, done)
 
     def plan_exchange(self, exchange: api.Exchange) -> NativeRun:
-        lowered = MappedLowering(self, exchange).lower(compact=True)
-        return NativeRun(self, exchange.name, lowered.steps, lowered)
+        lowering = MappedLowering(self, exchange)
+        lowered = lowering.lower(compact=True)
+        return NativeRun(self, exchange.name, lowered.steps, lowered, lowering.readers())
 
     def plan_steps(self, name: str, steps: Sequence[api.Step]) -> NativeRun:
         return NativeRun(self, name, steps)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,21 +13,23 @@ from rmacore._native import core
 from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
 from rmacore.toolkit._lowering import Lowered
 from rmacore.toolkit._memory import transfer_arguments
-from rmacore.toolkit._sharing import Share
+from rmacore.toolkit._sharing import Read, Share
 from rmacore.toolkit._steps import LoweredRun
 
 if TYPE_CHECKING:
     from rmacore.toolkit._mapped import MappedTransport
 
 # A row is a Step of _native/engine/program.h.
-_AWAIT, _COPY, _SHARE, _STEAL, _REPEAT = range(5)
+_AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT = range(6)
 _NO_TRANSFER = (0,) * 8
+# Added to a counter, it leaves it below every count, since counters are compared cyclically.
+_WITHDRAWN = -(2**62) % 2**64
 
 
 class _Table:
     """The rows of a program, lane after lane."""
 
-    def __init__(self, transport: MappedTransport, steps: Iterable[Step | Share]) -> None:
+    def __init__(self, transport: MappedTransport, steps: Iterable[Step | Share | Read]) -> None:
         self._transport = transport
         self.rows: list[tuple[int, ...]] = []
         self.lane_ends: list[int] = []
@@ -42,7 +44,7 @@ class _Table:
                 self._add(step)
             self.lane_ends.append(len(self.rows))
 
-    def _add(self, step: Step | Share, advances: tuple[int, int] = (0, 0)) -> None:
+    def _add(self, step: Step | Share | Read, advances: tuple[int, int] = (0, 0)) -> None:
         if isinstance(step, Await):
             self.awaited[len(self.rows)] = step.peer
             self._row(_AWAIT, step.counter, step.reach, step.period, advances=advances)
@@ -57,6 +59,10 @@ class _Table:
             self._row(kind, step.counter, step.piece_bytes, step.pieces, rows, ring=step.peer)
             for source, target in step.copies:
                 self._row(_COPY, None, transfer=self._transfer(source, target))
+        elif isinstance(step, Read):
+            self.awaited[len(self.rows)] = step.leg.peer
+            process, source = step.readable
+            self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
         elif isinstance(step, Copy):
             transfer = self._transfer(step.source, step.target, step.reduction)
             self._row(_COPY, None, transfer=transfer, advances=advances)
@@ -96,10 +102,12 @@ class NativeRun(LoweredRun):
         self,
         transport: MappedTransport,
         name: str,
-        steps: Iterable[Step | Share],
+        steps: Iterable[Step | Share | Read],
         lowered: Lowered | None = None,
+        readers: Sequence[Counter] = (),
     ) -> None:
         super().__init__(transport, name, lowered)
+        self._readers = readers
         table = _Table(transport, steps)
         self._awaited = table.awaited
         self._doorbell = transport.doorbell(transport.rank)
@@ -134,6 +142,9 @@ class NativeRun(LoweredRun):
     def close(self, abandoned: bool) -> None:
         self._closed = True
         self._program.stop()
+        if abandoned and self._program.pending():
+            for ready in self._readers:
+                self._transport.signal(ready, _WITHDRAWN)
         # Dropping the program lets go of the arrays.
         self._program = core.Program(np.empty(0, np.int64), [], self._doorbell, None)
         super().close(abandoned)

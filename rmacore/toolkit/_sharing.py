@@ -9,9 +9,10 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rmacore.api import Await, Copy, Counter, Leg, Local, Remote, Signal
-from rmacore.toolkit._lowering import DIRECT, STAGED, Lowering, fused
+from rmacore.api import Await, Copy, Counter, Exchange, Leg, Local, Signal
+from rmacore.toolkit._lowering import DIRECT, STAGED, Lowering, ends_in_windows, fused
 from rmacore.toolkit._memory import round_up
+from rmacore.toolkit._reading import Readable, find_readable
 
 if TYPE_CHECKING:
     from rmacore.toolkit._mapped import MappedTransport
@@ -34,12 +35,34 @@ class Share(NamedTuple):
     lane: int
 
 
+class Read(NamedTuple):
+    """Copies a leg out of its sender's process."""
+
+    readable: Readable
+    leg: Leg
+    lane: int
+
+
 class MappedLowering(Lowering):
     transport: MappedTransport
 
-    def way(self, source: Local | Remote | None, target: Local | Remote | None) -> str:
+    def __init__(self, transport: MappedTransport, exchange: Exchange) -> None:
+        self._readable = find_readable(transport, exchange, transport.reads_processes)
+        super().__init__(transport, exchange)
+
+    def readers(self) -> list[Counter]:
+        """The ready counters of the peers that read this process's own memory."""
+        return [
+            self.theirs[peer]["ready"]
+            for peer, ways in self.sends.items()
+            if any(id(leg) in self._readable.sends for leg in ways.get(_PULLED, ()))
+        ]
+
+    def way(self, leg: Leg, sending: bool) -> str:
+        source, target = ends_in_windows(leg, sending)
         if target is None:
-            return STAGED if source is None else _PULLED
+            readable = id(leg) in (self._readable.sends if sending else self._readable.receives)
+            return _PULLED if source or readable else STAGED
         return DIRECT if source is None else _SHARED
 
     def counter_roles(self, peer: int) -> Iterator[str]:
@@ -59,6 +82,12 @@ class MappedLowering(Lowering):
         steps: list[Any] = []
         if legs := self.receives[peer].get(_PULLED):
             steps += [Copy(*ends, None, lane) for ends in self._ends(legs, False)]
+            reads = [
+                Read(self._readable.receives[id(leg)], leg, lane) for leg in legs if not leg.there
+            ]
+            if reads:
+                # A sender that gives up takes its "ready" back, before it lets go of its arrays.
+                steps += [*reads, Await(own["ready"], 1, 1, peer, lane)]
             steps.append(Signal(theirs["read"], lane))
         shares = []
         if legs := self.sends[peer].get(_SHARED):

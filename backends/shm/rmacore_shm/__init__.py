@@ -1,5 +1,7 @@
 """The ``shm`` backend: processes of one machine that store directly into each other's memory."""
 
+from types import MappingProxyType
+
 from rmacore import api
 from rmacore.toolkit import MappedTransport
 
@@ -8,6 +10,12 @@ __all__ = ["rmacore_backend"]
 
 class _SharedMemory(api.Backend):
     api_version = 1
+    options = MappingProxyType(
+        {
+            "read_peers": "whether a schedule may read a peer's own arrays out of its process, "
+            "where the system allows that, instead of staging them (default: True)"
+        }
+    )
 
     def probe(self, variant: str | None) -> api.Capabilities:
         return MappedTransport.capabilities

@@ -210,6 +210,18 @@ static PyObject *create_memory(PyObject *Py_UNUSED(module), PyObject *args)
     return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
+static PyObject *read_word_of(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    int64_t process;
+    uint64_t word;
+    OsRuns target = {1, {(int64_t)(uintptr_t)&word}, {sizeof word}}, source = target;
+    if (!PyArg_ParseTuple(args, "LL", &process, &source.addresses[0]))
+        return NULL;
+    if (os_read_process(process, &target, &source) != sizeof word)
+        Py_RETURN_NONE;
+    return PyLong_FromUnsignedLongLong(word);
+}
+
 static PyObject *count_mappings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     return PyLong_FromLong(live_mappings);
@@ -231,6 +243,7 @@ static PyMethodDef functions[] = {
     {"yield_cpu", yield_cpu, METH_NOARGS, NULL},
     {"add_python_servers", add_python_servers, METH_O, NULL},
     {"set_crowded", set_crowded, METH_O, NULL},
+    {"read_word_of", read_word_of, METH_VARARGS, NULL},
     {"count_mappings", count_mappings, METH_NOARGS, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},
     {0},

@@ -8,6 +8,8 @@
 
 /* Longer runs go to memcpy, whose call and set-up then no longer count. */
 #define SHORT_RUN 255
+/* Beyond this, the misses at the start of a run no longer count either. */
+#define LONG_RUN 16384
 /* How many runs ahead an irregular list is prefetched: enough to cover a miss to memory. */
 #define PREFETCH_AHEAD 16
 
@@ -137,9 +139,27 @@ INLINE void listed_kernel(Row target, Row source, int64_t count, int64_t length,
         listed_loop((Row){target.base, target.step, NULL}, source, count, length, width, exact);
 }
 
+/* The hardware cannot guess where the next run of a list begins, so it is fetched during this one.
+ * Nothing is streamed: in an in-place permutation, each target has only just been read. */
+static void copy_long_listed(Row target, Row source, int64_t count, int64_t length)
+{
+    for (int64_t i = 0; i < count; i++) {
+        char *to = row_at(target, i);
+        const char *from = row_at(source, i), *next = row_at(source, min64(i + 1, count - 1));
+        for (int64_t done = 0; done + LINE < length; done += LINE) {
+            __builtin_prefetch(next + done, 0);
+            memcpy(to + done, from + done, LINE);
+        }
+        memcpy(to + length - LINE, from + length - LINE, LINE);
+    }
+}
+
 void copy_rows(Row target, Row source, int64_t count, int64_t length, bool streaming)
 {
-    if (count == 1 || length > SHORT_RUN) {
+    bool gathers = count > 1 && source.offsets && (target.offsets || !streaming);
+    if (gathers && length > SHORT_RUN && length <= LONG_RUN) {
+        copy_long_listed(target, source, count, length);
+    } else if (count == 1 || length > SHORT_RUN) {
         for (int64_t i = 0; i < count; i++)
             copy_run(row_at(target, i), row_at(source, i), length, streaming);
     } else if (target.offsets || source.offsets) {

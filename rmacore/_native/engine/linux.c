@@ -10,6 +10,7 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
+#include <sys/uio.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -105,6 +106,20 @@ bool os_populate(char *address, int64_t nbytes)
 {
     ask_for_huge_pages(address, nbytes);
     return madvise(address, (size_t)nbytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL;
+}
+
+static unsigned long to_vectors(struct iovec *vectors, const OsRuns *runs)
+{
+    for (int64_t i = 0; i < runs->count; i++)
+        vectors[i] = (struct iovec){(void *)(uintptr_t)runs->addresses[i], (size_t)runs->lengths[i]};
+    return (unsigned long)runs->count;
+}
+
+int64_t os_read_process(int64_t process, const OsRuns *target, const OsRuns *source)
+{
+    struct iovec here[OS_MOST_RUNS], there[OS_MOST_RUNS];
+    return process_vm_readv((pid_t)process, here, to_vectors(here, target), there,
+                            to_vectors(there, source), 0);
 }
 
 bool os_start_thread(void *(*body)(void *))

@@ -24,5 +24,15 @@ void os_unmap(char *address, int64_t nbytes);
 /* Backs mapped pages with memory now, instead of at first touch. False if there is not enough. */
 bool os_populate(char *address, int64_t nbytes);
 
+#define OS_MOST_RUNS 256
+
+/* Runs of bytes, at addresses that may be another process's. */
+typedef struct {
+    int64_t count, addresses[OS_MOST_RUNS], lengths[OS_MOST_RUNS];
+} OsRuns;
+
+/* Copies from a process until either list ends. The bytes copied, or -1 if it is not allowed. */
+int64_t os_read_process(int64_t process, const OsRuns *target, const OsRuns *source);
+
 /* Starts a detached thread that takes no signals. */
 bool os_start_thread(void *(*body)(void *));

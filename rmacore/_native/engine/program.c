@@ -38,7 +38,10 @@ static Outcome copy(Lane *lane, const Step *step, int64_t *moved)
     Transfer transfer = step->transfer;
     transfer.source.start += lane->repeats * step->source_advance;
     transfer.target.start += lane->repeats * step->target_advance;
-    transfer_part(&transfer, lane->copied, nbytes);
+    if (step->kind == STEP_COPY)
+        transfer_part(&transfer, lane->copied, nbytes);
+    else if (!transfer_part_from(step->reach, &transfer, lane->copied, nbytes))
+        return BLOCKED;
     *moved += nbytes;
     lane->copied += nbytes;
     if (lane->copied < step->transfer.nbytes)
@@ -95,6 +98,7 @@ static Outcome take_step(Program *program, Lane *lane, bool steal, int64_t *move
         return counter_reached(step->counter, value) ? DONE : BLOCKED;
     }
     case STEP_COPY:
+    case STEP_READ:
         return copy(lane, step, moved);
     default:
         return share(program, step, steal || step->kind == STEP_SHARE, moved);

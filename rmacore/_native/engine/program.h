@@ -12,6 +12,7 @@ enum {
      * ranks may claim. The counter counts the pieces done. */
     STEP_SHARE,
     STEP_STEAL, /* the same, left to the other rank until this one has nothing else to do */
+    STEP_READ,   /* the transfer, from the process `reach`; it stays blocked while that fails */
     STEP_REPEAT, /* goes back `period` steps, until they have been taken `reach` times */
 };
 

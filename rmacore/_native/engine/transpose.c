@@ -23,11 +23,14 @@ static void transpose_by_tiles(char *target, const char *source, Loop outer, Loo
         for (int64_t i = 0; i < outer.count; i += TILE_ROWS) {
             int64_t height = min64(TILE_ROWS, outer.count - i);
             const char *corner = source + i * outer.source_step + j * inner.source_step;
-            bool has_next = i + 2 * TILE_ROWS <= outer.count;
+            /* The next tile is below this one, or at the top of the next columns. */
+            int64_t to_next = i + height < outer.count
+                                  ? height * outer.source_step
+                                  : width * inner.source_step - i * outer.source_step;
             for (int64_t column = 0; column < width; column++) {
                 const char *from = corner + column * inner.source_step;
-                for (int64_t row = 0; has_next && row < TILE_ROWS; row += LINE / length)
-                    __builtin_prefetch(from + (TILE_ROWS + row) * outer.source_step);
+                for (int64_t row = 0; row < min64(TILE_ROWS, outer.count); row += LINE / length)
+                    __builtin_prefetch(from + to_next + row * outer.source_step);
                 copy_plane(tile + column * length, from, once,
                            (Loop){height, PITCH, outer.source_step}, length, false);
             }
