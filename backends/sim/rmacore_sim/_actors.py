@@ -5,7 +5,8 @@ from __future__ import annotations
 import enum
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 
 from rmacore import api
@@ -64,6 +65,10 @@ class Actor:
         self.wait: Wait | None = None
         self.interest: dict[Cell, None] = {}
         """The cells that it last looked at."""
+        self.idle = False
+        """Whether its latest poll was one with nothing else to do."""
+        self.looks: deque[Hashable] = deque(maxlen=4)
+        """What it last read from peers, which tells a loop that waits from one that works."""
         self.cancelled = False
 
     def wake(self) -> None:

@@ -81,11 +81,14 @@ class Strand:
         return Stamp(self._clock, components, time)
 
     def learn(self, stamp: Stamp) -> None:
-        clock = self._writable()
-        known = clock[: len(stamp.clock)]
+        known = self._writable()[: len(stamp.clock)]
         np.maximum(known, stamp.clock, out=known)
         for component in stamp.components:
-            clock[component] = max(clock[component], stamp.time)
+            self.learn_of(component, stamp.time)
+
+    def learn_of(self, component: int, time: int) -> None:
+        if self.clock[component] < time:
+            self._writable()[component] = time
 
     def retire(self) -> None:
         self._clocks.busy.discard(self)

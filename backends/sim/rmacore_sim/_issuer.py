@@ -46,12 +46,11 @@ class Issuer:
     ) -> None:
         name = f"an accumulate({reduction.op!r})" if reduction else "a put"
         memory, channel = self._team.memory(target), self._channel(target.rank)
-        data, reading = packed(source), None
+        data, reading, time = packed(source), None, self._strand.step()
         if done is None:
             self._touch_now(source, READ, f"the reading of the source of {name}")
-            time = self._process.clocks.tick()
         else:
-            local, time = self._channel(target.rank, local=True), self._process.clocks.tick()
+            local = self._channel(target.rank, local=True)
             witnesses = local.component, channel.component
             self._touch(source, READ, f"the reading of the source of {name}", witnesses, time)
             read_late = partial(self._read_late, source, data, name)
@@ -82,7 +81,7 @@ class Issuer:
         fetch = partial(self._copy, memory.local(source), target, None)
         local = None if done is None else self._channel(source.rank, local=True)
         component = local.component if local else self._strand.component
-        time = self._process.clocks.tick() if local else self._strand.step()
+        time = self._strand.step()
         if source.nbytes:
             self._record(memory, Transferred(source), READ, "a get", (component, component), time)
             self._touch(target, WRITE, "the filling of a get's out", (component, component), time)
@@ -139,14 +138,15 @@ class Issuer:
         memory.accept(memory.local(place))
         # Locks and tickets are built from these, so each is ordered after the one before.
         cell.teach(self._strand)
-        cell.arrive(self.peek(word) if width == 8 else 0, None, self._strand.stamp())
+        cell.arrive(self.peek(word, width), None, self._strand.stamp())
         return old
 
-    def peek(self, place: Counter | Word) -> int:
+    def peek(self, place: Counter | Word, width: int = 8) -> int:
         """The value, without learning from it."""
         if isinstance(place, Counter):
             return self._team.cell(place).value
-        return toolkit.load(self._team.memory(place).segment.address + place.offset)
+        address = self._team.memory(place).segment.address + place.offset
+        return toolkit.atomic(address, width, "add", 0, 0)
 
     def read(self, place: Counter | Word, reader: Actor | None, count: int | None = None) -> int:
         cell, value = self._team.cell(place), self.peek(place)
@@ -160,20 +160,22 @@ class Issuer:
         return value
 
     def flush(self, rank: int | None) -> None:
-        channels = [
-            channel
-            for (_, target, _), channel in self._member.channels.items()
-            if rank is None or rank == target
-        ]
-        self._network.drain(channels)
-        components = tuple(channel.component for channel in channels)
-        self._strand.learn(self._strand.stamp(components, self._process.clocks.now))
+        channels = {
+            key: channel for key, channel in self._member.channels.items() if rank in (None, key[1])
+        }
+        self._network.drain(list(channels.values()))
+        for (sender, _, _), channel in channels.items():
+            # What a stream is not known to have issued could as well have come after the flush.
+            issued = self._process.clocks.now
+            if isinstance(sender, Strand):
+                issued = self._strand.clock[sender.component]
+            self._strand.learn_of(channel.component, issued)
 
     def complete_here(self) -> None:
         """Completes what this strand has sent to its own rank."""
         channel = self._channel(self._rank)
         self._network.drain([channel])
-        self._strand.learn(self._strand.stamp((channel.component,), self._process.clocks.now))
+        self._strand.learn_of(channel.component, self._process.clocks.now)
 
     def _channel(self, rank: int, local: bool = False) -> Channel:
         return self._member.channel((self._sender, rank, local))

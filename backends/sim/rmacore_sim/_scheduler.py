@@ -13,8 +13,9 @@ from random import Random
 from rmacore_sim._actors import Actor, Cancelled, SimulatedThread, State, Wait, report_waits
 from rmacore_sim._network import Network
 
-# What a poll costs in simulated time while nothing else can go on.
-_POLL_SECONDS = 1e-4
+# What polling costs in simulated time while nothing else can go on, about what it does in real
+# time; and what a call costs that gives way likewise but seems to be getting somewhere.
+_POLL_SECONDS, _WORK_SECONDS = 1e-4, 1e-6
 _IDLE_POLLS_PER_LANDING = 8
 # An actor that never waits gives way all the same.
 _LONGEST_TURN = 256
@@ -49,7 +50,7 @@ class Scheduler:
     def maybe_give_way(self, actor: Actor) -> None:
         self.network.age()
         if actor.calls % _LONGEST_TURN == 0:
-            self.give_way(actor, State.POLLING)
+            self.go_last(actor)
         elif self.random.random() < self._switch_rate:
             self.give_way(actor, State.READY)
 
@@ -58,6 +59,11 @@ class Scheduler:
         hurried, self.hurried = self.hurried, False
         if hurried:
             self.give_way(actor, State.READY)
+
+    def go_last(self, actor: Actor, idle: bool = False) -> None:
+        """Gives way as a waiter would, but without a wait that could be part of a deadlock."""
+        actor.idle = idle
+        self.give_way(actor, State.POLLING)
 
     def give_way(self, actor: Actor, state: State) -> None:
         """Returns when it is this actor's turn again."""
@@ -166,7 +172,7 @@ class Scheduler:
                     return self.random.choice(ready if is_stream else pollers)
                 self.network.deliver([cell for cell in expecting[pick].interest if cell.inbound])
             elif pollers:
-                self._pass_idle_poll()
+                self._pass_time(all(actor.idle for actor in pollers))
                 return self.random.choice(pollers)
             elif not (self.network.land_oldest() or self._end_standstill()):
                 return None
@@ -180,10 +186,10 @@ class Scheduler:
             actor.wake()
         return bool(met)
 
-    def _pass_idle_poll(self) -> None:
-        self._idle_polls += 1
-        self.now += _POLL_SECONDS
-        if self._idle_polls % _IDLE_POLLS_PER_LANDING == 0:
+    def _pass_time(self, idle: bool) -> None:
+        self.now += _POLL_SECONDS if idle else _WORK_SECONDS
+        self._idle_polls += idle
+        if idle and self._idle_polls % _IDLE_POLLS_PER_LANDING == 0:
             self.network.land_oldest()
         self._expire()
 

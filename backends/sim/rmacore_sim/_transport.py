@@ -153,9 +153,10 @@ class SimTransport(toolkit.BaseTransport):
 
         return _waiting.block(self.process, actor, ready, wait, check)
 
-    def _look(self, actor: Actor) -> None:
+    def _look(self, actor: Actor, at: Hashable) -> None:
         """Reading from a peer may be a loop's way to wait, so it gives way as a poll does."""
-        _waiting.poll(self.process, actor)
+        _waiting.poll(self.process, actor, idle=at in actor.looks)
+        actor.looks.append(at)
         self._count_poll()
 
     def _count_poll(self) -> None:
@@ -184,10 +185,12 @@ class SimTransport(toolkit.BaseTransport):
     def array(
         self, segment: Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
     ) -> Any:
-        with self.process.call(quiet=True) as actor:
+        with self.process.call() as actor:
             memory = self._member.memories[segment.key]
             memory.become_window(actor.site, shape, dtype, order)
             self.process.watch(memory)
+            # The peers get this far before any uses the window, so that a report can describe it.
+            self.process.scheduler.go_last(actor)
         return super().array(segment, shape, dtype, order)
 
     def route(self, rank: int) -> str:
@@ -230,8 +233,9 @@ class SimTransport(toolkit.BaseTransport):
         expected: int = 0,
     ) -> int:
         with self.process.call() as actor:
-            self._look(actor)
-            old = self._issuer(actor).fetch(word, width, op, operand, expected)
+            issuer = self._issuer(actor)
+            self._look(actor, (word, issuer.peek(word, width)))
+            old = issuer.fetch(word, width, op, operand, expected)
             actor.interest[self._team.cell(word)] = None
             return old
 
@@ -264,7 +268,7 @@ class SimTransport(toolkit.BaseTransport):
     ) -> None:
         with self.process.call() as actor:
             if done is None:
-                self._look(actor)
+                self._look(actor, (source.segment, source.rank, source.form.low))
             self._issuer(actor).get(source, target, signal, done)
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
@@ -281,6 +285,8 @@ class SimTransport(toolkit.BaseTransport):
 
     def flush(self, rank: int | None = None) -> None:
         with self.process.call() as actor:
+            if any(channel.flights for channel in self._member.channels.values()):
+                self.process.scheduler.go_last(actor)
             self._issuer(actor).flush(rank)
 
     # Schedules and streams

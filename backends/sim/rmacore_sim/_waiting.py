@@ -15,10 +15,9 @@ def serve(process: Process) -> None:
         process.wake()
 
 
-def poll(process: Process, actor: Actor) -> None:
-    """Gives way as a waiter would, but without a wait that could be part of a deadlock."""
+def poll(process: Process, actor: Actor, idle: bool = True) -> None:
     serve(process)
-    process.scheduler.give_way(actor, State.POLLING)
+    process.scheduler.go_last(actor, idle)
     actor.interest.clear()
     serve(process)
 
@@ -42,8 +41,11 @@ def block(
                 raise _deadlock(process, wait)
             if wait.expired:
                 return False
-            wait.expired = polls
-            scheduler.give_way(actor, State.POLLING if polls else State.BLOCKED)
+            if polls:
+                wait.expired = True
+                scheduler.go_last(actor, idle=True)
+            else:
+                scheduler.give_way(actor, State.BLOCKED)
     finally:
         actor.wait = outer
         actor.interest.clear()
