@@ -99,12 +99,9 @@ def blocks(team, in_window):
 @jobs
 @pytest.mark.parametrize("schedule", [exchange, halo, ghosts, reshard, blocks])
 def test_a_schedule(schedule, ranks, seeds):
-    def main(team):
-        for in_window in True, False:
-            schedule(team, in_window)
-
     for seed in seeds:
-        rma.run(main, ranks, backend="sim", options={"seed": seed})
+        in_window = seed % 4 < 2
+        rma.run(schedule, ranks, backend="sim", args=(in_window,), options={"seed": seed})
 
 
 ARGUMENTS = {

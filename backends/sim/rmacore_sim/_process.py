@@ -72,12 +72,18 @@ class Process:
         self.scheduler.end(actor)
 
     def wake(self) -> None:
+        """Has every wait of this rank look again."""
         for actor in self.actors:
-            actor.wake()
+            if actor.wait:
+                actor.wake()
 
-    def call(self, *, quiet: bool = False) -> Call:
-        """Encloses each call from the core. A ``quiet`` one neither gives way nor raises."""
-        return Call(self, quiet)
+    def call(self, *, quiet: bool = False, steady: bool = False) -> Call:
+        """Encloses each call from the core, which may begin by giving way to another actor.
+
+        A ``steady`` one does not, since no order would change by it. A ``quiet`` one does not
+        either, nor does it look for stores or raise.
+        """
+        return Call(self, quiet, steady)
 
     def come_back(self, actor: Actor) -> None:
         """Gets the turn, if the actor has lost it."""
@@ -182,10 +188,10 @@ class Process:
 class Call:
     """One stay of a thread in the simulation."""
 
-    __slots__ = ("_actor", "_process", "_quiet")
+    __slots__ = ("_actor", "_process", "_quiet", "_steady")
 
-    def __init__(self, process: Process, quiet: bool) -> None:
-        self._process, self._quiet = process, quiet
+    def __init__(self, process: Process, quiet: bool, steady: bool) -> None:
+        self._process, self._quiet, self._steady = process, quiet, steady
 
     def __enter__(self) -> Actor:
         process = self._process
@@ -202,7 +208,9 @@ class Call:
                 if process.scheduler.stopping or actor.cancelled:
                     raise Cancelled
                 process.raise_race(actor)
-                process.scheduler.maybe_give_way(actor)
+                process.scheduler.network.age()
+                if not self._steady:
+                    process.scheduler.maybe_give_way(actor)
         except BaseException:
             self._leave()
             raise

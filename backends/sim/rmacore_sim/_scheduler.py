@@ -48,7 +48,6 @@ class Scheduler:
     # For the actor that has the turn
 
     def maybe_give_way(self, actor: Actor) -> None:
-        self.network.age()
         if actor.calls % _LONGEST_TURN == 0:
             self.go_last(actor)
         elif self.random.random() < self._switch_rate:
@@ -157,28 +156,39 @@ class Scheduler:
         if self.stopping:
             return next((actor for actor in self.actors if actor.state is not State.AWAY), None)
         while True:
-            ready = [actor for actor in self.actors if actor.state is State.READY]
+            ready = self._in_state(State.READY)
             ranks = [actor for actor in ready if not actor.is_stream]
             if ranks:
                 return self.random.choice(ready if self.hasty else ranks)
             if self._wake_probed():
                 continue
-            pollers = [actor for actor in self.actors if actor.state is State.POLLING]
-            expecting = [a for a in self.actors if any(cell.inbound for cell in a.interest)]
+            pollers = self._in_state(State.POLLING)
+            expecting = self._any_expecting()
             if ready or expecting:
-                pick = self.random.randrange(len(expecting) + len(ready) + bool(pollers))
-                if pick >= len(expecting):
-                    is_stream = pick < len(expecting) + len(ready)
-                    return self.random.choice(ready if is_stream else pollers)
-                self.network.deliver([cell for cell in expecting[pick].interest if cell.inbound])
+                group = self.random.choice([each for each in (ready, expecting, pollers) if each])
+                if group is not expecting:
+                    return self.random.choice(group)
+                self.network.deliver([cell for cell in group[0].interest if cell.inbound])
             elif pollers:
                 self._pass_time(all(actor.idle for actor in pollers))
                 return self.random.choice(pollers)
             elif not (self.network.land_oldest() or self._end_standstill()):
                 return None
 
+    def _any_expecting(self) -> list[Actor]:
+        """One of the actors, if any, that looked at a cell to which something is on its way."""
+        first = self.random.randrange(len(self.actors) or 1)
+        for actor in self.actors[first:] + self.actors[:first]:
+            for cell in actor.interest:
+                if cell.inbound:
+                    return [actor]
+        return []
+
     def _blocked(self) -> list[tuple[Actor, Wait]]:
-        return [(a, a.wait) for a in self.actors if a.wait and a.state is State.BLOCKED]
+        return [(actor, actor.wait) for actor in self._in_state(State.BLOCKED) if actor.wait]
+
+    def _in_state(self, state: State) -> list[Actor]:
+        return [actor for actor in self.actors if actor.state is state]
 
     def _wake_probed(self) -> bool:
         met = [actor for actor, wait in self._blocked() if wait.probe and wait.probe()]
@@ -222,7 +232,7 @@ class Scheduler:
         return True
 
     def _outsiders_may_act(self) -> bool:
-        if any(actor.state is State.AWAY for actor in self.actors):
+        if self._in_state(State.AWAY):
             return True
         return self._stalled_for < _PATIENCE_SECONDS and any(
             not isinstance(thread, SimulatedThread) and thread not in self._bystanders

@@ -77,7 +77,7 @@ class SimTransport(toolkit.BaseTransport):
         return {rank: mail[self.rank] for rank, mail in enumerate(sent) if self.rank in mail}
 
     def _meet(self, entry: Any) -> list[Any]:
-        with self.process.call() as actor:
+        with self.process.call(steady=True) as actor:
             meeting = self._team.attend(self.rank, entry, actor.strand.stamp())
 
             def describe() -> str:
@@ -114,7 +114,7 @@ class SimTransport(toolkit.BaseTransport):
         self._team.check_peers()
 
     def serve(self) -> None:
-        with self.process.call() as actor:
+        with self.process.call(steady=True) as actor:
             _waiting.poll(self.process, actor)
             self._team.check_peers()
 
@@ -171,7 +171,7 @@ class SimTransport(toolkit.BaseTransport):
     # Memory
 
     def allocate(self, nbytes: int) -> Segment:
-        with self.process.call():
+        with self.process.call(steady=True):
             segment = toolkit.host_segment(next(self._member.keys), nbytes)
             memory = Memory(segment, self.process.rank, self.process.clocks)
             self._member.memories[segment.key] = memory
@@ -185,7 +185,7 @@ class SimTransport(toolkit.BaseTransport):
     def array(
         self, segment: Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
     ) -> Any:
-        with self.process.call() as actor:
+        with self.process.call(steady=True) as actor:
             memory = self._member.memories[segment.key]
             memory.become_window(actor.site, shape, dtype, order)
             self.process.watch(memory)
@@ -232,7 +232,7 @@ class SimTransport(toolkit.BaseTransport):
         operand: int,
         expected: int = 0,
     ) -> int:
-        with self.process.call() as actor:
+        with self.process.call(steady=True) as actor:
             issuer = self._issuer(actor)
             self._look(actor, (word, issuer.peek(word, width)))
             old = issuer.fetch(word, width, op, operand, expected)
@@ -292,13 +292,13 @@ class SimTransport(toolkit.BaseTransport):
     # Schedules and streams
 
     def plan_exchange(self, exchange: api.Exchange) -> api.Run:
-        with self.process.call():
+        with self.process.call(steady=True):
             lowered = toolkit.lower_exchange(self, exchange, compact=True)
             sources = [leg.here for leg in exchange.sends]
             return SimRun(self, exchange.name, lowered.steps, lowered, sources)
 
     def plan_steps(self, name: str, steps: Sequence[api.Step]) -> api.Run:
-        with self.process.call():
+        with self.process.call(steady=True):
             return SimRun(self, name, steps)
 
     def start(self, run: api.Run) -> None:
@@ -312,5 +312,5 @@ class SimTransport(toolkit.BaseTransport):
     def stream(self, foreign: object = None) -> api.Queue:
         if foreign is not None:
             return super().stream(foreign)
-        with self.process.call():
+        with self.process.call(steady=True):
             return SimQueue(self)
