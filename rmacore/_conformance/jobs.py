@@ -12,6 +12,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
@@ -86,9 +87,9 @@ class Job:
                     # At once, since the launcher is about to end the others.
                     self._signal(running.values(), ranks.DUMP_STACK)
                 else:
-                    reports[rank] = failure or "passed\n"
+                    reports[rank] = failure.traceback if failure else "passed\n"
                     if failure:
-                        headline = headline or f"rank {rank}: {failure.splitlines()[-1]}"
+                        headline = headline or f"rank {rank}: {failure.summary}"
             if headline:
                 deadline = min(deadline, time.monotonic() + _GRACE)
         if headline or running:
@@ -180,12 +181,11 @@ class Job:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 self._process.wait(2)
 
-        sections = {f"rank {rank}": reports[rank] for rank in reports}
-        for pid in {self._pids[rank] for rank in silent}:
-            sharing = sorted(rank for rank in silent if self._pids[rank] == pid)
-            title = f"rank {', '.join(map(str, sharing))}"
-            sections[title] = self._stack(sharing[0]) or "ended without a stack\n"
-        text = "".join(f"\n--- {title} ---\n{sections[title]}" for title in sorted(sections))
+        # Ranks that fail alike, or are threads of one process, have the same to say.
+        sayers = defaultdict(list)
+        for rank in sorted(self._pids):
+            sayers[reports.get(rank) or self._stack(rank) or "left no stack\n"].append(str(rank))
+        text = "".join(f"\n--- rank {', '.join(who)} ---\n{said}" for said, who in sayers.items())
         if output := self._new_output():
             text += f"\n--- output ---\n{output}"
         self.kill()

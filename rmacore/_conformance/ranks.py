@@ -44,11 +44,16 @@ class Settings:
 
 
 class Hello(NamedTuple):
-    """A rank's first message. Each later one is a traceback, or None for a case that passed."""
+    """A rank's first message. Each later one is a ``Failure``, or None for a case that passed."""
 
     rank: int
     pid: int
     capabilities: Capabilities
+
+
+class Failure(NamedTuple):
+    summary: str
+    traceback: str
 
 
 class Case(NamedTuple):
@@ -117,8 +122,9 @@ def _run_on_fresh_team(parent: rma.Team, case: Case, controller: Connection) -> 
         team = parent.split(0, parent.rank)
         case.function(team=team, **case.arguments)
         team.close()
-    except BaseException:
-        controller.send(traceback.format_exc())
+    except BaseException as error:
+        summary = f"{type(error).__name__}: {error}".splitlines()[0]
+        controller.send(Failure(summary, traceback.format_exc()))
         # Peers stay where they are until the controller has their stacks, and ends the job.
         controller.recv()
         raise

@@ -1,4 +1,4 @@
-"""Ranks that raise, exit, are killed or abandon their team."""
+"""Ranks that raise, exit, are killed or interrupted, or abandon their team."""
 
 import os
 import signal
@@ -6,7 +6,7 @@ import signal
 import pytest
 
 import rmacore as rma
-from rmacore._conformance.helpers import neighbours
+from rmacore._conformance.helpers import assert_holds, neighbours, own
 
 WAITS = {
     "flag": lambda team, window, flag, plan: flag.wait(1),
@@ -35,6 +35,34 @@ def test_abandoning_a_team_ends_its_peers_waits(team, wait):
         assert lost.value.rank == quitter
     # The team that it was split from is unharmed.
     assert team.allreduce(1) == team.size
+
+
+def interrupted(wait, *args):
+    """Does what Ctrl-C does, soon after the wait has begun."""
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.02)
+    wait(*args)
+
+
+# Alone, since a backend need not survive an interrupt in the middle of a peer's message.
+@pytest.mark.needs("processes")
+@pytest.mark.ranks(most=1)
+def test_an_interrupt_ends_a_wait(team):
+    flag = team.flag()
+    with pytest.raises(KeyboardInterrupt):
+        interrupted(flag.wait, 1)
+
+
+@pytest.mark.needs("processes")
+@pytest.mark.ranks(most=1)
+def test_an_interrupt_releases_a_blocked_stream(team):
+    window, never, source = team.window(1, "i8"), team.flag(), own(team, [1])
+    with pytest.raises(KeyboardInterrupt), team.stream() as stream:
+        never.wait(1, stream=stream)
+        window.at(team.rank).put(source, stream=stream)
+        interrupted(stream.synchronize)
+    team.barrier()
+    assert_holds(window, [0])
 
 
 def lose_the_last_rank(job, directory, ending):

@@ -1,6 +1,7 @@
 """The team and its collectives."""
 
 import dataclasses
+import os
 import time
 
 import numpy as np
@@ -22,6 +23,11 @@ def test_a_team_describes_itself(team):
     assert (team.xp is np) == team.capabilities.host_memory
     assert team.backend in repr(team)
     assert len(set(team.allgather((team.backend, team.capabilities)))) == 1
+
+
+def test_ranks_are_processes_only_if_declared(team):
+    processes = set(team.allgather(os.getpid()))
+    assert len(processes) == (team.size if team.capabilities.processes else 1)
 
 
 def test_allgather_takes_objects_of_any_length(team):
