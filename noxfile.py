@@ -5,10 +5,12 @@ of CI. Both use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
 """
 
 import functools
+import itertools
 import os
 import shutil
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import nox
@@ -26,6 +28,7 @@ SHORT = [] if FULL else ["--quick"]
 
 MPI_LIBRARIES = ["mpich", "openmpi"]
 MPI_BACKENDS = ["mpi", "mpi:rma", "mpi:messages"]
+OTHER_TARGETS = ["sim", "socket", "device", *MPI_LIBRARIES]
 CUDA = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
 # These folders need more than the package, and have sessions of their own.
 SPECIAL = ["mpi", "mpi_oracle", "device", "pytorch", "stress", "sim", "native"]
@@ -103,10 +106,7 @@ def tests(session: nox.Session) -> None:
     "target",
     [
         nox.param("shm", id="shm"),
-        *(
-            nox.param(name, id=name, tags=["extended"])
-            for name in ["sim", "socket", *MPI_LIBRARIES]
-        ),
+        *(nox.param(name, id=name, tags=["extended"]) for name in OTHER_TARGETS),
     ],
 )
 def conformance(session: nox.Session, target: str) -> None:
@@ -115,6 +115,11 @@ def conformance(session: nox.Session, target: str) -> None:
         install(session, "mpi4py", target)
         for backend in MPI_BACKENDS:
             conform(session, backend, *SHORT)
+    elif target == "device":
+        install(session, *CUDA)
+        for mode in [], ["--one-queue"]:
+            standin = ["python", TESTS / "device" / "standin.py", *mode, "-m", "rmacore"]
+            session.run(*standin, "conformance", target, "-q", *SHORT, *session.posargs)
     elif target == "socket":
         install(session)
         plugin = shutil.copytree(ROOT / "examples" / "socket_backend", Path("plugin").absolute())
@@ -138,6 +143,21 @@ def mpi(session: nox.Session, library: str) -> None:
     """The MPI backend on one host, and datatypes against MPI's own."""
     install(session, "mpi4py", library)
     pytest(session, TESTS / "mpi", TESTS / "mpi_oracle")
+
+
+@nox.session(tags=["extended"])
+@nox.parametrize("library", MPI_LIBRARIES, ids=MPI_LIBRARIES)
+def two_hosts(session: nox.Session, library: str) -> None:
+    """Two hosts of two ranks, made of network namespaces. It needs root and iproute2."""
+    install(session, "mpi4py", library)
+    pytest(session, TESTS / "mpi" / "two_hosts.py", *([] if FULL else ["-k", "not everything"]))
+
+
+@nox.session(tags=["extended"])
+def device(session: nox.Session) -> None:
+    """The CUDA backend on a stand-in driver, which is no GPU, and its kernels through NVRTC."""
+    install(session, *CUDA, "cupy-cuda13x>=14", "mpi4py", "mpich")
+    pytest(session, TESTS / "device")
 
 
 @nox.session(tags=["extended"])
@@ -177,3 +197,67 @@ def docs(session: nox.Session) -> None:
     install(session, "sphinx", "myst-parser", "furo", "mpi4py", "mpich", "ipykernel")
     session.run("sphinx-build", "-W", "-q", "-E", ROOT / "docs", ROOT / "build" / "docs")
     pytest(session, TESTS / "test_docs.py", TESTS / "test_embedded.py")
+
+
+def make_environment(session: nox.Session, name: str, python: str, *packages: str | Path) -> Path:
+    """A clean environment beside the session's own. Returns its folder of programs."""
+    programs = fresh_folder(name) / "bin"
+    session.run(python, "-m", "venv", programs.parent, external=True)
+    session.run(programs / "pip", "install", "-q", *packages, external=True)
+    return programs
+
+
+def newest_python() -> str:
+    """On the path, or among pyenv's."""
+    pyenv = Path(os.environ.get("PYENV_ROOT", Path.home() / ".pyenv"))
+    for minor in range(20, sys.version_info.minor, -1):
+        name = f"python3.{minor}"
+        for found in filter(None, [shutil.which(name), *pyenv.glob(f"versions/*/bin/{name}")]):
+            if subprocess.run([found, "-c", "import venv"], capture_output=True).returncode == 0:
+                return str(found)
+    return sys.executable
+
+
+@nox.session(tags=["extended"])
+def packages(session: nox.Session) -> None:
+    """Builds an sdist and an abi3 wheel into dist/. Those, and a git URL, must each run heat.py."""
+    session.install("build")
+    shutil.rmtree(ROOT / "dist", ignore_errors=True)
+    session.run("python", "-m", "build", "-o", ROOT / "dist", copy_sources("dist"), silent=True)
+    (sdist,), (wheel,) = ROOT.glob("dist/*.tar.gz"), ROOT.glob("dist/*-cp311-abi3-*.whl")
+    url = f"git+{ROOT.as_uri()}"
+    required = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    oldest = next(line for line in required if line.startswith("numpy")).replace(">=", "==")
+    here, newest = sys.executable, newest_python()
+    matrix = [(wheel, newest, "numpy"), (sdist, here, oldest), (url, here, "numpy")]
+    if FULL:
+        # The oldest NumPy has no build for the newest Python.
+        settings = [(here, oldest), (here, "numpy"), (newest, "numpy")]
+        matrix = [(a, *b) for a, b in itertools.product([wheel, sdist, url], settings)]
+    session.chdir(fresh_folder("cwd"))
+    for source, python, numpy in matrix:
+        programs = make_environment(session, "user", python, source, numpy)
+        heat = [
+            programs / "rmacore",
+            "run",
+            "-n",
+            "4",
+            "--timeout",
+            "60",
+            ROOT / "examples/heat.py",
+        ]
+        session.run(*heat, external=True)
+
+
+@nox.session
+def bench(session: nox.Session) -> None:
+    """Speed beside mpi4py on both libraries. It writes build/bench/; arguments go to the runner."""
+    install(session, "mpi4py", "mpich", "matplotlib")
+    wheel = build_wheel(sys.executable, "wheel", "")
+    other = make_environment(session, "openmpi", sys.executable, wheel, "mpi4py", "openmpi")
+    results = ROOT / "build" / "bench"
+    results.mkdir(parents=True, exist_ok=True)
+    session.chdir(ROOT)
+    peers = ["--mpich", Path(session.bin) / "python", "--openmpi", other / "python"]
+    outputs = ["--json", results / "results.json", "--plots", results]
+    session.run("python", "-m", "benchmarks", *peers, *outputs, *session.posargs)

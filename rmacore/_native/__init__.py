@@ -1,9 +1,10 @@
 """The compiled core: ``engine`` is C11 with no Python in it, and ``binding`` connects the two."""
 
-import pkgutil
+import os
+import sys
 
 # Python started in a clone finds these sources first, and the extension only in the installed copy.
-__path__ = pkgutil.extend_path(__path__, __name__)
+__path__ += [os.path.join(entry, "rmacore", "_native") for entry in sys.path]
 
 _INTERFACE = 1
 _REMEDY = "install rmacore from these sources first, with `pip install .`"
