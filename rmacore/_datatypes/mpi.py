@@ -189,8 +189,8 @@ class _Writer:
         named: MPI.Datatype = getattr(self.mpi, _MPI_NAMES.get(dtype, "DATATYPE_NULL"))
         if named != self.mpi.DATATYPE_NULL:
             return named
-        offsets, lengths = element_form(dtype).runs()
-        return self._kept(self.mpi.BYTE.Create_hindexed(lengths.tolist(), offsets.tolist()))
+        starts, lengths = element_form(dtype).runs()
+        return self._kept(self.mpi.BYTE.Create_hindexed(lengths.tolist(), starts.tolist()))
 
     def _derived(self, datatype: Datatype) -> MPI.Datatype:
         name = datatype._constructor

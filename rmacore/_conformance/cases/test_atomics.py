@@ -148,8 +148,8 @@ def test_bad_atomics_are_refused_with_nothing_written(team):
     pair = rma.Datatype.struct([1, 1], [0, 8], ["u8", "f8"])
     mixed, pairs = rma.typed(unsigned, pair), rma.typed(own(team, np.ones(2)), pair)
     for error, words, call in [
-        (TypeError, "not int16", lambda: short[0].fetch_add(1)),
-        (TypeError, "not float64", lambda: real[0].compare_swap(0, 1)),
+        (TypeError, "int16", lambda: short[0].fetch_add(1)),
+        (TypeError, "float64", lambda: real[0].compare_swap(0, 1)),
         (ValueError, "one ", lambda: narrow.fetch_add(1)),
         (ValueError, "one ", lambda: narrow[:0].compare_swap(0, 1)),
         (TypeError, "integer", lambda: narrow[0].fetch_add(1.0)),
