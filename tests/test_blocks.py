@@ -83,18 +83,50 @@ def test_progress_is_reported_while_a_peer_is_late_and_a_timeout_loses_nothing()
     rma.run(main, 2, backend="shm", timeout=LIMIT)
 
 
-def test_many_ranks_plan_by_credits_and_get_the_same_result():
+def random_map(rng, size):
+    """The ranks' capacities, and each live block's rank, slot, new rank and new slot."""
+    capacities = rng.integers(0, 300, size)
+    owners = np.repeat(np.arange(size), capacities)
+    slots = np.concatenate([np.arange(capacity) for capacity in capacities])
+    goes_to = np.arange(owners.size)
+    moving = np.flatnonzero(rng.random(owners.size) < rng.choice([0.05, 0.5, 1]))
+    goes_to[moving] = rng.permutation(moving)
+    live = rng.random(owners.size) < rng.choice([0.3, 0.9, 1])
+    return capacities, owners[live], slots[live], owners[goes_to[live]], slots[goes_to[live]]
+
+
+def test_random_maps_budgets_and_arrays():
+    """Every way to receive and to plan, the one for many ranks included."""
+
     def main(team):
         from rmacore._planners.blocks import balanced
 
-        balanced.MATRIX_RANKS = 1
-        for scratch in 1, 5:
-            blocks, moves, expected = permuted(team, 200, 2)
-            with rma.plan_blocks(team, blocks, *moves, scratch=16 * scratch) as plan:
+        rng, ways = np.random.default_rng(0), set()
+        window = team.window((300, 3), "i4").local
+        for trial in range(100):
+            balanced.MATRIX_RANKS = rng.choice([1, 256])
+            capacities, sources, slots, targets, finals = random_map(rng, team.size)
+            mine, coming, count = sources == team.rank, targets == team.rank, capacities[team.rank]
+            ranks, indices = np.full((2, count), -1)
+            ranks[slots[mine]], indices[slots[mine]] = targets[mine], finals[mine]
+            memory = window if (rng.random(team.size) < 0.7)[team.rank] else window.copy()
+            blocks = memory[:count, : rng.choice([2, 3])]
+            blocks[:] = 1000 * team.rank + np.arange(count)[:, None]
+            settings = {
+                "scratch": 12 * rng.choice([1, 3, 20, 100, 999], team.size)[team.rank],
+                "planner": ("balanced", "cyclic")[trial % 2],
+            }
+            packed = rng.random() < 0.5
+            with rma.plan_blocks(
+                team, blocks, ranks, None if packed else indices, **settings
+            ) as plan:
                 plan.run()
-            assert (blocks == expected[:, None]).all()
+                ways.update(re.findall("arrivals: (.*)", plan.explain()))
+            result = blocks[: plan.count] if packed else blocks[finals[coming]]
+            assert (result == (1000 * sources + slots)[coming, None]).all(), trial
+        return ways
 
-    rma.run(main, 4, backend="shm", timeout=LIMIT)
+    assert [len(ways) for ways in rma.run(main, 4, backend="shm", timeout=LIMIT)] == [3] * 4
 
 
 @pytest.fixture

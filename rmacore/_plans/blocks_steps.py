@@ -43,27 +43,37 @@ class Outlet(NamedTuple):
 
 def lay_out(columns: Sequence[Column], slots: Slots) -> list[Local]:
     """Each array's blocks at ``slots``. Arrays that are laid out alike share one form."""
+    runs = _few_runs(slots)
     known: dict[tuple[int, bytes], Form] = {}
     places = []
     for column in columns:
-        key = stride, _ = column.array.strides[0], column.block.code.tobytes()
-        if key not in known:
-            known[key] = _placed(column.block, stride, slots)
+        block, stride = column.block, column.array.strides[0]
+        if (key := (stride, block.code.tobytes())) not in known:
+            if runs and block.is_run and block.nbytes == stride:
+                firsts, lengths = runs
+                known[key] = Form.from_runs(
+                    _offsets(firsts, stride) + block.offset, lengths * stride
+                )
+            else:
+                known[key] = _placed(block, stride, slots)
         places.append(column.over(known[key]))
     return places
 
 
+def _few_runs(slots: Slots) -> tuple[Slots, Int64s] | None:
+    """The first slot and the length of each run of adjacent ones, if the runs are long."""
+    breaks = slots[1:] - slots[:-1] != 1
+    if 4 * (np.count_nonzero(breaks) + 1) > slots.size:
+        return None
+    bounds = np.concatenate([[0], np.flatnonzero(breaks) + 1, [slots.size]])
+    return slots[bounds[:-1]], bounds[1:] - bounds[:-1]
+
+
 def _placed(block: Form, stride: int, slots: Slots) -> Form:
     """``block.placed(slots * stride)``, which is slow to find that a long list has no pattern."""
-    if slots.size <= _SHORT_LIST:
+    head = slots[:_SHORT_LIST]
+    if slots.size < _SHORT_LIST or len(set(np.diff(head).tolist())) == 1:
         return block.placed(_offsets(slots, stride))
-    gaps = np.diff(slots)
-    if block.is_run and block.nbytes == stride and 4 * np.count_nonzero(gaps != 1) < slots.size:
-        firsts = np.flatnonzero(np.r_[True, gaps != 1])
-        lengths = np.diff(firsts, append=slots.size) * stride
-        return Form.from_runs(_offsets(slots[firsts], stride) + block.offset, lengths)
-    if (gaps == gaps[0]).all():
-        return block.repeated(slots.size, int(gaps[0]) * stride).shifted(int(slots[0]) * stride)
     ends = int(slots.min()) * stride, int(slots.max()) * stride
     loops = (_offsets(slots, stride), *block.loops)
     low, high = block.low + min(ends), block.high + max(ends)

@@ -89,6 +89,7 @@ static void follow(slot_list origin, const stretch *stretches, slot_t first, slo
 static bool mark_sources(slot_list origin, bool *is_source)
 {
     for (int64_t slot = 0; slot < origin.length; slot++) {
+        fetch_ahead(is_source, sizeof(bool), origin, slot);
         slot_t source = origin.at[slot];
         if (source < 0)
             continue;

@@ -19,7 +19,7 @@ typedef struct {
 
 static void release(free_slots *pool, slot_t slot)
 {
-    pool->state[slot] &= ~OCCUPIED;
+    pool->state[slot] &= WANTED;
     queue *into = pool->state[slot] & WANTED ? &pool->wanted : &pool->unwanted;
     into->at[into->tail++] = slot;
 }
@@ -46,18 +46,32 @@ static slot_t take_any(free_slots *pool)
     return -1;
 }
 
+static void fill(free_slots *pool, slot_list origin, slot_list live)
+{
+    uint8_t *state = pool->state;
+    for (int64_t slot = 0; slot < origin.length; slot++)
+        state[slot] = origin.at[slot] == SLOT_UNWANTED ? 0 : WANTED;
+    for (int64_t i = 0; i < live.length; i++)
+        state[live.at[i]] |= OCCUPIED;
+    for (int64_t slot = 0; slot < origin.length; slot++)
+        if (!(state[slot] & OCCUPIED))
+            release(pool, (slot_t)slot);
+}
+
 static void leave(free_slots *pool, const slot_t *slots, int64_t count)
 {
     for (int64_t i = 0; i < count; i++)
         release(pool, slots[i]);
 }
 
-static bool land(free_slots *pool, const slot_t *finals, slot_t *landing, int64_t count)
+static bool land(free_slots *pool, slot_list finals, slot_t *landing)
 {
     /* Those whose final slot is free go first, or another of the round might take it. */
-    for (int64_t i = 0; i < count; i++)
-        landing[i] = take(pool, finals[i]) ? finals[i] : -1;
-    for (int64_t i = 0; i < count; i++)
+    for (int64_t i = 0; i < finals.length; i++) {
+        fetch_ahead(pool->state, 1, finals, i);
+        landing[i] = take(pool, finals.at[i]) ? finals.at[i] : -1;
+    }
+    for (int64_t i = 0; i < finals.length; i++)
         if (landing[i] < 0 && (landing[i] = take_any(pool)) < 0)
             return false;
     return true;
@@ -74,7 +88,7 @@ static bool dry_run(free_slots *pool, slot_list leaving, slot_list finals,
                 return false;
             if (leave_first)
                 leave(pool, leaving.at + left, round->leaving);
-            if (!land(pool, finals.at + landed, landing + landed, round->landing))
+            if (!land(pool, (slot_list){finals.at + landed, round->landing}, landing + landed))
                 return false;
             if (!leave_first)
                 leave(pool, leaving.at + left, round->leaving);
@@ -98,19 +112,14 @@ int64_t slots_land(slot_list origin, slot_list live, slot_list leaving, slot_lis
     };
     int64_t outcome = SLOTS_NO_MEMORY;
     if (pool.state && pool.unwanted.at && pool.wanted.at) {
-        for (int64_t slot = 0; slot < origin.length; slot++)
-            pool.state[slot] = origin.at[slot] == SLOT_UNWANTED ? 0 : WANTED;
-        for (int64_t i = 0; i < live.length; i++)
-            pool.state[live.at[i]] |= OCCUPIED;
-        for (int64_t slot = 0; slot < origin.length; slot++)
-            if (!(pool.state[slot] & OCCUPIED))
-                release(&pool, (slot_t)slot);
+        fill(&pool, origin, live);
         bool fits = dry_run(&pool, leaving, finals, rounds, round_count, leave_first, landing);
         outcome = fits ? SLOTS_NONE : SLOTS_INCONSISTENT;
     }
-    if (outcome == SLOTS_NONE)
-        for (int64_t i = 0; i < finals.length; i++)
-            origin.at[finals.at[i]] = landing[i];
+    for (int64_t i = 0; outcome == SLOTS_NONE && i < finals.length; i++) {
+        fetch_ahead(origin.at, sizeof(slot_t), finals, i);
+        origin.at[finals.at[i]] = landing[i];
+    }
     free(pool.state);
     free(pool.unwanted.at);
     free(pool.wanted.at);

@@ -34,6 +34,7 @@ int64_t slots_group(const int64_t *ranks, const int64_t *indices, int64_t length
 int64_t slots_claim(slot_list origin, slot_list finals, const slot_t *sources)
 {
     for (int64_t i = 0; i < finals.length; i++) {
+        fetch_ahead(origin.at, sizeof(slot_t), finals, i);
         slot_t final = finals.at[i];
         if (final < 0 || final >= origin.length || origin.at[final] != SLOT_UNWANTED)
             return i;

@@ -23,6 +23,17 @@ typedef struct {
     int64_t length;
 } slot_list;
 
+/* For a loop that visits a table at each slot of `list`: fetches the entry of a later turn. The
+ * slot is not checked yet, so the address is computed as an integer. */
+static inline void fetch_ahead(const void *table, uintptr_t width, slot_list list, int64_t turn)
+{
+    enum { AHEAD = 32 };
+    if (turn + AHEAD < list.length) {
+        uintptr_t offset = (uintptr_t)list.at[turn + AHEAD] * width;
+        __builtin_prefetch((const void *)((uintptr_t)table + offset), 1);
+    }
+}
+
 /* `times` rounds, in each of which so many blocks leave their slots and so many are given one. */
 typedef struct {
     int64_t times, leaving, landing;

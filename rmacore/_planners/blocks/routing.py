@@ -81,16 +81,17 @@ def arrive_packed(
     """Places ``counts`` blocks from other ranks, and those that stay, at the front. All fit."""
     total = sum(counts.values()) + staying.size
     origin = np.full(capacity, UNWANTED, np.int32)
-    origin[:total] = AWAITED
     if order == "source":
         before = sum(count for sender, count in counts.items() if sender < rank)
         after = before + staying.size
+        origin[:total] = AWAITED
         origin[before:after] = staying
         holes = np.r_[np.arange(before, dtype=np.int32), np.arange(after, total, dtype=np.int32)]
     else:
-        inside, outside = np.split(staying, [np.searchsorted(staying, total)])
-        origin[inside] = inside
-        holes = np.flatnonzero(origin == AWAITED).astype(np.int32)
+        inside, outside = np.split(staying, [np.searchsorted(staying, np.int32(total))])
+        _slots.claim(origin, inside, inside)
+        holes = np.flatnonzero(origin[:total] == UNWANTED).astype(np.int32)
+        origin[holes] = AWAITED
         origin[holes[holes.size - outside.size :]] = outside
     finals, start = {}, 0
     for sender in sorted(counts):
