@@ -14,11 +14,13 @@ kinds = pytest.mark.parametrize("kind", ["windows", "own source", "own arrays"])
 class Shift:
     """A schedule that moves each rank's array to the rank on its right."""
 
-    def __init__(self, team, kind="windows", length=64):
+    def __init__(self, team, kind="windows", length=64, step=1):
         self.team, self.length = team, length
 
         def array(in_window):
-            return team.window(length, "i8") if in_window else own(team, np.zeros(length, "i8"))
+            if in_window:
+                return team.window(length, "i8")
+            return own(team, np.zeros(length * step, "i8"))[::step]
 
         self.source, self.target = array(kind == "windows"), array(kind != "own arrays")
         if kind == "own arrays":
@@ -145,13 +147,14 @@ def test_schedules_are_started_and_awaited_in_any_order(team, rng):
             shifts[n].check(4 * step + n)
 
 
-@pytest.mark.slow
-def test_own_arrays_may_be_larger_than_staging(team):
-    shift = Shift(team, "own arrays", length=1_200_007)
-    for step in range(2):
-        shift.fill(step)
+@pytest.mark.parametrize("step", [1, 2], ids=["adjacent", "strided"])
+def test_own_arrays_may_be_larger_than_staging(team, step):
+    """A backend may read long runs of a peer's own array directly, but hardly short ones."""
+    shift = Shift(team, "own arrays", length=600_011, step=step)
+    for run in range(2):
+        shift.fill(run)
         shift.plan.run()
-        shift.check(step)
+        shift.check(run)
 
 
 @pytest.mark.ranks(least=2)
