@@ -141,10 +141,7 @@ class Script:
 
     def slide(self, slide: Slide, base: int, width: int) -> None:
         """Uses ``width`` blocks of scratch, from ``base``."""
-        sources, targets = (
-            lay_out(self._columns, slide.sources),
-            lay_out(self._columns, slide.targets),
-        )
+        sources, targets = (lay_out(self._columns, slots) for slots in slide)
         total = slide.sources.size
         if slide.sources[0] > slide.targets[-1] or slide.targets[0] > slide.sources[-1]:
             self._copy(_Walk(sources, 0), _Walk(targets, 0), total)
@@ -158,9 +155,7 @@ class Script:
         for repeats, start, advance, count in batches:
             gather = self._transfers(_Walk(sources, start, advance), stage, count)
             scatter = self._transfers(stage, _Walk(targets, start, advance), count)
-            self._repeat(
-                repeats, [step for pair in zip(gather, scatter, strict=True) for step in pair]
-            )
+            self._repeat(repeats, [*gather, *scatter])
 
     def rotate(self, rotation: Rotation, base: int) -> None:
         """Uses ``rotation.width`` blocks of scratch, from ``base``."""
@@ -198,9 +193,8 @@ class Script:
         if not times or not body:
             return
         steps, advances = zip(*body, strict=True)
-        self.copied_bytes += times * sum(
-            s.source.nbytes for s in steps if isinstance(s, Put | Copy)
-        )
+        transfers = (step for step in steps if isinstance(step, Put | Copy))
+        self.copied_bytes += times * sum(step.source.nbytes for step in transfers)
         self.steps += steps if times == 1 else [Repeat(times, steps, advances)]
 
 
