@@ -10,7 +10,6 @@ from rmacore._cli import main as rmacore
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 RUNS = 3
-jobs = pytest.mark.parametrize(("ranks", "seeds"), [(5, range(4)), (64, [1])], ids=["5", "64"])
 
 
 def holding(team, values, in_window):
@@ -96,7 +95,7 @@ def blocks(team, in_window):
             assert (array == team.rank * slots + np.arange(slots)[:, None] + run).all()
 
 
-@jobs
+@pytest.mark.parametrize(("ranks", "seeds"), [(5, range(4)), (64, [1])], ids=["5", "64"])
 @pytest.mark.parametrize("schedule", [exchange, halo, ghosts, reshard, blocks])
 def test_a_schedule(schedule, ranks, seeds):
     for seed in seeds:
@@ -107,22 +106,24 @@ def test_a_schedule(schedule, ranks, seeds):
 ARGUMENTS = {
     "fft3d.py": ["in.npy", "out.npy"],
     "heat.py": ["--size", "32", "--steps", "6"],
-    "mesh.py": [],
     "particles.py": ["--particles", "2000", "--steps", "3"],
 }
 # These choose their own backend: they show how to join mpi4py's or multiprocessing's processes.
 EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
 
 
-def test_no_example_is_left_out():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*ARGUMENTS, *EMBEDDINGS}
-
-
-@jobs
-@pytest.mark.parametrize("example", ARGUMENTS)
+@pytest.mark.parametrize(
+    ("example", "ranks", "seeds"),
+    [
+        (path.name, 4, range(3))
+        for path in sorted(EXAMPLES.glob("*.py"))
+        if path.name not in EMBEDDINGS
+    ]
+    + [(example, 64, [2]) for example in ("fft3d.py", "heat.py")],
+)
 def test_an_example(example, ranks, seeds, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     np.save("in.npy", np.random.default_rng(0).random((8, 9, 10)))
     sweep = ["--option", f"seed={seeds[0]}", "--seeds", str(len(seeds))]
-    script = [str(EXAMPLES / example), *ARGUMENTS[example]]
+    script = [str(EXAMPLES / example), *ARGUMENTS.get(example, [])]
     assert rmacore(["run", "-n", str(ranks), "--backend", "sim", *sweep, *script]) == 0

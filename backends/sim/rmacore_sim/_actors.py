@@ -69,6 +69,8 @@ class Actor:
         """Whether its latest poll was one with nothing else to do."""
         self.looks: deque[Hashable] = deque(maxlen=4)
         """What it last read from peers, which tells a loop that waits from one that works."""
+        self.patience = 1.0
+        """The seconds that it may sleep outside rmacore and keep the turn, and so the replay."""
         self.cancelled = False
 
     def wake(self) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 # In simulated time: a stream that is being closed counts as blocked when it stands still so long.
 _GRACE_SECONDS = 0.5
+# In real seconds. A kernel that sleeps is probably in the C header's wait, and a C one surely.
+_KERNEL_PATIENCE, _NATIVE_PATIENCE = 0.05, 0.001
 
 
 @dataclass(eq=False)
@@ -213,6 +216,8 @@ class SimQueue(api.Queue):
 
     def _run_kernel(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
         actor = self._actor
+        is_native = isinstance(function, ctypes._CFuncPtr)
+        actor.patience = _NATIVE_PATIENCE if is_native else _KERNEL_PATIENCE
         actor.depth = 0
         try:
             function(*args)

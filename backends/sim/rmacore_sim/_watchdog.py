@@ -8,9 +8,7 @@ from pathlib import Path
 from rmacore_sim._actors import Actor, SimulatedThread
 from rmacore_sim._scheduler import Scheduler
 
-_TICK_SECONDS = 0.01
-# A shorter sleep, like any computation, keeps the turn, and so leaves the run repeatable.
-_LONGEST_SLEEP_SECONDS = 1.0
+_TICK_SECONDS, _KERNEL_TICK_SECONDS = 0.01, 0.001
 
 
 class Watchdog:
@@ -31,20 +29,21 @@ class Watchdog:
     def _watch(self) -> None:
         scheduler = self._scheduler
         seen, asleep = None, 0.0
-        last = time.monotonic()
-        while not self._over.wait(_TICK_SECONDS):
+        last, tick = time.monotonic(), _TICK_SECONDS
+        while not self._over.wait(tick):
             elapsed = time.monotonic() - last
             last += elapsed
             actor = scheduler.holder
+            tick = _KERNEL_TICK_SECONDS if actor and actor.is_stream else _TICK_SECONDS
             before, seen = seen, actor and (actor, actor.calls)
             if actor is None or seen is None or seen != before or actor.depth:
                 asleep = 0.0
                 if actor is None and before is None:
                     scheduler.resume(after=elapsed)
             elif len(scheduler.actors) > 1 or scheduler.has_arrivals():
-                asleep = max(asleep + (_TICK_SECONDS if _is_asleep(actor) else -_TICK_SECONDS), 0)
+                asleep = max(asleep + (tick if _is_asleep(actor) else -tick), 0)
                 if (
-                    asleep > _LONGEST_SLEEP_SECONDS
+                    asleep > actor.patience
                     or scheduler.has_arrivals()
                     or _waits_for_a_thread(actor)
                 ):
