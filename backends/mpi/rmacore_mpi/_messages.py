@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from collections import deque
 from collections.abc import Callable, Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
@@ -32,15 +32,24 @@ _DEPTH = 3
 _SMALL = 4096
 # Persistent sends kept for small puts: one for each rank and size.
 _ENVELOPES = 1024
-# The polls of one call of ``reaches``: about a round trip over TCP.
-_BURST = range(20)
+_FAMILIAR = 1024
+# The polls of one call of ``reaches``: longer than a round trip over TCP.
+_BURST = range(64)
 
 _ATOMIC_OPS: tuple[AtomicOp, ...] = ("add", "swap", "cas", "read")
 _ATOMIC = struct.Struct("=iiQQ")
 _WORD = struct.Struct("=Q")
 _BODY = HEADER.size
-_read_header = HEADER.unpack_from
-_PREFIX = struct.Struct(HEADER.format[:3])
+# A header up to the fields that change from one put to the next, and up to its kind.
+_PREFIX, _OPENING = struct.Struct(HEADER.format[:3]), struct.Struct(HEADER.format[:4])
+
+
+class _Receive(NamedTuple):
+    request: MPI.Prequest
+    buffer: Bytes
+    header: memoryview
+    """The part after the prefix."""
+    payload: memoryview
 
 
 class Messages(Route):
@@ -71,12 +80,15 @@ class Messages(Route):
         self._held: list[object] = []
         self._unconfirmed: set[int] = set()
         self._sending: deque[MPI.Request] = deque()
-        self._ring: deque[tuple[MPI.Prequest, Bytes, memoryview]] = deque()
+        self._ring: deque[_Receive] = deque()
         for buffer in np.empty((_RING, _BODY + _ROOM), np.uint8):
             request = self._comm.Recv_init(buffer, MPI.ANY_SOURCE, LETTER_TAG)
             request.Start()
-            self._ring.append((request, buffer, buffer.data))
-        self._arrived: Ready = self._ring[0][0].Test
+            data = buffer.data
+            self._ring.append(_Receive(request, buffer, data[_PREFIX.size : _BODY], data[_BODY:]))
+        self._arrived: Ready = self._ring[0].request.Test
+        # The small puts seen so far, by header: their target, length and counter.
+        self._familiar: dict[bytes, tuple[memoryview, int, int]] = {}
         self._spent = False
         self._applying = False
 
@@ -87,6 +99,7 @@ class Messages(Route):
     def detach(self, segment: Segment) -> None:
         super().detach(segment)
         del self._memory[segment.key]
+        self._familiar.clear()
 
     # Receiving
 
@@ -105,45 +118,72 @@ class Messages(Route):
             self._pump()
         return False
 
-    def _recycle(self) -> None:
-        """Reposts the last receive. It is put off so that an answer can leave first."""
-        self._applying = True
-        ring = self._ring
-        ring[0][0].Start()
-        ring.rotate(-1)
-        self._arrived = ring[0][0].Test
-        self._spent = self._applying = False
-        if self._queues:
-            self._pump()
+    def reaches(self, slot: int, value: int) -> bool:
+        """Polls briefly for a counter of this rank, with as little as can be after an arrival."""
+        address = self.counters.address + COUNTER_BYTES * slot
+        while not self._applying:
+            if self._spent:
+                self._recycle()
+            if load(address) >= value:
+                return True
+            arrived, (_, _, header, payload) = self._arrived, self._ring[0]
+            for _ in _BURST:
+                if arrived():
+                    break
+            else:
+                return False
+            familiar = self._familiar.get(header.tobytes())
+            if familiar is None:
+                self._receive()
+                continue
+            target, nbytes, counter = familiar
+            target[:] = payload[:nbytes]
+            self._spent = True
+            if atomic(counter, 8, "add", 1) + 1 >= value and counter == address:
+                return True
+        return False
 
     def _receive(self) -> None:
         self._applying = self._spent = True
-        _, buffer, data = self._ring[0]
-        fields = _read_header(data)
-        sender, self._confirmed[sender], kind, key, layout, offset, start, nbytes, slot, amount = (
-            fields
-        )
-        if kind == WRITE and not layout and nbytes <= _SMALL:
-            if nbytes:
-                offset += start
-                self._memory[key][offset : offset + nbytes] = data[_BODY : _BODY + nbytes]
+        _, buffer, header, payload = self._ring[0]
+        sender, _, *fields = HEADER.unpack_from(buffer.data)
+        letter = Letter(*fields)
+        kind, key, layout, offset, start, nbytes, slot, amount = letter
+        if kind == WRITE and not layout and 0 < nbytes <= _SMALL:
+            target = self._memory[key][offset + start : offset + start + nbytes]
+            target[:] = payload[:nbytes]
             if slot != NO_SLOT:
-                atomic(self.counters.address + COUNTER_BYTES * slot, 8, "add", amount)
-        elif kind == ACK:
-            self._acks_received += 1
-            self._applying = False
-            return
+                counter = self.counters.address + COUNTER_BYTES * slot
+                atomic(counter, 8, "add", amount)
+                if len(self._familiar) == _FAMILIAR:
+                    self._familiar.clear()
+                self._familiar[header.tobytes()] = target, nbytes, counter
         elif kind == ATOMIC:
-            old = _update(self._segments[key].address + offset, *_ATOMIC.unpack_from(data, _BODY))
+            old = _update(self._segments[key].address + offset, *_ATOMIC.unpack_from(payload))
             self._post(_WORD.pack(old), sender, REPLY_TAG)
-        elif kind != FLUSH:
-            self._apply(sender, Letter(*fields[2:]), buffer)
+        elif kind not in (ACK, FLUSH):
+            self._apply(sender, letter, buffer)
             if kind == READ:
-                self._post(bytes(data[_BODY : _BODY + nbytes]), sender, REPLY_TAG)
-        self._applied[sender] = applied = self._applied[sender] + 1
-        if kind == FLUSH or applied - self._reported[sender] >= _REPORT:
-            self._acknowledge(sender)
-        self._applying = False
+                self._post(payload[:nbytes].tobytes(), sender, REPLY_TAG)
+        self._recycle()
+
+    def _recycle(self) -> None:
+        """Counts the letter last applied and reposts its receive. An answer may leave first."""
+        self._applying = True
+        ring = self._ring
+        sender, self._confirmed[sender], kind = _OPENING.unpack_from(ring[0].buffer.data)
+        if kind == ACK:
+            self._acks_received += 1
+        else:
+            self._applied[sender] += 1
+            if kind == FLUSH or self._applied[sender] - self._reported[sender] >= _REPORT:
+                self._acknowledge(sender)
+        ring[0].request.Start()
+        ring.rotate(-1)
+        self._arrived = ring[0].request.Test
+        self._spent = self._applying = False
+        if self._queues:
+            self._pump()
 
     def _acknowledge(self, rank: int) -> None:
         if not self._closing:
@@ -210,25 +250,6 @@ class Messages(Route):
                 instead(array)
 
         return send
-
-    def reaches(self, slot: int, value: int) -> bool:
-        """Polls briefly for a counter of this rank, with as little as can be after an arrival."""
-        address = self.counters.address + COUNTER_BYTES * slot
-        while not self._applying:
-            if self._spent:
-                self._recycle()
-            if load(address) >= value:
-                return True
-            arrived = self._arrived
-            for _ in _BURST:
-                if arrived():
-                    break
-            else:
-                return False
-            self._receive()
-            if load(address) >= value:
-                return True
-        return False
 
     def _send(self, rank: int, letter: Letter, payload: Local | None = None) -> Work[MPI.Request]:
         yield lambda: self._sent[rank] - self._confirmed[rank] < _CREDIT
@@ -299,11 +320,12 @@ class Messages(Route):
         yield self._comm.Ireduce_scatter_block(sent, due, MPI.SUM).Test
         yield lambda: sum(self._applied) + self._acks_received == due[0] and not self._sending
         self._cancel_ring()
-        for request, _, _ in self._ring:
+        for request, *_ in self._ring:
             request.Wait()
             request.Free()
         for request, _ in self._envelopes.values():
             request.Free()
+        self._segments.clear()
 
     def abandon(self) -> None:
         self._cancel_ring()
@@ -315,7 +337,7 @@ class Messages(Route):
         if self._spent:
             self._ring.popleft()[0].Free()
             self._spent = False
-        for request, _, _ in self._ring:
+        for request, *_ in self._ring:
             if not request.Get_status():
                 request.Cancel()
 

@@ -329,6 +329,7 @@ class OneSided(Route):
         yield lambda: not self._answers
         yield from self._group.barrier()
         self._withdraw_all()
+        self._segments.clear()
 
     def abandon(self) -> None:
         # The windows stay open, so that no peer's call is left hanging.

@@ -18,8 +18,8 @@ from rmacore_mpi import _exit
 from rmacore_mpi._letters import Bytes
 from rmacore_mpi._tasks import Ready, Work
 
-# The messages of one pipe that are under way at a time, each with a buffer.
-_DEPTH = 2
+# The messages of one pipe that are under way at a time: each with a buffer, or all in place.
+_DEPTH, _DEPTH_IN_PLACE = 2, 12
 # A sender that nothing else holds back makes every so many sends synchronous, so that the
 # receiver's queue of unexpected messages stays short.
 _UNANSWERED = 16
@@ -123,6 +123,7 @@ class Pipe:
                 copies = _copies(parts, toolkit.local_bytes(data), sends)
             request = (comm.Send_init if sends else comm.Recv_init)(data, self.peer, tag)
             self._messages.append(_Message(request, data, copies))
+        self._depth = _DEPTH if self._buffers else _DEPTH_IN_PLACE
 
     @property
     def scratch_bytes(self) -> int:
@@ -135,7 +136,7 @@ class Pipe:
         held_back = answered and len(self._messages) < _UNANSWERED
         tests: list[Ready] = []
         for request, data, copies in self._messages:
-            if len(tests) == _DEPTH:
+            if len(tests) == self._depth:
                 yield tests.pop(0)
             for copy in copies:
                 copy()
@@ -151,13 +152,13 @@ class Pipe:
     def post(self) -> None:
         """Begins a run of ``receive``."""
         self.under_way = True
-        for message in self._messages[:_DEPTH]:
+        for message in self._messages[: self._depth]:
             message.request.Start()
 
     def receive(self) -> Work[None]:
         """The rest of a run, after ``post``."""
         messages = self._messages
-        for later, (request, _, copies) in enumerate(messages, _DEPTH):
+        for later, (request, _, copies) in enumerate(messages, self._depth):
             yield request.Test
             for copy in copies:
                 copy()
