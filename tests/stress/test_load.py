@@ -22,7 +22,7 @@ KINDS = [
 
 
 def test_flagged_puts_from_several_threads_on_two_cores(backend, count, chance):
-    size, threads, slots, words = count(6, 16), 2, 50, 4
+    size, threads, slots, words = count(6, 16), 2, count(50, 625), 4
     batches = count(30_000, 10_000_000) // (size * threads * slots)
     salt, cores = chance.getrandbits(20), sorted(os.sched_getaffinity(0))[:2]
 
