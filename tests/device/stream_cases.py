@@ -244,6 +244,21 @@ def test_queued_schedules_start_and_end_in_any_order(team, rng):
         assert_holds(array, expected)
 
 
+@pytest.mark.ranks(least=2)
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_later_runs_start_in_any_order_too(team, timeout):
+    shifts, stream = [shift(team), shift(team)], team.stream()
+    for turn in range(3):
+        for _, plan in shifts[:: (-1) ** team.rank]:
+            plan.start(stream=stream)
+        for _, plan in shifts:
+            plan.wait(stream=stream, timeout=timeout)
+        if turn:
+            stream.synchronize()
+    for window, _ in shifts:
+        assert_holds(window, [team.rank + 1, neighbours(team)[0] + 1])
+
+
 def shift(team):
     window = filled(team, [team.rank + 1, 0])
     _, right = neighbours(team)

@@ -37,9 +37,10 @@ class ForeignStreams:
         return queue
 
     def report(self) -> None:
-        """Raises the first error that nobody has seen yet."""
+        """Raises the first error that nobody has seen, and lets go of what finished work used."""
         for queue in tuple(self._queues.values()):
             queue.report()
+            queue.let_go()
 
     def close(self) -> None:
         """Finishes what is not blocked, and raises what failed."""

@@ -95,7 +95,7 @@ class DeviceRun(api.Run):
         stream = _interop.current_stream()
         with self.lock:
             self.check()
-            if not self._ended:
+            if self.in_flight:
                 self.commit()
                 call(cu.cuStreamWaitEvent, stream, self.lane.tail, 0)
             if self.mirrors.uploads:
@@ -157,7 +157,7 @@ class DeviceRun(api.Run):
     @property
     def in_flight(self) -> bool:
         """Whether the latest run may not have ended."""
-        return not self._ended
+        return not (self._ended or self.has_passed(self.number))
 
     def begin(self, stream: int, status: int) -> None:
         """Starts a run in a stream's order. If that stream's ``status`` fails, the run does."""
@@ -234,7 +234,7 @@ class DeviceRun(api.Run):
             )
 
     def check_started(self) -> None:
-        if self.skipped and (self._ended or self.has_passed(self.number)):
+        if self.skipped and not self.in_flight:
             raise api.RmaError(f"the start of {self.name} was skipped, since its stream had failed")
 
     def check_hope(self, number: int) -> None:

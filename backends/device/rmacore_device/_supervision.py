@@ -1,0 +1,283 @@
+"""The life of a stream: what it waits for, the CPU's steps in it, its failure and its end."""
+
+from __future__ import annotations
+
+import itertools
+import math
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rmacore import api
+from rmacore_device._blocking import await_gpu
+from rmacore_device._driver import call, cu, finished
+from rmacore_device._lanes import (
+    ABORTED,
+    COMPARISONS,
+    FAILURE,
+    GATE,
+    PASSED,
+    REACHED,
+    SEEN,
+    Test,
+)
+from rmacore_device._movers import HostStep, Mover
+from rmacore_device._rank import Rank
+from rmacore_device._runs import DeviceRun
+
+# A stream that is being closed counts as blocked when one wait has taken this long.
+_GRACE = 0.5
+
+
+@dataclass
+class Wait:
+    """A queued wait, as errors describe it."""
+
+    what: object
+    expired: Callable[[int], api.WaitTimeout]
+    """Given the value that the wait last saw."""
+    is_over: Callable[[], bool]
+    check_hope: Callable[[], None] = lambda: None
+    late_run: DeviceRun | None = None
+    """A run whose own waits may hold up this one's deadline, in a shared hardware queue."""
+    patience: float = math.inf
+    reached_at: float | None = None
+
+
+class Supervised(Mover):
+    """A CUDA stream that the watcher can release: its own, or the application's ``foreign`` one."""
+
+    def __init__(self, rank: Rank, foreign: object = None, handle: int = 0) -> None:
+        super().__init__(rank, handle or rank.gpu.take_stream())
+        self.handle = self._lane.handle
+        self.foreign = foreign
+        self._lock = threading.RLock()
+        self._error: BaseException | None = None
+        self._closed = False
+        self._tickets = itertools.count(ABORTED + 1)
+        self._waits: weakref.WeakValueDictionary[int, Wait] = weakref.WeakValueDictionary()
+        self._steps: deque[tuple[int, HostStep, bool]] = deque()
+        self._stepping = threading.Lock()
+        self._awaited: dict[DeviceRun, int] = {}
+        """The latest run of each schedule that the stream has a wait for."""
+        self._joined: dict[DeviceRun, int] = {}
+        """The same for waits by an event, which only breaking off the run can release."""
+        self._rescues: deque[tuple[int, int, int]] = deque()
+        rank.watcher.watched.add(self)
+
+    def __cuda_stream__(self) -> tuple[int, int]:
+        return 0, self.handle
+
+    def _accepts(self) -> bool:
+        if self._closed:
+            raise api.ClosedError("the stream is closed")
+        self._rank.gpu.enter()
+        lane = self._lane
+        if self.foreign is not None:
+            self.report()
+        elif self._error or lane.failed:
+            return False
+        if lane.guarded:
+            self.let_go()
+        return True
+
+    def _reset(self) -> None:
+        with self._stepping:
+            self._awaited.clear()
+            self._joined.clear()
+            self._rescues.clear()
+            self._lane.reset()
+
+    def _ticket(self, wait: Wait) -> int:
+        """Numbers a wait that comes next, and has the stream say when it gets there."""
+        ticket = next(self._tickets)
+        self._waits[ticket] = wait
+        self._lane.held.append(wait)
+        self._lane.note(REACHED, ticket)
+        return ticket
+
+    def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
+        lane = self._lane
+        its_turn = not self._steps and finished(cu.cuStreamQuery, self.handle)
+        if its_turn and ((lane.failed and not always) or step() is not False):
+            return
+        # The stream says when it has come this far, and stops at a gate until the step is done.
+        ticket = next(self._tickets)
+        self._steps.append((ticket, step, always))
+        lane.note(REACHED, ticket)
+        if self._rank.gpu.has_memops:
+            lane.park([(lane.word(GATE), ticket)])
+        else:
+            lane.wait([Test(lane.word(GATE).address, 1, 0, COMPARISONS["geq"], ticket)])
+        self._rank.watcher.wake()
+
+    def watch(self) -> bool:
+        lane = self._lane
+        with self._stepping:
+            while self._steps:
+                ticket, step, always = self._steps[0]
+                # In this order: a stream that has come this far has failed already, or will not.
+                reached, failed = lane.words[REACHED] >= ticket, lane.failed
+                if failed:
+                    if always:
+                        step()
+                elif not reached or not self._try(step):
+                    break
+                else:
+                    lane.words[GATE] = ticket
+                self._steps.popleft()
+                self._rank.watcher.wake()
+            self._enforce_deadline()
+            if lane.failed:
+                self._release()
+        return bool(self._steps)
+
+    def _try(self, step: HostStep) -> bool:
+        """Whether the step is over. Its error is the stream's, not the watching thread's."""
+        try:
+            return step() is not False
+        except Exception as error:
+            self._error = self._error or error
+            self.abort()
+            return False
+
+    def _enforce_deadline(self) -> None:
+        ticket = self._lane.words[REACHED]
+        wait = self._waits.get(ticket)
+        if wait and wait.late_run and wait is self.blocked_in():
+            wait.reached_at = wait.reached_at or time.monotonic()
+            if time.monotonic() > wait.reached_at + wait.patience:
+                self._lane.words[FAILURE] = ticket
+                wait.late_run.abort()
+
+    def _release(self) -> None:
+        self._lane.release()
+        for run, number in tuple(self._joined.items()):
+            if not run.has_passed(number):
+                run.abort()
+        passed, gpu = self._lane.words[PASSED], self._rank.gpu
+        for ticket, address, satisfying in tuple(self._rescues):
+            if ticket > passed:
+                gpu.enter()
+                call(cu.cuStreamWriteValue64, gpu.rescue_stream, address, satisfying, 0)
+                break
+
+    def abort(self) -> None:
+        self._lane.abort()
+
+    def _drained(self) -> bool:
+        self.watch()
+        # The application may have destroyed its stream since, so only our event is asked.
+        if self.foreign is not None:
+            return self._lane.idle() and not self._steps
+        return finished(cu.cuStreamQuery, self.handle) and not self._steps
+
+    def blocked_in(self) -> Wait | None:
+        """The wait that holds the stream up now."""
+        wait = self._waits.get(self._lane.words[REACHED])
+        return wait if wait and not wait.is_over() and not self._lane.failed else None
+
+    def synchronize(self, timeout: float) -> None:
+        if not self._drain(timeout):
+            wait = self.blocked_in()
+            raise api.WaitTimeout(
+                f"rank {self._rank.number} waited {timeout:g} s for a stream, which "
+                + (f"is waiting for {wait.what}" if wait else "still has work to do")
+            )
+        if error := self._take_error():
+            raise error
+
+    def _drain(self, timeout: float) -> bool:
+        """Waits for the stream. An interruption, or a lost peer, releases it."""
+
+        def ready() -> bool:
+            if wait := self.blocked_in():
+                wait.check_hope()
+            return self._drained()
+
+        self._rank.gpu.enter()
+        try:
+            return await_gpu(self._rank, ready, timeout, "a stream")
+        except BaseException:
+            self.abort()
+            self._lane.settle(self.watch)
+            self._take_error()
+            raise
+
+    def _take_error(self) -> BaseException | None:
+        """The stream's first error. It is forgotten, unless more work has come meanwhile."""
+        with self._lock:
+            idle = self._drained()
+            failure, seen = self._lane.words[FAILURE], self._lane.words[SEEN]
+            error = self._error
+            if wait := self._waits.get(failure):
+                error = wait.expired(seen)
+            elif failure and not error:
+                error = self._rank.watcher.failure or api.RmaError(
+                    "the stream was interrupted, or a schedule that it waited for was broken off; "
+                    "its later work was skipped"
+                )
+            if idle:
+                if failure:
+                    # Sending a code may be among what was skipped.
+                    self._codes.clear()
+                self._error = None
+                self._reset()
+            return error
+
+    def report(self) -> None:
+        """Raises the error of a stream that nobody synchronises through rmacore, if it has one."""
+        if self._lane.failed:
+            self.synchronize(self._rank.timeout)
+
+    def let_go(self) -> None:
+        """Drops the arrays and windows that finished work used."""
+        with self._lock:
+            lane = self._lane
+            if lane.idle() and not self._steps and not lane.failed:
+                self._reset()
+
+    @property
+    def is_spent(self) -> bool:
+        """Whether closing it would lose nothing."""
+        return self._drained() and not self._lane.failed
+
+    def close(self, abandoned: bool) -> None:
+        if self._closed:
+            return
+        try:
+            if not abandoned and self._drain_unless_blocked() and (error := self._take_error()):
+                raise error
+        finally:
+            # Before the lock: another thread may hold it, stuck in a launch queue that is full.
+            self.abort()
+            self._rank.gpu.enter()
+            with self._lock:
+                self._closed = True
+                self.watch()
+                self._lane.settle(self.watch)
+                self._rank.watcher.watched.discard(self)
+                self._lane.retire(owned=self.foreign is None)
+
+    def _drain_unless_blocked(self) -> bool:
+        deadline = time.monotonic() + self._rank.timeout
+        while True:
+            # Another stream's wait counts too, since the two may share a hardware queue.
+            streams = [
+                each for each in tuple(self._rank.watcher.watched) if isinstance(each, Supervised)
+            ]
+            if self._drain(_GRACE / 8):
+                return True
+            before = [stream.blocked_in() for stream in streams]
+            if self._drain(_GRACE):
+                return True
+            if any(
+                wait and wait is each.blocked_in()
+                for wait, each in zip(before, streams, strict=True)
+            ):
+                return False
+            if time.monotonic() > deadline:
+                self.synchronize(0)
