@@ -117,9 +117,15 @@ def conformance(session: nox.Session, target: str) -> None:
             conform(session, backend, *SHORT)
     elif target == "device":
         install(session, *CUDA)
-        for mode in [], ["--one-queue"]:
-            standin = ["python", TESTS / "device" / "standin.py", *mode, "-m", "rmacore"]
-            session.run(*standin, "conformance", target, "-q", *SHORT, *session.posargs)
+        ordering = ["streams", "values", "schedules", "closing", "ordering", "blocks"]
+        drivers = {"": SHORT, "--one-queue": []}
+        if FULL:
+            drivers["--lacks atomics --lacks flush --lacks memops"] = []
+        else:
+            drivers["--one-queue"] = [*SHORT, "-n", "2", *(f"test_{name}.py" for name in ordering)]
+        for driver, cases in drivers.items():
+            standin = ["python", TESTS / "device" / "standin.py", *driver.split(), "-m", "rmacore"]
+            session.run(*standin, "conformance", target, "-q", *cases, *session.posargs)
     elif target == "socket":
         install(session)
         plugin = shutil.copytree(ROOT / "examples" / "socket_backend", Path("plugin").absolute())

@@ -21,14 +21,15 @@ from rmacore.api import (
     Step,
     Transport,
 )
-from rmacore.toolkit._memory import LINE
+from rmacore.toolkit._memory import LINE, round_up
 from rmacore.toolkit._pools import together
 from rmacore.toolkit._staged import Pipe, Slots, stream_bytes
 
 # A schedule's staging on one rank is shared out among its senders, within these sizes of a chunk.
-# The largest still lets both slots stay in a second-level cache.
+# Chunks grow with the message, since a transposed one needs many rows in each, but a message has
+# several, so that packing and unpacking overlap.
 _STAGING_BYTES = 2 << 20
-_LEAST_CHUNK, _LARGEST_CHUNK = 4 << 10, 256 << 10
+_LEAST_CHUNK, _USUAL_CHUNK, _CHUNKS = 4 << 10, 256 << 10, 16
 # Where each run of the target costs a put, shorter ones are cheaper to pack.
 _SHORTEST_PUT = 1024
 
@@ -156,8 +157,9 @@ class Lowering:
             if STAGED in self.receives[peer]
         }
         share = _STAGING_BYTES // (2 * len(staged) or 1) // LINE * LINE
-        chunk = min(max(share, _LEAST_CHUNK), _LARGEST_CHUNK)
-        sizes = [-(-min(nbytes, 2 * chunk) // LINE) * LINE for nbytes in staged.values()]
+        wanted = max(round_up(max(staged.values(), default=0) // _CHUNKS), _USUAL_CHUNK)
+        chunk = min(max(share, _LEAST_CHUNK), wanted)
+        sizes = [round_up(min(nbytes, 2 * chunk)) for nbytes in staged.values()]
         scratch = transport.reserve(sum(sizes))
         for peer, offset in zip(
             staged, itertools.accumulate([scratch.offset, *sizes]), strict=False

@@ -84,8 +84,26 @@ extern long live_mappings;
 
 /* Fills `values` by position or by name, leaving None elsewhere. Names are interned strings.
  * False, with no error set, for anything unusual: the Python fallback then explains it. */
-bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
-                   PyObject *const *names, Py_ssize_t total, PyObject **values);
+static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                                 PyObject *const *names, Py_ssize_t total, PyObject **values)
+{
+    if (count != 1)
+        return false;
+    values[0] = args[0];
+    for (Py_ssize_t i = 1; i < total; i++)
+        values[i] = Py_None;
+    for (Py_ssize_t given = keywords ? Py_SIZE(keywords) : 0; given--;) {
+        PyObject *name = PyTuple_GetItem(keywords, given);
+        Py_ssize_t i = 1;
+        while (i < total && names[i] != name)
+            i++;
+        if (i == total)
+            return false;
+        values[i] = args[count + given];
+    }
+    return true;
+}
+
 /* Calls self.<name> with the same arguments. */
 PyObject *fall_back(PyObject *self, const char *name, PyObject *const *args, Py_ssize_t count,
                     PyObject *keywords);

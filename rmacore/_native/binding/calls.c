@@ -1,25 +1,5 @@
-/* Argument handling for the methods that try a fast path and otherwise hand over to Python. */
+/* What the methods that try a fast path, and otherwise hand over to Python, have in common. */
 #include "binding.h"
-
-bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
-                   PyObject *const *names, Py_ssize_t total, PyObject **values)
-{
-    if (count != 1)
-        return false;
-    values[0] = args[0];
-    for (Py_ssize_t i = 1; i < total; i++)
-        values[i] = Py_None;
-    for (Py_ssize_t given = keywords ? PyTuple_Size(keywords) : 0; given--;) {
-        PyObject *name = PyTuple_GetItem(keywords, given);
-        Py_ssize_t i = 1;
-        while (i < total && names[i] != name)
-            i++;
-        if (i == total)
-            return false;
-        values[i] = args[count + given];
-    }
-    return true;
-}
 
 PyObject *fall_back(PyObject *self, const char *name, PyObject *const *args, Py_ssize_t count,
                     PyObject *keywords)

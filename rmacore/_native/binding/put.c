@@ -125,6 +125,19 @@ static void encode(End *end)
     end->code = node;
 }
 
+/* Nearly always of the same class as last time, which spares a walk through its bases. */
+static bool is_flag(PyObject *object)
+{
+    static PyObject *known;
+    PyObject *type = (PyObject *)Py_TYPE(object);
+    if (type == known)
+        return true;
+    if (!PyObject_TypeCheck(object, flag_type))
+        return false;
+    known = known ? known : Py_NewRef(type);
+    return true;
+}
+
 /* Finds a flag's counter on a rank. None is found, as no counter. */
 static bool find_counter(MappedCounter *found, PyObject *object, const PortBase *port, bool own)
 {
@@ -132,7 +145,7 @@ static bool find_counter(MappedCounter *found, PyObject *object, const PortBase 
     if (object == Py_None)
         return true;
     const FlagBase *flag = (FlagBase *)object;
-    if (!PyObject_TypeCheck(object, flag_type) || !flag->table || flag->team != port->team)
+    if (!is_flag(object) || !flag->table || flag->team != port->team)
         return false;
     *found = ((MappedCounter *)AS_POINTER(flag->table))[own ? flag->rank : port->rank];
     return found->counter != NULL;
