@@ -12,18 +12,26 @@ myst_heading_anchors = 3
 autodoc_default_options = {"members": True}
 autodoc_member_order = "bysource"
 autodoc_preserve_defaults = True
+maximum_signature_line_length = 100
 
 html_theme = "furo"
 html_title = "rmacore"
 html_show_copyright = False
 
 # Users never call these classes, so their constructors' arguments are not shown.
-_MADE_BY_CALLS = {"Datatype", "Flag", "Layout", "Region", "Schedule", "Stream", "Team", "Window"}
+_MADE_BY_CALLS = ("Datatype", "Flag", "Layout", "Region", "Schedule", "Stream", "Team", "Window")
 
 
-def _hide_constructor(app, kind, name, *_):
-    return ("", None) if name.removeprefix("rmacore.") in _MADE_BY_CALLS else None
+def _hide_constructor(app, kind, name, value, options, signature, returns):
+    return ("", None) if signature and name.endswith(_MADE_BY_CALLS) else None
+
+
+def _declare_no_type(app, kind, name, value, options, lines):
+    # Napoleon takes whatever precedes an attribute's first colon for its type.
+    if kind in ("attribute", "property") and lines and lines[0]:
+        lines[0] = f": {lines[0]}"
 
 
 def setup(app):
+    app.connect("autodoc-process-docstring", _declare_no_type, priority=400)
     app.connect("autodoc-process-signature", _hide_constructor)

@@ -16,7 +16,7 @@ import rmacore.toolkit
 LISTING = Path(__file__).with_name("public_names.txt")
 MODULES = [rmacore, rmacore.api, rmacore.toolkit]
 # Users never call these classes, so their constructors may change.
-MADE_BY_CALLS = {"Datatype", "Flag", "Layout", "Region", "Schedule", "Stream", "Team", "Window"}
+MADE_BY_CALLS = ("Datatype", "Flag", "Layout", "Region", "Schedule", "Stream", "Team", "Window")
 PROTOCOLS = {"__enter__", "__exit__", "__getitem__", "__len__", "__iter__", "__call__"}
 
 
@@ -44,7 +44,7 @@ def describe(name, value):
             bases = [base.__name__ for base in value.__mro__[1:-2] if base.__name__[0] != "_"]
             yield f"{name}: {', '.join(bases)}"
         else:
-            yield name + ("" if value.__name__ in MADE_BY_CALLS else signature(value))
+            yield name + ("" if name.endswith(MADE_BY_CALLS) else signature(value))
         for member in sorted(set(members(value))):
             attribute = getattr(value, member, None)
             call = (
