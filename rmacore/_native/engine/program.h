@@ -41,7 +41,7 @@ typedef struct Program {
     uint64_t runs;  /* started so far */
     _Atomic int64_t lanes_left, moved;
     atomic_flag busy;
-    bool listed;
+    atomic_bool listed;
     struct Program *next_listed;
 } Program;
 

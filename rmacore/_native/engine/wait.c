@@ -92,13 +92,12 @@ static void forget_in_child(void)
 
 void list_program(Program *program)
 {
-    if (program->listed)
-        return;
     pthread_mutex_lock(&listed.lock);
-    program->listed = true;
-    program->next_listed = listed.first;
-    listed.first = program;
-    atomic_fetch_add(&listed.count, 1);
+    if (!atomic_exchange(&program->listed, true)) {
+        program->next_listed = listed.first;
+        listed.first = program;
+        atomic_fetch_add(&listed.count, 1);
+    }
     if (!listed.has_fork_handler)
         listed.has_fork_handler = !pthread_atfork(NULL, NULL, forget_in_child);
     if (!listed.has_thread)
@@ -115,12 +114,14 @@ void unlist_program(Program *program)
     if (!program->listed)
         return;
     pthread_mutex_lock(&listed.lock);
-    Program **link = &listed.first;
-    while (*link != program)
-        link = &(*link)->next_listed;
-    *link = program->next_listed;
-    program->listed = false;
-    atomic_fetch_sub(&listed.count, 1);
+    /* Again, since a thread that closes the schedule may race with the one that waits for it. */
+    if (atomic_exchange(&program->listed, false)) {
+        Program **link = &listed.first;
+        while (*link != program)
+            link = &(*link)->next_listed;
+        *link = program->next_listed;
+        atomic_fetch_sub(&listed.count, 1);
+    }
     pthread_mutex_unlock(&listed.lock);
 }
 
