@@ -148,11 +148,17 @@ def test_without_a_library_the_error_says_how_to_get_one(shell):
     assert "pip install mpich" in done.stderr
 
 
-def test_a_launcher_that_the_library_does_not_hear_is_named(shell):
-    srun = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}
-    done = shell.run(*shell.python, "-c", "import rmacore; rmacore.init()", env=srun)
-    assert "BackendUnavailable: srun started 2 ranks" in done.stderr
-    assert "--mpi=" in done.stderr
+@pytest.mark.parametrize(
+    ("environment", "remedy"),
+    [
+        ({"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1"}, "--mpi="),
+        ({"OMPI_COMM_WORLD_SIZE": "2", "OMPI_COMM_WORLD_RANK": "1"}, "own mpiexec"),
+    ],
+)
+def test_a_launcher_that_the_library_does_not_hear_is_named(shell, environment, remedy):
+    done = shell.run(*shell.python, "-c", "import rmacore; rmacore.init()", env=environment)
+    assert "The launcher belongs to another MPI" in done.stderr
+    assert remedy in done.stderr
 
 
 def test_another_librarys_mpiexec_is_not_used(shell, monkeypatch):

@@ -69,12 +69,11 @@ def start() -> bool:
     _require_mpi4py()
     import mpi4py
 
-    imported = "mpi4py.MPI" in sys.modules
-    if not imported or not sys.modules["mpi4py.MPI"].Is_initialized():
-        for name, value in _settings().items():
-            os.environ.setdefault(name, value)
+    if "mpi4py.MPI" not in sys.modules:
+        # The library is looked at before it starts. mpi4py still ends it when Python exits.
+        mpi4py.rc.initialize = False
+        mpi4py.rc.finalize = mpi4py.rc.finalize is not False
     try:
-        # As for any importer, mpi4py starts MPI here and ends it when Python exits.
         from mpi4py import MPI
     except (ImportError, RuntimeError) as error:
         raise _no_library(str(error).strip().rpartition("\n")[2]) from error
@@ -82,21 +81,28 @@ def start() -> bool:
         raise BackendUnavailable("MPI is finalised and cannot restart: call rma.init before that")
     if MPI.Is_initialized():
         return False
-    MPI.Init_thread(MPI.THREAD_MULTIPLE)
+    if "OMPI_COMM_WORLD_SIZE" in os.environ and MPI.get_vendor()[0] == "MPICH":
+        # It would abort as it starts, with no word of the remedy.
+        raise _foreign_launcher("Open MPI's mpiexec", "cannot join them")
+    for name, value in _settings().items():
+        os.environ.setdefault(name, value)
+    MPI.Init_thread(getattr(MPI, f"THREAD_{mpi4py.rc.thread_level.upper()}"))
     return not mpi4py.rc.finalize
 
 
 def check_launcher(world_size: int) -> None:
     """Refuses a job in which every rank believes that it is alone."""
     launched = _launched()
-    if launched is None or launched[1] == 1 or world_size > 1:
-        return
-    launcher, size = launched
-    remedy = "start it with that library's own mpiexec, or with `rmacore run --backend mpi`"
+    if launched and launched[1] > 1 and world_size == 1:
+        raise _foreign_launcher(launched[0], f"sees one rank of the {launched[1]}")
+
+
+def _foreign_launcher(launcher: str, symptom: str) -> BackendUnavailable:
+    remedy = "use that library's own mpiexec, or `rmacore run --backend mpi`"
     if launcher == "srun":
         remedy = f"give srun the --mpi= that the library needs (pmix or pmi2), or {remedy}"
-    raise BackendUnavailable(
-        f"{launcher} started {size} ranks, but {vendor()}, which mpi4py loaded, sees only one. "
+    return BackendUnavailable(
+        f"{launcher} started the ranks, but {vendor()}, which mpi4py loaded, {symptom}. "
         f"The launcher belongs to another MPI: {remedy}"
     )
 
