@@ -15,7 +15,10 @@ CASES = Path(__file__).with_name("route_cases.py")
 @pytest.mark.parametrize("route", ["messages", "rma"])
 def test_routes_mixed_in_one_team(shell, route):
     options = "--option", "ranks_per_node=2", "--option", f"route={route}"
-    shell.output(*shell.rmacore, "conformance", "mpi", "-n", 4, *options, CASES, limit=180)
+    # These two take thousands of round trips on that route, and aim at nothing of its own.
+    brief = ["-k", "not layouts and not many_schedules"] if route == "rma" else []
+    command = *shell.rmacore, "conformance", "mpi", "-n", 3, *options, CASES, *brief
+    shell.output(*command, limit=180)
 
 
 def test_running_out_of_windows_is_an_error_and_plans_and_flags_need_none():

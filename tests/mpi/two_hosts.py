@@ -12,7 +12,10 @@ import pytest
 
 TESTS = Path(__file__).resolve().parents[1]
 EXAMPLES = TESTS.parent / "examples"
+CASES = Path(__file__).with_name("route_cases.py")
 ROUTES = ["messages", "rma"]
+# It starts processes of its own, on one machine, so no MPI launcher can spread it.
+NOT_FOR_MPI = {"reshard_weights.py"}
 
 
 @pytest.fixture
@@ -47,8 +50,8 @@ def test_neighbours_are_mapped_and_all_agree_on_the_route_to_the_rest(shell, lau
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_routes_at_their_limits(shell, launcher, route):
-    cases = Path(__file__).with_name("route_cases.py")
-    conformance(shell, launcher, "mpi", "--option", f"route={route}", cases)
+    brief = ["-k", "not layouts and not many_schedules"] if route == "rma" else []
+    conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES, *brief)
 
 
 def test_a_failing_rank_ends_the_job(shell, launcher):
@@ -65,7 +68,7 @@ def test_a_failing_rank_ends_the_job(shell, launcher):
     assert "KeyError: 'lost'" in done.stderr
 
 
-@pytest.mark.parametrize("name", sorted(path.name for path in EXAMPLES.glob("*.py")))
+@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - NOT_FOR_MPI))
 def test_an_example_runs_unchanged(shell, launcher, name):
     arguments = []
     if name == "fft3d.py":
@@ -79,6 +82,7 @@ def test_an_example_runs_unchanged(shell, launcher, name):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_everything_with_mixed_routes(shell, launcher, route):
+    conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES)
     conformance(shell, launcher, "mpi", "--option", f"route={route}")
 
 
