@@ -26,12 +26,5 @@ def _hide_constructor(app, kind, name, value, options, signature, returns):
     return ("", None) if signature and name.endswith(_MADE_BY_CALLS) else None
 
 
-def _declare_no_type(app, kind, name, value, options, lines):
-    # Napoleon takes whatever precedes an attribute's first colon for its type.
-    if kind in ("attribute", "property") and lines and lines[0]:
-        lines[0] = f": {lines[0]}"
-
-
 def setup(app):
-    app.connect("autodoc-process-docstring", _declare_no_type, priority=400)
     app.connect("autodoc-process-signature", _hide_constructor)
