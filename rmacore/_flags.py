@@ -47,7 +47,7 @@ class Flag(core.FlagBase, Member):
 
     @property
     def id(self) -> int:
-        """Of a private flag: a positive ``int64`` that peers can pass as ``flag=``."""
+        """A private flag's positive ``int64``, which peers can pass as ``flag=``."""
         if self._id is None:
             raise AttributeError("only a private flag has an id: pass this flag itself as flag=")
         return self._id

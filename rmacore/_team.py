@@ -56,7 +56,7 @@ class Team(Closable):
 
     @property
     def xp(self) -> ModuleType:
-        """The array library of windows: ``numpy`` or ``cupy``."""
+        """The array library of windows, ``numpy`` or ``cupy``."""
         return self._transport.xp
 
     @property

@@ -52,7 +52,7 @@ class Window(Member):
 
     @property
     def local(self) -> Any:
-        """This rank's part: a plain ``team.xp`` array, valid as long as it is referenced."""
+        """This rank's part, a plain ``team.xp`` array that is valid as long as it is referenced."""
         self._check_open()
         return self._local
 

@@ -91,7 +91,7 @@ class BaseTransport(api.Transport):
                 longest = _POLL_SECONDS if self.engine.servers else self._longest_pause
                 pause = max(min((now - busy) * _BACK_OFF, longest, began + timeout - now), 0)
             try:
-                self._idle(ready, pause, what, now - began)
+                self._idle(ready, pause, what, now - began, timeout)
             except api.PeerError:
                 # What the peer sent before it went still counts.
                 if ready():
@@ -111,7 +111,9 @@ class BaseTransport(api.Transport):
         with self._watchers.including(watch.test):
             watch.wait(timeout)
 
-    def _idle(self, ready: Callable[[], bool], pause: float, what: object, waited: float) -> None:
+    def _idle(
+        self, ready: Callable[[], bool], pause: float, what: object, waited: float, timeout: float
+    ) -> None:
         self.progress(pause)
 
     def _serve_peers(self) -> None:

@@ -29,8 +29,8 @@ _HUGE_PAGE = 2 << 20
 _MOST_MAPPINGS = 32768
 # Populating stops this often, for Ctrl-C.
 _POPULATE_BYTES = 256 << 20
-# A wait for ranks that have all gone to close is left to expire, if it will do so this soon.
-_PATIENCE_SECONDS = 1.2
+# A wait for ranks that have all gone to close ends after this long, unless it will soon expire.
+_PATIENCE_SECONDS, _SHORT_TIMEOUT = 1.0, 5.0
 # A stream's wait starts natively, which leaves the GIL to the application while it spins.
 _NATIVE_SECONDS = 2e-3
 _SPAN = struct.Struct("qqq")  # rank, start, end
@@ -271,9 +271,11 @@ class MappedTransport(BaseTransport):
                 return
         super().wait(condition, timeout)
 
-    def _idle(self, ready: Callable[[], bool], pause: float, what: object, waited: float) -> None:
+    def _idle(
+        self, ready: Callable[[], bool], pause: float, what: object, waited: float, timeout: float
+    ) -> None:
         self.progress(0)
-        if waited > _PATIENCE_SECONDS:
+        if waited > _PATIENCE_SECONDS and timeout > _SHORT_TIMEOUT:
             self._refuse_hopeless(what)
         if pause:
             ticket = core.arm(self._doorbell)
