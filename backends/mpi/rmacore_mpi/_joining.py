@@ -51,8 +51,9 @@ def split(
     parent: api.Transport, members: Sequence[int], request: api.Request
 ) -> api.Transport | None:
     """Collective over ``parent``. The new team keeps its route."""
-    if not isinstance(parent, SpreadTransport):
+    if isinstance(parent, OneNode):
         return OneNode(request) if members else None
+    assert isinstance(parent, SpreadTransport)
     nodes = [parent.topology.nodes[member] for member in members]
     spread = len(set(nodes)) > (request.variant is None)
     parent.barrier()

@@ -319,21 +319,22 @@ class Messages(Route):
         due = np.empty(1, np.int64)
         yield self._comm.Ireduce_scatter_block(sent, due, MPI.SUM).Test
         yield lambda: sum(self._applied) + self._acks_received == due[0] and not self._sending
-        self._cancel_ring()
+        self._stop()
         for request, *_ in self._ring:
             request.Wait()
             request.Free()
         for request, _ in self._envelopes.values():
             request.Free()
-        self._segments.clear()
 
     def abandon(self) -> None:
-        self._cancel_ring()
+        self._stop()
         _exit.keep_for_ever(self)
 
-    def _cancel_ring(self) -> None:
+    def _stop(self) -> None:
         self._arrived = lambda: False
         self._held.append(self)
+        for memories in self._segments, self._memory, self._familiar:
+            memories.clear()
         if self._spent:
             self._ring.popleft()[0].Free()
             self._spent = False
