@@ -129,6 +129,7 @@ def test_a_waits_own_timeout_expires_in_order_and_only_when_nothing_can_go_on(se
             with pytest.raises(rma.WaitTimeout) as expired:
                 flag.wait(1, timeout=A_DAY)
             assert not isinstance(expired.value, rma.DeadlockError)
+            assert "rank 1 waits at" in expired.value.__notes__[0]
             flag.add(rank=1)
             flag.wait(1, timeout=1e-9)
         else:
@@ -147,6 +148,19 @@ def test_a_timeout_expires_while_a_peer_polls():
             flag.add(rank=1)
         while team.rank == 1 and not flag.test(1):
             pass
+
+    simulate(main)
+
+
+def test_a_peer_that_works_through_many_gets_lets_no_timeout_expire():
+    def main(team):
+        window, flag = team.window(500, "i8"), team.flag()
+        if team.rank == 0:
+            flag.wait(1, timeout=0.01)
+        else:
+            for place in range(500):
+                window.at(0)[place].get()
+            flag.add(rank=0)
 
     simulate(main)
 

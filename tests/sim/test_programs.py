@@ -115,7 +115,7 @@ EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
 @pytest.mark.parametrize(
     ("example", "ranks", "seeds"),
     [
-        (path.name, 4, range(3))
+        (path.name, 3, range(3))
         for path in sorted(EXAMPLES.glob("*.py"))
         if path.name not in EMBEDDINGS
     ]

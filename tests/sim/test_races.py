@@ -290,16 +290,25 @@ def test_the_bytes_are_exactly_those_that_numpy_says_are_shared():
     offsets = np.arange(7 * 9).reshape(7, 9)
 
     def put(team, indices):
-        team.window(offsets.shape, "u1").at(0)[indices[team.rank]].put(1)
+        window = team.window(offsets.shape, "u1")
+        # Gets do not race with each other, so all of them are suspects when the put comes.
+        for index in indices[1:] if team.rank else ():
+            window.at(0)[index].get(local_flag=team.private_flag())
+        team.allgather(None)
+        if team.rank == 0:
+            window.at(0)[indices[0]].put(1)
 
     def axis(length):
-        return slice(int(rng.integers(length)), None, int(rng.choice([-3, -2, 2, 3, 4])))
+        start, kind = int(rng.integers(length)), rng.integers(4)
+        step = int(rng.choice([-3, -2, 2, 3, 4]))
+        return slice(start, start + 2) if kind == 0 else slice(start, None, step)
 
     races = 0
-    for _ in range(60):
-        indices = [(axis(7), axis(9)), (rng.permutation(7)[:2], axis(9))]
-        shared = np.intersect1d(*(offsets[index] for index in indices))
-        if not shared.size:
+    for _ in range(80):
+        indices = [(axis(7), axis(9)) for _ in range(3)] + [(rng.permutation(7)[:3], axis(9))]
+        overlaps = (np.intersect1d(offsets[indices[0]], offsets[each]) for each in indices[1:])
+        shared = next((overlap for overlap in overlaps if overlap.size), None)
+        if shared is None:
             simulate(put, indices, ranks=2)
             continue
         races += 1
@@ -308,7 +317,7 @@ def test_the_bytes_are_exactly_those_that_numpy_says_are_shared():
         listed = [byte for start, end in runs for byte in range(int(start), int(end))]
         assert listed == shared[: len(listed)].tolist()
         assert len(listed) == shared.size or f"({shared.size} bytes in all)" in report
-    assert 10 < races < 50
+    assert 15 < races < 65
 
 
 def test_signals_and_value_words_need_no_order():

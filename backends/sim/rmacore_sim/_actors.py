@@ -71,6 +71,8 @@ class Actor:
         """What it last read from peers, which tells a loop that waits from one that works."""
         self.patience = 1.0
         """The seconds that it may sleep outside rmacore and keep the turn, and so the replay."""
+        self.standstill: str | None = None
+        """Who waited for what when its wait expired, to go with the ``WaitTimeout``."""
         self.cancelled = False
 
     def wake(self) -> None:

@@ -60,6 +60,7 @@ class Strand:
     def __init__(self, clocks: Clocks, name: str) -> None:
         self.name = name
         self.component = clocks.take()
+        self.retired = False
         self._clocks = clocks
         self._clock: Clock = np.zeros(0, np.int32)
         self._shared = False
@@ -91,6 +92,7 @@ class Strand:
             self._writable()[component] = time
 
     def retire(self) -> None:
+        self.retired = True
         self._clocks.busy.discard(self)
         self._clocks.give_back(self.component)
 

@@ -1,13 +1,16 @@
 """The exact bytes of a segment that an access touches."""
 
+from __future__ import annotations
+
+import math
 from collections.abc import Hashable
-from typing import Self, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rmacore import toolkit
-from rmacore.api import Form, Local, Remote
+from rmacore.api import Form, Local, Remote, Stride
 
 Offsets: TypeAlias = NDArray[np.intp]
 
@@ -15,8 +18,23 @@ _ONE = toolkit.local_bytes(b"\1")
 _RUNS_SHOWN = 4
 
 
+class Marks:
+    """A mark for each byte from ``low`` to ``high``. Pages with none cost nothing."""
+
+    def __init__(self, low: int, high: int) -> None:
+        self.low = low
+        self.marks = np.zeros(high - low, np.bool_)
+        self.origin = toolkit.local_bytes(self.marks).address - low
+
+    def under(self, footprint: Footprint) -> NDArray[np.bool_]:
+        return self.marks[footprint.low - self.low : footprint.high - self.low]
+
+
 class Transferred:
-    """One side of a transfer, whose form starts ``origin`` bytes into the segment."""
+    """One side of a transfer, whose form starts ``origin`` bytes into the segment.
+
+    Its bytes lie within ``width`` after ``low`` plus some multiple of ``period``.
+    """
 
     weight = 0
 
@@ -24,46 +42,50 @@ class Transferred:
         form = side.form
         self._form, self._start, self._nbytes, self._origin = form, side.start, side.nbytes, origin
         self.low, self.high = origin + form.low, origin + form.high
-        self.key: Hashable
+        self.period = self.width = 1
+        self.key: Hashable = form, origin, side.start, side.nbytes
         if form.is_run:
             self.low += side.start
             self.high = self.low + side.nbytes
-            self.key = self.low, self.high
-        else:
-            self.key = form, origin, side.start, side.nbytes
+            self.period, self.width, self.key = 0, side.nbytes, (self.low, self.high)
+        elif isinstance(form.body, int):
+            steps = [loop.step if isinstance(loop, Stride) else 1 for loop in form.loops]
+            self.period, self.width = math.gcd(*steps), form.body
 
-    def mask(self, low: int, high: int) -> NDArray[np.bool_]:
-        """Whether it touches each byte of a range within its own."""
-        if self._form.is_run:
-            return np.ones(high - low, np.bool_)
-        mask = np.zeros(self.high - self.low, np.bool_)
-        address = toolkit.local_bytes(mask).address + self._origin - self.low
-        toolkit.copy(
-            Local(Form.run(1).repeated(self._nbytes, 0), _ONE.address, _ONE.owner),
-            Local(self._form, address, mask, start=self._start, nbytes=self._nbytes),
-        )
-        return mask[low - self.low : high - self.low]
+    def mark(self, marks: Marks) -> None:
+        ones = Local(Form.run(1).repeated(self._nbytes, 0), _ONE.address, _ONE.owner)
+        toolkit.copy(ones, self._over(marks))
+
+    def meets(self, marks: Marks) -> bool:
+        found = bytearray(self._nbytes)
+        toolkit.copy(self._over(marks), toolkit.local_bytes(found))
+        return 1 in found
+
+    def _over(self, marks: Marks) -> Local:
+        address = marks.origin + self._origin
+        return Local(self._form, address, marks, start=self._start, nbytes=self._nbytes)
 
 
 class Stored:
-    """The bytes that local stores changed, given as a mask that starts at ``origin``."""
+    """The bytes that local stores changed, given as a mask of the whole segment."""
 
-    def __init__(self, changed: NDArray[np.bool_], origin: int) -> None:
-        self.low, self.high = origin, origin + len(changed)
-        self._bits = np.packbits(changed)
+    period = width = 1
+
+    def __init__(self, changed: NDArray[np.bool_]) -> None:
+        flat = changed.tobytes()
+        self.low, self.high = max(flat.find(1), 0), flat.rfind(1) + 1
+        self._bits = np.packbits(changed[self.low : self.high])
         self.weight = self._bits.nbytes
-        self.key: Hashable = self
+        self.key: Hashable = object()
 
-    @classmethod
-    def of(cls, changed: NDArray[np.bool_]) -> Self:
-        """From the mask of a whole segment."""
-        marks = changed.tobytes()
-        low = max(marks.find(1), 0)
-        return cls(changed[low : marks.rfind(1) + 1], low)
+    def mark(self, marks: Marks) -> None:
+        marks.under(self)[:] = self._mask()
 
-    def mask(self, low: int, high: int) -> NDArray[np.bool_]:
-        first, skipped = divmod(low - self.low, 8)
-        return np.unpackbits(self._bits[first:], count=skipped + high - low)[skipped:].view(bool)
+    def meets(self, marks: Marks) -> bool:
+        return bool((marks.under(self) & self._mask()).any())
+
+    def _mask(self) -> NDArray[np.bool_]:
+        return np.unpackbits(self._bits, count=self.high - self.low).view(np.bool_)
 
 
 Footprint: TypeAlias = Transferred | Stored
@@ -71,13 +93,14 @@ Footprint: TypeAlias = Transferred | Stored
 
 def first_overlap(new: Footprint, others: list[Footprint]) -> tuple[int, Offsets] | None:
     """The index of the first of ``others`` to share bytes with ``new``, and their offsets."""
-    low = max(new.low, min(other.low for other in others))
-    touched = new.mask(low, min(new.high, max(other.high for other in others)))
+    low, high = min(f.low for f in [new, *others]), max(f.high for f in [new, *others])
+    ours = Marks(low, high)
+    new.mark(ours)
     for index, other in enumerate(others):
-        begin, end = max(new.low, other.low), min(new.high, other.high)
-        shared = touched[begin - low : end - low] & other.mask(begin, end)
-        if shared.any():
-            return index, np.flatnonzero(shared) + begin
+        if other.meets(ours):
+            theirs = Marks(low, high)
+            other.mark(theirs)
+            return index, np.flatnonzero(ours.under(other) & theirs.under(other)) + other.low
     return None
 
 

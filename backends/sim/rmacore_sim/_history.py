@@ -11,7 +11,7 @@ from rmacore_sim._sites import Site
 
 READ, WRITE, STORE = "read", "write", "store"
 
-_LEAST_ROWS = 32
+_FIELDS, _LEAST_ROWS = 8, 32
 # The masks of old local stores are forgotten beyond this many bytes.
 _MOST_WEIGHT = 32 << 20
 
@@ -47,20 +47,27 @@ class History:
         self._rows: dict[Hashable, int] = {}
         self._kinds: dict[Hashable, int] = {}
         self._weight = 0
-        # A column for each access, so that all but the few suspects are ruled out at once.
-        self._table = np.empty((6, _LEAST_ROWS), np.int64)
+        # Their numbers again, so that all but the few suspects are ruled out at once.
+        self._table = np.empty((_FIELDS, _LEAST_ROWS), np.int64)
 
     def conflict(self, new: Access, known: Clock) -> tuple[Access, Offsets] | None:
         """An earlier access that races with ``new``, and the bytes that they share."""
         if not self._accesses:
             return None
-        low, high, kind, time, first, second = self._table[:, : len(self._accesses)]
-        suspect = (low < new.footprint.high) & (high > new.footprint.low)
-        suspect &= np.maximum(known[first], known[second]) < time
-        if new.kind != WRITE:
-            suspect &= kind != self._kinds.get(new.kind, -1)
-        suspects = [self._accesses[row] for row in suspect.nonzero()[0]]
-        found = suspects and first_overlap(new.footprint, [each.footprint for each in suspects])
+        ours = new.footprint
+        low, high, period, width, kind, time, first, second = self._table[:, : len(self._accesses)]
+        rows = ((low < ours.high) & (high > ours.low)).nonzero()[0]
+        if rows.size:
+            rows = rows[np.maximum(known[first[rows]], known[second[rows]]) < time[rows]]
+        if rows.size and new.kind != WRITE:
+            rows = rows[kind[rows] != self._kinds.get(new.kind, -1)]
+        if rows.size > 1:
+            # Columns of one array span the same range, but differ in their phase.
+            cycle = np.maximum(np.gcd(period[rows], ours.period), 1)
+            phase = (low[rows] - ours.low) % cycle
+            rows = rows[(phase < ours.width) | (cycle - phase < width[rows])]
+        suspects = [self._accesses[row] for row in rows]
+        found = suspects and first_overlap(ours, [each.footprint for each in suspects])
         return (suspects[found[0]], found[1]) if found else None
 
     def add(self, access: Access) -> None:
@@ -76,7 +83,8 @@ class History:
         self._accesses[row : row + 1] = [access]
         self._weight += footprint.weight
         kind = self._kinds.setdefault(access.kind, len(self._kinds))
-        self._table[:, row] = footprint.low, footprint.high, kind, access.time, *access.witnesses
+        extent = footprint.low, footprint.high, footprint.period, footprint.width
+        self._table[:, row] = *extent, kind, access.time, *access.witnesses
 
     def _compact(self) -> None:
         floor = self._clocks.common_knowledge()
@@ -87,6 +95,6 @@ class History:
                 if weight <= _MOST_WEIGHT or not access.footprint.weight:
                     kept.append(access)
         self._accesses, self._rows, self._weight = [], {}, 0
-        self._table = np.empty((6, max(_LEAST_ROWS, 2 * len(kept))), np.int64)
+        self._table = np.empty((_FIELDS, max(_LEAST_ROWS, 2 * len(kept))), np.int64)
         for access in reversed(kept):
             self._insert(access)

@@ -164,11 +164,13 @@ class Issuer:
             key: channel for key, channel in self._member.channels.items() if rank in (None, key[1])
         }
         self._network.drain(list(channels.values()))
-        for (sender, _, _), channel in channels.items():
-            # What a stream is not known to have issued could as well have come after the flush.
-            issued = self._process.clocks.now
-            if isinstance(sender, Strand):
+        for key, channel in channels.items():
+            sender, issued = key[0], self._process.clocks.now
+            if isinstance(sender, Strand) and not sender.retired:
+                # What a stream is not known to have issued could as well have come later.
                 issued = self._strand.clock[sender.component]
+            elif isinstance(sender, Strand) and self._strand is self._process.strand:
+                self._process.clocks.give_back(self._member.channels.pop(key).component)
             self._strand.learn_of(channel.component, issued)
 
     def complete_here(self) -> None:

@@ -71,7 +71,7 @@ class Memory:
         now, before = np.frombuffer(self._bytes, np.uint8), np.frombuffer(self._shadow, np.uint8)
         changed = now != before
         before[:] = now
-        return Stored.of(changed)
+        return Stored(changed)
 
     def describe(self, offsets: Offsets) -> str:
         if self._window is None:

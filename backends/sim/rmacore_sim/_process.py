@@ -223,6 +223,9 @@ class Call:
         traceback: TracebackType | None,
     ) -> None:
         try:
+            if self._actor.standstill and isinstance(error, api.WaitTimeout):
+                error.add_note(self._actor.standstill)
+                self._actor.standstill = None
             if error is None and not self._quiet and self._actor.depth == 1:
                 self._process.raise_race(self._actor)
                 self._process.scheduler.give_way_if_hurried(self._actor)

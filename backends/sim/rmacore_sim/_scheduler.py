@@ -217,11 +217,12 @@ class Scheduler:
         blocked = self._blocked()
         if not blocked or self._outsiders_may_act():
             return self._expire()
-        first = min((wait for _, wait in blocked), key=lambda wait: wait.deadline)
+        earliest, first = min(blocked, key=lambda pair: pair[1].deadline)
+        report = report_waits(self.actors)
         if first.deadline < math.inf and not first.inherited:
+            earliest.standstill = f"No rank or stream could go on (seed {self.seed}):\n{report}"
             self.now = max(self.now, first.deadline)
             return self._expire()
-        report = report_waits(self.actors)
         # Streams and collectives only wait for some rank, so they are the last to be blamed.
         lateness = {actor: (actor.is_stream, wait.collective) for actor, wait in blocked}
         least = min(lateness.values())

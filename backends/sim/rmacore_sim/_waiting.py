@@ -28,7 +28,7 @@ def block(
     """Returns false if the wait expired. ``check`` raises if it can no longer end."""
     scheduler = process.scheduler
     polls = wait.deadline <= scheduler.now
-    outer, actor.wait = actor.wait, wait
+    outer, actor.wait, actor.standstill = actor.wait, wait, None
     try:
         while True:
             actor.interest.clear()

@@ -9,6 +9,7 @@ from rmacore_sim._actors import Actor, SimulatedThread
 from rmacore_sim._scheduler import Scheduler
 
 _TICK_SECONDS, _KERNEL_TICK_SECONDS = 0.01, 0.001
+_BLOCKING = ("wait", "join", "_wait_for_tstate_lock")
 
 
 class Watchdog:
@@ -53,7 +54,9 @@ class Watchdog:
 def _waits_for_a_thread(actor: Actor) -> bool:
     """Events, conditions, queues, futures and ``join`` all block inside ``threading``."""
     frame = sys._current_frames().get(actor.thread.ident or 0)
-    return frame is None or frame.f_code.co_filename == threading.__file__
+    if frame is None:
+        return True
+    return frame.f_code.co_filename == threading.__file__ and frame.f_code.co_name in _BLOCKING
 
 
 def _is_asleep(actor: Actor) -> bool:

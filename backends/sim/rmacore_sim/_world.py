@@ -42,6 +42,7 @@ class World:
     @classmethod
     def of_this_thread(cls, request: api.Request) -> tuple[World, Process]:
         """The job that launched this thread, or else one in which it is the only rank."""
+        options = Options.parse(request.options)
         world: World | None = getattr(_this_thread, "world", None)
         process = current_process()
         if not (world and process and world._pid == os.getpid()):
@@ -54,7 +55,7 @@ class World:
             )
         if world and process:
             return world, process
-        world = _this_thread.world = cls(1, Options.parse(request.options))
+        world = _this_thread.world = cls(1, options)
         process = world.processes[0]
         process.adopt_thread(process.add_actor(Actor(process.strand)))
         world._watchdog.start()
@@ -121,7 +122,7 @@ class World:
         _this_thread.world = self
         process.adopt_thread(actor)
         self._scheduler.await_turn(actor)
-        succeeded: object = False
+        succeeded = False
         with contextlib.suppress(Cancelled):
             actor.depth = 0
             if not self._scheduler.stopping:
@@ -131,7 +132,7 @@ class World:
         self._clocks.busy.discard(process.strand)
         for team in list(self._teams.values()):
             _notice_ended(team)
-        if succeeded is False or all(other.ended for other in self.processes):
+        if not succeeded or all(other.ended for other in self.processes):
             self._settled.set()
         process.end_actor(actor)
 
