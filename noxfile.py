@@ -131,9 +131,14 @@ def conformance(session: nox.Session, target: str) -> None:
         plugin = shutil.copytree(ROOT / "examples" / "socket_backend", Path("plugin").absolute())
         session.install("--no-deps", "--force-reinstall", str(plugin))
         conform(session, target, f"--xfails={plugin / 'xfails.txt'}", *SHORT)
+    elif target == "sim":
+        install(session)
+        # Odd seeds also land operations early; tests/sim has the even ones.
+        for seed in range(4) if FULL else [1]:
+            conform(session, target, "--option", f"seed={seed}", *SHORT)
     else:
         install(session)
-        conform(session, target, *([] if target == "shm" else SHORT))
+        conform(session, target)
 
 
 @nox.session(tags=["extended"])

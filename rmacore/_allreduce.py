@@ -28,8 +28,9 @@ def allreduce(group: Group, value: Any, op: str) -> Any:
         own = _number(value, name) if _is_number(value) else _host_array(group, value, name)
         if not isinstance(own, np.ndarray):
             return own, (name, "a number", own)
-        what = f"an array of shape {own.shape} and dtype {own.dtype}"
-        return own, (name, what, own if own.nbytes <= _SMALL_BYTES else None)
+        # As bytes, which pickle many times faster than an array.
+        data = own.tobytes() if own.nbytes <= _SMALL_BYTES else None
+        return own, (name, _described(own.shape, own.dtype), data)
 
     own, entries = group.share("allreduce()", check)
     if any(entry[:2] != entries[0][:2] for entry in entries):
@@ -37,12 +38,22 @@ def allreduce(group: Group, value: Any, op: str) -> Any:
     values = [entry[2] for entry in entries]
     if not isinstance(own, np.ndarray):
         return _fold_numbers(values, op)
-    result = _fold(values, op) if own.nbytes <= _SMALL_BYTES else _fold_shares(group, own, op)
-    array = describe(value)
+    if own.nbytes <= _SMALL_BYTES:
+        result = _fold([np.frombuffer(data, own.dtype) for data in values], op).reshape(own.shape)
+    else:
+        result = _fold_shares(group, own, op)
+    array = None if own is value else describe(value)
     return group.transport.xp.asarray(result) if array and array.on_device else result
 
 
+@functools.lru_cache(maxsize=64)
+def _described(shape: tuple[int, ...], dtype: np.dtype[Any]) -> str:
+    return f"an array of shape {shape} and dtype {dtype}"
+
+
 def _is_number(value: Any) -> bool:
+    if isinstance(value, np.ndarray):
+        return False
     if isinstance(value, np.generic):
         return isinstance(value.item(), numbers.Number) and value.dtype.kind not in "mM"
     return isinstance(value, int | float | numbers.Number)
@@ -56,6 +67,8 @@ def _number(value: Any, op: str) -> Any:
 
 
 def _host_array(group: Group, value: Any, op: _checks.Op) -> NDArray[Any]:
+    if type(value) is np.ndarray and value.dtype.kind in "iuf":
+        return value
     array = describe(np.asarray(value) if isinstance(value, list | tuple) else value)
     if array is None:
         raise TypeError(f"allreduce takes a number or an array, not {type(value).__name__}")

@@ -162,6 +162,8 @@ class Group:
         """Every rank's data. Each collective begins so, which shows whether the calls match."""
         head = call.encode(errors="backslashreplace") + b"\n"
         entries = self.communicate(self.transport.allgather, head + data)
+        if not data and entries.count(head) == self.size:
+            return [data] * self.size
         for rank, entry in enumerate(entries):
             if not entry.startswith(head):
                 theirs = entry.partition(b"\n")[0][:200].decode(errors="replace")
@@ -182,13 +184,13 @@ class Group:
             failure, entry = error, _BAD + _dumps_error(error)
         entries = self.gather(call, entry)
         for rank, entry in enumerate(entries):
-            if entry.startswith(_BAD):
+            if entry[0] == _BAD[0]:
                 if failure and entry == entries[self.rank]:
                     raise failure
                 theirs = pickle.loads(entry[1:])
                 theirs.add_note(f"It arose on rank {rank}, in {call}.")
                 raise theirs
-        return kept, [pickle.loads(memoryview(entry)[1:]) for entry in entries]
+        return kept, [pickle.loads(entry[1:]) for entry in entries]
 
     def together(
         self,

@@ -510,7 +510,8 @@ class Transport(Operations):
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
         """Serves until ``ready()``; false if time ran out. ``str(what)`` says what is awaited.
 
-        Closing a stream releases the wait, unless ``what`` is itself a string.
+        ``ready`` is not called again once it was true. Closing a stream releases the wait, unless
+        ``what`` is itself a string.
         """
 
     @abstractmethod

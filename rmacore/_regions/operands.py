@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rmacore import _overlap
 from rmacore._arrays import Array, describe
@@ -30,6 +32,7 @@ class TypedSelection:
     signature: Signature
     datatype: Datatype
     senders: dict[Any, Any] = field(default_factory=dict)
+    checked: dict[str, Any] = field(default_factory=dict)
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -73,7 +76,7 @@ class Located(core.RegionBase):
         """The selection, with its form handed to the native put for next time."""
         self._port.check_open()
         selection = self._selection()
-        if self._port.mapped_address:
+        if self._port.mapped_address and not self._is_native:
             form = selection.form
             shape = selection.shape if isinstance(selection, Selection) else None
             self._set_code(shape, form.code, form.low, form.high)
@@ -95,14 +98,32 @@ def whole(array: Array) -> Selection:
     return Selection(array.shape, array.strides, 0, array.dtype)
 
 
+def array_bytes(array: NDArray[Any]) -> Local:
+    """The elements of a NumPy array, in row-major order."""
+    return Local(
+        _array_form(array.shape, array.strides, array.dtype), core.address_of(array), array
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _array_form(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Form:
+    return Selection(shape, strides, 0, dtype).form
+
+
 def source_bytes(source: Any, target: AnySelection) -> Local:
     """The bytes that go to ``target``, one for one."""
+    plain = type(source) is np.ndarray and isinstance(target, Selection)
+    if plain and source.dtype is target.dtype and source.shape == target.shape:
+        return array_bytes(source)
     as_scalar = isinstance(source, bytes) and target.dtype.kind in "SV"
     side = None if as_scalar else local_side(source, "a source")
     if side is None:
         if isinstance(target, TypedSelection) and target.signature.only is None:
             raise TypeError(f"a target of {target.signature} takes an array or typed source only")
-        side = local_side(converted(source, target.dtype), "a source")
+        values = converted(source, target.dtype)
+        if values.shape == target.shape:
+            return array_bytes(values)
+        side = local_side(values, "a source")
         assert side is not None
         if not side._selection().shape:
             side = side._make(side._port, _filling(side._selection(), target))
@@ -125,6 +146,9 @@ def matched_source(side: Located, target: AnySelection) -> Local:
 
 def out_bytes(out: Any, source: AnySelection) -> Local:
     """The bytes that ``source`` fills, one for one."""
+    plain = type(out) is np.ndarray and isinstance(source, Selection)
+    if plain and out.dtype is source.dtype and out.shape == source.shape and out.flags.carray:
+        return array_bytes(out)
     side = local_side(out, "out")
     if side is None:
         raise TypeError(f"out must be an array or a region of this rank, not {type(out).__name__}")

@@ -79,13 +79,15 @@ class Region(WordOperations):
         Concurrent updates of a 32- or 64-bit element are atomic when all use the same ``op``.
         """
         selection, name = self._resolved(), _checks.op(op)
-        self._check_writable("the target", repeats_allowed=True)
-        # A window starts on a cache line, so offsets alone decide alignment there.
-        place = (
-            Local(selection.form, 0, None) if self._port.group else self._port.local(selection.form)
-        )
-        reduction = operands.reduction_into(place, operands.reduced_dtype(selection), name)
-        self._send(operands.source_bytes(source, selection), reduction, flag, local_flag, stream)
+        if name not in selection.checked:
+            port, form = self._port, selection.form
+            self._check_writable("the target", repeats_allowed=True)
+            # A window starts on a cache line, so offsets alone decide alignment there.
+            place = Local(form, 0, None) if port.group else port.local(form)
+            dtype = operands.reduced_dtype(selection)
+            selection.checked[name] = operands.reduction_into(place, dtype, name)
+        data = operands.source_bytes(source, selection)
+        self._send(data, selection.checked[name], flag, local_flag, stream)
 
     def _put(
         self,

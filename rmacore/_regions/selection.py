@@ -32,6 +32,8 @@ class Selection:
     tables: tuple[Int64s, ...] = ()
     senders: dict[Any, Any] = field(default_factory=dict)
     """The backend's quick puts to it, by flag."""
+    checked: dict[str, Any] = field(default_factory=dict)
+    """What the checks of an operation came to, by its name, so that they are made once."""
 
     @property
     def size(self) -> int:

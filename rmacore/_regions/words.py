@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 from typing import Any, Literal
 
-import numpy as np
-
 from rmacore import _checks
 from rmacore._errors import PeerError
 from rmacore._group import Group
@@ -77,16 +75,15 @@ class WordOperations(Located):
 
     def _fetch(self, call: str, op: Literal["add", "cas"], operand: int, expected: int) -> int:
         group, word = self._word(call, ("int32", "uint32", "int64", "uint64"))
-        limits = np.iinfo(self._selection().dtype)
+        dtype = self._selection().dtype
+        modulus = 1 << 8 * dtype.itemsize
+        greatest = (modulus // 2 if dtype.kind == "i" else modulus) - 1
         # An unsigned count may be decremented.
-        least = -(2 ** (limits.bits - 1)) if op == "add" else limits.min
-        operand, expected = (
-            _checks.integer_within(number, f"a number for {call}", least, limits.max)
-            % 2**limits.bits
-            for number in (operand, expected)
-        )
-        old = group.transport.fetch(word, limits.bits // 8, op, operand, expected)
-        return old - 2**limits.bits if old > limits.max else old
+        least = -modulus // 2 if op == "add" or dtype.kind == "i" else 0
+        operand = _checks.integer_within(operand, "the operand", least, greatest) % modulus
+        expected = _checks.integer_within(expected, "expected", least, greatest) % modulus
+        old = group.transport.fetch(word, dtype.itemsize, op, operand, expected)
+        return old - modulus if old > greatest else old
 
     def _value_word(self, call: str, own: bool = False) -> tuple[Group, Word]:
         group, word = self._word(call, ("uint64",))
@@ -97,6 +94,8 @@ class WordOperations(Located):
     def _word(self, call: str, dtypes: tuple[str, ...]) -> tuple[Group, Word]:
         port, selection = self._port, self._selection()
         port.check_open()
+        if call in selection.checked:
+            return selection.checked[call]  # type: ignore[no-any-return]
         if port.group is None:
             raise TypeError(f"{call} is for a region of a window, not of the application's array")
         if not any(selection.dtype == name for name in dtypes):
@@ -112,4 +111,6 @@ class WordOperations(Located):
                 f"misaligned: {call} needs its element on a multiple of {width} bytes, and this "
                 f"one is at byte {form.low}"
             )
-        return port.group, Word(port.remote(form).segment, port.rank, form.low)
+        found = port.group, Word(port.remote(form).segment, port.rank, form.low)
+        selection.checked[call] = found
+        return found

@@ -91,7 +91,8 @@ class BaseTransport(api.Transport):
                 longest = _POLL_SECONDS if self.engine.servers else self._longest_pause
                 pause = max(min((now - busy) * _BACK_OFF, longest, began + timeout - now), 0)
             try:
-                self._idle(ready, pause, what, now - began, timeout)
+                if self._idle(ready, pause, what, now - began, timeout):
+                    break
             except api.PeerError:
                 # What the peer sent before it went still counts.
                 if ready():
@@ -113,8 +114,10 @@ class BaseTransport(api.Transport):
 
     def _idle(
         self, ready: Callable[[], bool], pause: float, what: object, waited: float, timeout: float
-    ) -> None:
+    ) -> bool:
+        """Passes up to ``pause``. True if it called ``ready()``, and that was."""
         self.progress(pause)
+        return False
 
     def _serve_peers(self) -> None:
         # This team's own calls raise its errors; another team's wait must not.

@@ -45,6 +45,7 @@ class Board:
                 self._resources.enter_context(link)
             self._join(nbytes, Deadline(timeout, rank))
             self._resources = self._resources.pop_all()
+        self._arrivals = self.memory.address + _ARRIVALS
         memory = memoryview(self.memory)
         boxes = [memory[start : start + _MAILBOX] for start in range(mailboxes, nbytes, _MAILBOX)]
         # Two sets, used in turn: a rank that is still reading one is at most one meeting behind.
@@ -55,13 +56,10 @@ class Board:
 
     def allgather(self, data: bytes, wait: Wait) -> list[bytes]:
         boxes = self._post(_LENGTH.pack(len(data)) + data[:_ROOM], wait)
-        lengths = [_LENGTH.unpack_from(box)[0] for box in boxes]
-        heads = [
-            bytes(box[_LENGTH.size : _LENGTH.size + length])
-            for box, length in zip(boxes, lengths, strict=True)
-        ]
-        if max(lengths) <= _ROOM:
+        heads = core.read_mailboxes(boxes[0], _MAILBOX, self._size)
+        if max(map(len, heads)) < _ROOM:
             return heads
+        lengths = [_LENGTH.unpack_from(box)[0] for box in boxes]
         wanted = [(_ROOM, length) for length in lengths]
         tails = self.stream(data, wanted, _ROOM, max(lengths), wait)
         return [head + tail for head, tail in zip(heads, tails, strict=True)]
@@ -135,9 +133,9 @@ class Board:
         boxes = self._mailboxes[self._meetings % 2]
         boxes[self._rank][: len(data)] = data
         self._meetings += 1
-        arrivals, everyone = self.memory.address + _ARRIVALS, self._meetings * self._size
+        arrivals, everyone = self._arrivals, self._meetings * self._size
         if core.atomic(arrivals, 8, "add", 1) + 1 == everyone:
-            core.ring(self.doorbell(0), self._size, _STRIDE)
+            core.ring(arrivals + _RANKS - _ARRIVALS, self._size, _STRIDE)
         else:
             wait(arrivals, everyone)
         return boxes

@@ -273,14 +273,16 @@ class MappedTransport(BaseTransport):
 
     def _idle(
         self, ready: Callable[[], bool], pause: float, what: object, waited: float, timeout: float
-    ) -> None:
+    ) -> bool:
         self.progress(0)
         if waited > _PATIENCE_SECONDS and timeout > _SHORT_TIMEOUT:
             self._refuse_hopeless(what)
         if pause:
             ticket = core.arm(self._doorbell)
-            if not ready():
-                core.sleep_on(self._doorbell, ticket, pause)
+            if ready():
+                return True
+            core.sleep_on(self._doorbell, ticket, pause)
+        return False
 
     def _refuse_hopeless(self, what: object) -> None:
         """Raises if only ranks that have finished and gone to close could end the wait."""

@@ -210,6 +210,24 @@ static PyObject *create_memory(PyObject *Py_UNUSED(module), PyObject *args)
     return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
+static PyObject *read_mailboxes(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Py_buffer first;
+    Py_ssize_t step, count;
+    if (!PyArg_ParseTuple(args, "y*nn", &first, &step, &count))
+        return NULL;
+    PyObject *contents = PyList_New(count);
+    for (Py_ssize_t i = 0; contents && i < count; i++) {
+        const int64_t *length = (const int64_t *)((const char *)first.buf + i * step);
+        int64_t room = step - (int64_t)sizeof *length;
+        PyObject *data = PyBytes_FromStringAndSize((const char *)(length + 1), min64(*length, room));
+        if (!data || PyList_SetItem(contents, i, data) < 0)
+            Py_CLEAR(contents);
+    }
+    PyBuffer_Release(&first);
+    return contents;
+}
+
 static PyObject *read_word_of(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int64_t process;
@@ -243,6 +261,7 @@ static PyMethodDef functions[] = {
     {"yield_cpu", yield_cpu, METH_NOARGS, NULL},
     {"add_python_servers", add_python_servers, METH_O, NULL},
     {"set_crowded", set_crowded, METH_O, NULL},
+    {"read_mailboxes", read_mailboxes, METH_VARARGS, NULL},
     {"read_word_of", read_word_of, METH_VARARGS, NULL},
     {"count_mappings", count_mappings, METH_NOARGS, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},

@@ -163,6 +163,7 @@ static PyMemberDef region_members[] = {
     {"_port", T_OBJECT_EX, offsetof(RegionBase, port), READONLY, NULL},
     {"_element", T_OBJECT_EX, offsetof(RegionBase, element), READONLY, NULL},
     {"_known_selection", T_OBJECT_EX, offsetof(RegionBase, selection), 0, NULL},
+    {"_is_native", T_INT, offsetof(RegionBase, kind), READONLY, NULL},
     {"_distinct", T_BOOL, offsetof(RegionBase, distinct), 0, NULL},
     {"_sender", T_OBJECT_EX, offsetof(RegionBase, sender), 0, NULL},
     {0},
