@@ -1,14 +1,16 @@
 """The paths of the copy and reduce kernels that the conformance suite's small arrays miss."""
 
+import time
 from unittest import mock
 
+import cupy
 import ml_dtypes
 import numpy as np
 import pytest
 
 import rmacore as rma
 from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read
-from rmacore_device import _exchanges
+from rmacore_device import _exchanges, _lanes
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 
@@ -63,6 +65,22 @@ def test_atomics_lose_no_update(team):
     stream.synchronize()
     team.barrier()
     assert_holds(window.at(0).get(), [0, 210 * team.size])
+
+
+@pytest.mark.ranks(least=2)
+def test_atomics_wait_for_a_slow_peer(team):
+    window = team.window(1, "i8")
+    one, launch = own(team, [1]), _lanes.Lane.launch
+
+    def launch_late(lane, kernel):
+        cupy.cuda.get_current_stream().launch_host_func(time.sleep, 0.003)
+        launch(lane, kernel)
+
+    with mock.patch.object(_lanes.Lane, "launch", launch_late):
+        for _ in range(30):
+            window.at(0).accumulate(one)
+    team.barrier()
+    assert_holds(window.at(0).get(), [30 * team.size])
 
 
 @pytest.mark.parametrize("targets", [40, 2], ids=["in passes", "by one thread"])

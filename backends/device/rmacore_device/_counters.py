@@ -99,8 +99,12 @@ class Counters:
         return total(self.word(counter), self.terms)
 
     def lock(self, rank: int, holder: int) -> bool:
-        """Tries to take the lock on atomics at ``rank``, which GPUs that lack them need."""
-        return not toolkit.atomic(self.word(api.Counter(rank, 0)).host, 8, "cas", holder, 0)
+        """Tries to take the lock on atomics at ``rank``, which GPUs that lack them need.
+
+        It stays true once it has been, since a wait may ask again.
+        """
+        word = self.word(api.Counter(rank, 0))
+        return toolkit.atomic(word.host, 8, "cas", holder, 0) in (0, holder)
 
     def unlock(self, rank: int, holder: int) -> None:
         """Frees that lock, if ``holder`` has it."""

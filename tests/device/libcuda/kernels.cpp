@@ -53,11 +53,14 @@ static u64 nanoseconds_now() {
 template <typename T, typename Change>
 T change_atomically(T *word, Change change) {
     static const bool torn = standin::lacks("atomics");
-    static thread_local unsigned count;
+    static thread_local u64 next_pause;
     T old, next;
     __atomic_load(word, &old, __ATOMIC_SEQ_CST);
     if (torn) {
-        if (count++ % 1024 < 64) usleep(1);
+        if (nanoseconds_now() > next_pause) {
+            usleep(200);
+            next_pause = nanoseconds_now() + 200'000;
+        }
         *word = change(old);
         return old;
     }
