@@ -11,6 +11,7 @@ another meaning (NaN in a minimum). A counter has one word for each mechanism.
 from __future__ import annotations
 
 import mmap
+import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -28,9 +29,12 @@ from rmacore_mpi._tasks import Work, interrupted
 # One call for each run costs less than a letter if the runs are this long, or this few.
 _LONG_RUN = 8 << 10
 _FEW_RUNS = 4
-# The most that one call moves: in place, and through a packing buffer.
-_DIRECT_PIECE = 1 << 30
-_PACKED_PIECE = 1 << 20
+# The most that one call moves.
+_PIECE = 1 << 20
+# Without RDMA, a transfer moves a fragment for each poll of its target, who sees none of it and
+# would sleep. So the origin nudges it after this many bytes, which keeps both awake this long.
+_NUDGE_BYTES = 64 << 10
+_AWAKE_SECONDS = 0.1
 # A put this small is copied, so that its caller need not wait for the target.
 _SMALL = 4096
 # The calls to one rank that may be under way, and the packing buffers that they may hold.
@@ -52,8 +56,8 @@ def _has_long_runs(place: Remote) -> bool:
 class OneSided(Route):
     """Making and closing it are collective and blocking.
 
-    The inbox has three parts, each with a place for every peer: a byte that the peer advances
-    after putting a letter, a byte that it advances after applying one of ours, and the letter.
+    The inbox has four parts, each with a place for every peer: a byte that the peer advances
+    after putting a letter, one for applying a letter of ours, one for a nudge, and the letter.
     Single bytes, because the standard lets a plain load watch for a change and no more.
     """
 
@@ -65,11 +69,14 @@ class OneSided(Route):
         size = group.size
         room = min(max((4 << 20) // size // 64 * 64, 4 << 10), 512 << 10)
         super().__init__(group, room)
-        self._first_letter = -(-2 * size // 64) * 64
+        self._first_letter = -(-3 * size // 64) * 64
         self._letter_bytes = HEADER.size + room
         memory = mmap.mmap(-1, self._first_letter + size * self._letter_bytes, mmap.MAP_PRIVATE)
         self._inbox = np.frombuffer(memory, np.uint8)
         self._posted, self._answered = self._inbox.data[:size], self._inbox.data[size : 2 * size]
+        self._nudges, self._nudges_seen = self._inbox.data[2 * size : 3 * size], bytes(size)
+        self._bytes_moved = [0] * size
+        self._nudges_sent = bytearray(size)
         self._applied = bytearray(size)
         self._sent = bytearray(size)
         self._applying = False
@@ -102,6 +109,8 @@ class OneSided(Route):
         self._group.poke()
         while self._answers and self._answers[0].Test():
             self._answers.popleft()
+        if (nudges := self._nudges.tobytes()) != self._nudges_seen:
+            self._nudges_seen, self.awake_until = nudges, time.monotonic() + _AWAKE_SECONDS
         busy = self._posted.tobytes() != self._applied
         if busy:
             self._applying = True
@@ -208,7 +217,7 @@ class OneSided(Route):
     def _issue(self, source: Local, target: Remote, reduction: Reduction | None) -> Work[None]:
         """Starts the calls of a transfer. MPI may go on reading a source that is not small."""
         rank = target.rank
-        for here, there in _pieces(source, target, reduction is None):
+        for here, there in _pieces(source, target):
             data = _letters.memory_of(here)
             if data is None or source.nbytes <= _SMALL:
                 if here.nbytes > _SMALL:
@@ -228,15 +237,18 @@ class OneSided(Route):
                     continue
                 yield from self._send(rank, letter, None)
                 answer = np.empty(place.nbytes, np.uint8)
+                self._nudge(rank, place.nbytes)
                 yield self._windows[_INBOX].Rget(answer, rank, self._own_letter + HEADER.size).Test
+                yield from self._make_room(rank, 0)
                 toolkit.copy(toolkit.local_bytes(answer), place)
             return
         window = self._windows[source.segment.key]
-        for here, there in _pieces(target, source, True):
+        for here, there in _pieces(target, source):
             in_place = _letters.memory_of(here)
             data = np.empty(here.nbytes, np.uint8).data if in_place is None else in_place
             for run, offset in _runs(data, there):
                 yield from self._make_room(rank, _OUTSTANDING - 1)
+                self._nudge(rank, len(run))
                 self._requests[rank].append(window.Rget(run, rank, offset))
             yield from self._make_room(rank, 0)
             if in_place is None:
@@ -298,6 +310,7 @@ class OneSided(Route):
         self, data: memoryview, rank: int, key: int, offset: int, reduction: Reduction | None
     ) -> None:
         window = self._windows[key]
+        self._nudge(rank, len(data))
         if reduction is None:
             request = window.Rput(data, rank, offset)
         else:
@@ -306,6 +319,15 @@ class OneSided(Route):
         # mpi4py's request keeps ``data`` alive.
         self._requests[rank].append(request)
         self._written.setdefault(rank, {})[key] = offset + len(data) - 1
+
+    def _nudge(self, rank: int, nbytes: int) -> None:
+        self._bytes_moved[rank] += nbytes
+        if self._bytes_moved[rank] >= _NUDGE_BYTES:
+            self._bytes_moved[rank] = 0
+            self._nudges_sent[rank] = turn = (self._nudges_sent[rank] + 1) % 256
+            nudge, place = _EVERY_BYTE[turn : turn + 1], 2 * self._group.size + self._rank
+            self._requests[rank].append(self._windows[_INBOX].Rput(nudge, rank, place))
+            self.awake_until = time.monotonic() + _AWAKE_SECONDS
 
     def _knock(self, rank: int, key: int, offset: int) -> MPI.Request:
         """Gets a byte. Flushes and Open MPI's atomics block until their target enters MPI, so
@@ -341,11 +363,9 @@ class OneSided(Route):
             _windows.withdraw(self._windows.popitem()[1])
 
 
-def _pieces(here: Local, there: Remote, in_place: bool) -> Iterator[tuple[Local, Remote]]:
-    """A transfer cut so that counts fit 32 bits and packing takes bounded memory."""
-    step = _DIRECT_PIECE if in_place and here.form.is_run else _PACKED_PIECE
-    for start in range(0, here.nbytes, step):
-        nbytes = min(step, here.nbytes - start)
+def _pieces(here: Local, there: Remote) -> Iterator[tuple[Local, Remote]]:
+    for start in range(0, here.nbytes, _PIECE):
+        nbytes = min(_PIECE, here.nbytes - start)
         yield here.cut(start, nbytes), there.cut(start, nbytes)
 
 

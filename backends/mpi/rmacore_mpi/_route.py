@@ -41,6 +41,8 @@ class Route(ABC):
         self._writers: defaultdict[int, Writer] = defaultdict(lambda: Writer(room))
         self._readers: defaultdict[int, Reader] = defaultdict(Reader)
         self.counters: Segment
+        self.awake_until = 0.0
+        """Until this moment of ``time.monotonic``, a wait must poll and not sleep."""
 
     def submit(self, rank: int, work: Work[Any]) -> Task:
         """Runs work for ``rank`` after what was submitted for it before."""

@@ -191,7 +191,8 @@ class SpreadBase(toolkit.BaseTransport):
         now = time.monotonic()
         if ACTIVITY.steps != self._activity[0]:
             self._activity = ACTIVITY.steps, now
-        if pause < _SHORTEST_SLEEP or now - self._activity[1] < _QUIET_SECONDS:
+        awake_until = max(self._activity[1] + _QUIET_SECONDS, self.link.awake_until)
+        if pause < _SHORTEST_SLEEP or now < awake_until:
             os.sched_yield()
             return
         with LOCK:
