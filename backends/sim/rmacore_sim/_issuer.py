@@ -44,6 +44,7 @@ class Issuer:
         done: Counter | None,
         reduction: Reduction | None = None,
     ) -> None:
+        """A put or, with ``reduction``, an accumulate."""
         name = f"an accumulate({reduction.op!r})" if reduction else "a put"
         memory, channel = self._team.memory(target), self._channel(target.rank)
         data, reading, time = packed(source), None, self._strand.step()

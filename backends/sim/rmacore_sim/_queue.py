@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -216,8 +215,8 @@ class SimQueue(api.Queue):
 
     def _run_kernel(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
         actor = self._actor
-        is_native = isinstance(function, ctypes._CFuncPtr)
-        actor.patience = _NATIVE_PATIENCE if is_native else _KERNEL_PATIENCE
+        is_ctypes = hasattr(function, "argtypes")
+        actor.patience = _NATIVE_PATIENCE if is_ctypes else _KERNEL_PATIENCE
         actor.depth = 0
         try:
             function(*args)

@@ -151,7 +151,7 @@ class Scheduler:
         if self._arrivals:
             with self._mutex:
                 arrivals, self._arrivals = self._arrivals, []
-            self.actors += [actor for actor in arrivals if actor not in self.actors]
+            self.actors += [a for a in arrivals if a.state is State.READY and a not in self.actors]
             self._stalled_for = 0.0
         if self.stopping:
             return next((actor for actor in self.actors if actor.state is not State.AWAY), None)
