@@ -108,6 +108,8 @@ ARGUMENTS = {
     "heat.py": ["--size", "32", "--steps", "6"],
     "particles.py": ["--particles", "2000", "--steps", "3"],
 }
+# Its ranks do not talk to each other.
+RANKS = {"handshake.py": 1}
 # These choose their own backend: they show how to join mpi4py's or multiprocessing's processes.
 EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
 
@@ -115,7 +117,7 @@ EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
 @pytest.mark.parametrize(
     ("example", "ranks", "seeds"),
     [
-        (path.name, 3, range(3))
+        (path.name, RANKS.get(path.name, 3), range(3))
         for path in sorted(EXAMPLES.glob("*.py"))
         if path.name not in EMBEDDINGS
     ]
