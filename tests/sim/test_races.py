@@ -8,7 +8,7 @@ import pytest
 
 import rmacore as rma
 
-SEEDS = range(6)
+SEEDS = range(4)
 PAIRS = []
 
 

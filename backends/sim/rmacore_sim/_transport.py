@@ -24,7 +24,7 @@ from rmacore_sim._world import World
 CAPABILITIES = api.Capabilities(detects_peer_failure=True, processes=False)
 
 # A loop of gets or atomics that is this long, in a team that has lost a rank, waits for that rank.
-_POLLS_AFTER_A_LOSS = 1000
+_POLLS_AFTER_A_LOSS = 32
 
 
 class SimTransport(toolkit.BaseTransport):
