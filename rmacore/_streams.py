@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 from rmacore import _checks, api
+from rmacore._errors import PeerError
 from rmacore._group import Group, Member
 
 
@@ -46,19 +49,23 @@ class Stream(Member):
     def close(self) -> None:
         """Finishes the queued work and frees the stream. Not collective.
 
-        A wait that stays blocked is released and what follows it is skipped, so ``synchronize``
-        first where that matters. Raises an error that ``synchronize`` has not yet reported.
+        A wait that stays blocked is released and what follows it is skipped, with a
+        ``RuntimeWarning``, so ``synchronize`` first where a peer may be slow. Raises an error
+        that ``synchronize`` has not yet reported.
         """
-        self._end(abandoned=False)
+        if self._end(abandoned=False):
+            warn_of_skipped_work(self._group)
 
     def _stop(self) -> None:
         self._end(abandoned=True)
 
-    def _end(self, abandoned: bool) -> None:
-        if not self._closed_because:
-            self._shut("is closed")
-            self._group.streams.remove(self)
-            self._queue.close(abandoned)
+    def _end(self, abandoned: bool) -> bool:
+        """Whether work behind a wait was lost."""
+        if self._closed_because:
+            return False
+        self._shut("is closed")
+        self._group.streams.remove(self)
+        return not self._queue.close(abandoned) and self._queued - self._drained > 1
 
     def _is_running(self) -> bool:
         return self._queued != self._drained
@@ -87,3 +94,22 @@ def operations(group: Group, stream: object) -> api.Operations:
     if stream._group is not group:
         raise ValueError("this stream belongs to another team: use one from the same team")
     return stream._take_queue()
+
+
+def warn_of_skipped_work(group: Group) -> None:
+    warnings.warn(
+        f"rank {group.rank} closed a stream that was blocked in a wait, so the work behind that "
+        "was skipped: synchronize() first, to wait for slow peers",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def close_streams(group: Group) -> bool:
+    """Whether work behind a wait was lost."""
+    lost = False
+    for stream in list(group.streams):
+        assert isinstance(stream, Stream)
+        with contextlib.suppress(PeerError):
+            lost |= stream._end(abandoned=False)
+    return lost

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import secrets
 from collections.abc import Hashable, Iterator, Mapping
@@ -11,10 +10,9 @@ from typing import Any, Literal, TypeVar, overload
 
 from rmacore import _checks, api
 from rmacore._allreduce import allreduce
-from rmacore._errors import PeerError
 from rmacore._flags import Flag, make_flag, make_private_flag
 from rmacore._group import Closable, Group, dumps
-from rmacore._streams import Stream
+from rmacore._streams import Stream, close_streams, warn_of_skipped_work
 from rmacore._windows import Window, WindowIndex
 
 T = TypeVar("T")
@@ -162,10 +160,7 @@ class Team(Closable):
         """
         teams = list(self._family())
         try:
-            for team in teams:
-                for stream in list(team._group.streams):
-                    with contextlib.suppress(PeerError):
-                        stream.close()
+            lost_work = [team for team in teams if close_streams(team._group)]
             for team in teams:
                 team._group.announce_close()
             for team in teams:
@@ -174,6 +169,8 @@ class Team(Closable):
         except BaseException:
             self._abandon()
             raise
+        for team in lost_work:
+            warn_of_skipped_work(team._group)
 
     @property
     def _closed(self) -> bool:

@@ -421,10 +421,11 @@ class Queue(Operations):
         """Waits for what is queued. Raises the first error, after which work was skipped, once."""
 
     @abstractmethod
-    def close(self, abandoned: bool) -> None:
+    def close(self, abandoned: bool) -> bool:
         """Frees the stream. A blocked wait is released, and what follows it is skipped.
 
         Unless ``abandoned``, work that is not blocked is done first, as by ``synchronize``.
+        Returns whether all of it was.
         """
 
 

@@ -90,3 +90,15 @@ def test_what_does_not_fit_is_refused_with_nothing_written(value, dtype, error):
     with pytest.raises(error):
         rma.local(target).put(value)
     assert not target.view("u1").any()
+
+
+def test_a_wrapped_array_keeps_its_dtype():
+    class Wrapper:
+        def __array__(self, dtype=None, copy=None):
+            return np.ones(2, "f4")
+
+    narrow, wide = np.zeros(2, "f4"), np.zeros(2, "f8")
+    rma.local(narrow).put(Wrapper())
+    with pytest.raises(TypeError, match="float32"):
+        rma.local(wide).put(Wrapper())
+    assert (narrow.tolist(), wide.tolist()) == ([1, 1], [0, 0])

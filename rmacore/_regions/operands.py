@@ -115,6 +115,8 @@ def source_bytes(source: Any, target: AnySelection) -> Local:
     plain = type(source) is np.ndarray and isinstance(target, Selection)
     if plain and source.dtype is target.dtype and source.shape == target.shape:
         return array_bytes(source)
+    if _is_wrapped_array(source):
+        source = np.asarray(source)
     as_scalar = isinstance(source, bytes) and target.dtype.kind in "SV"
     side = None if as_scalar else local_side(source, "a source")
     if side is None:
@@ -196,6 +198,15 @@ def reduction_into(target: Local, dtype: np.dtype[Any] | None, op: Any) -> Reduc
 def reduced_dtype(selection: AnySelection) -> np.dtype[Any] | None:
     mixed = isinstance(selection, TypedSelection) and selection.signature.only is None
     return None if mixed and selection.form.nbytes else selection.dtype
+
+
+def _is_wrapped_array(source: Any) -> bool:
+    """Whether it has a dtype to respect, but gives its elements only through NumPy."""
+    if isinstance(source, np.generic | np.ndarray | Located) or hasattr(source, "_own_region"):
+        return False
+    return (hasattr(source, "__array__") or hasattr(source, "__array_struct__")) and not describe(
+        source
+    )
 
 
 def _filling(scalar: AnySelection, target: AnySelection) -> Selection:

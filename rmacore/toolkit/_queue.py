@@ -18,6 +18,8 @@ from rmacore.toolkit._watch import Watch, Watchers
 THREAD_NAME = "stream of rmacore"
 # A stream that is being closed counts as blocked when one wait has taken this long.
 _GRACE_SECONDS = 0.5
+# Every rank runs a schedule, so one that waits is far more likely to have a slow peer than none.
+_SCHEDULE_GRACE_SECONDS = 10.0
 _SERVE_SECONDS = 1e-3
 
 
@@ -30,8 +32,12 @@ class _Task:
     work: Callable[[], object]
     watch: Watch | None = None
     if_skipped: Callable[[], None] | None = None
+    grace: float = _GRACE_SECONDS
     release_at: float = math.inf
     over: bool = False
+
+    def begin_grace(self) -> None:
+        self.release_at = min(self.release_at, time.monotonic() + self.grace)
 
 
 _current = threading.local()
@@ -106,7 +112,7 @@ class HostQueue(api.Queue):
         self._tasks: deque[_Task] = deque()  # The first is the one being done.
         self._changed = threading.Condition()
         self._error: BaseException | None = None
-        self._closing = False
+        self._closing = self._released = False
         self._watching = contextlib.ExitStack()
         if watchers:
             self._watching.enter_context(watchers.including(self._test_front))
@@ -158,9 +164,8 @@ class HostQueue(api.Queue):
 
     def finish(self, run: Run, timeout: float) -> None:
         turns = _turns_of(run)
-        turns.last = self._add(
-            _Task(partial(turns.finish, self._transport, run, turns.last, timeout))
-        )
+        work = partial(turns.finish, self._transport, run, turns.last, timeout)
+        turns.last = self._add(_Task(work, grace=_SCHEDULE_GRACE_SECONDS))
 
     def launch(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
         self._add(_Task(partial(function, *args)))
@@ -175,19 +180,20 @@ class HostQueue(api.Queue):
             )
         self._raise_error()
 
-    def close(self, abandoned: bool) -> None:
+    def close(self, abandoned: bool) -> bool:
         with self._changed:
             self._closing = True
             if self._tasks:
-                self._tasks[0].release_at = time.monotonic() + _GRACE_SECONDS
+                self._tasks[0].begin_grace()
             self._changed.notify_all()
         try:
             if not abandoned and threading.current_thread() is not self._thread:
-                self.synchronize(self._transport.timeout + _GRACE_SECONDS)
+                self.synchronize(self._transport.timeout + _SCHEDULE_GRACE_SECONDS)
                 self._thread.join()
         finally:
             self._cancel()
             self._watching.close()
+        return not (abandoned or self._released)
 
     def _launch_then(self, operation: Callable[[], None], done: Counter | None) -> None:
         """The next task may use the local buffer, so the operation is not left to finish later."""
@@ -257,7 +263,7 @@ class HostQueue(api.Queue):
                 return None
             task = self._tasks[0]
             if self._closing:
-                task.release_at = min(task.release_at, time.monotonic() + _GRACE_SECONDS)
+                task.begin_grace()
             return task
 
     def _do(self, task: _Task) -> None:
@@ -269,6 +275,7 @@ class HostQueue(api.Queue):
         try:
             task.work()
         except _Released:
+            self._released = self._closing
             self._cancel()
         except BaseException as error:
             self._error = error

@@ -287,7 +287,8 @@ def test_closing_a_stream_breaks_off_the_schedule_that_it_waits_for(team):
     (window, plan), stream = shift(team), team.stream()
     if team.rank == 0:
         plan.run(stream=stream)
-        stream.close()
+        with pytest.raises(RuntimeWarning, match="skipped"):
+            stream.close()
         with pytest.raises(rma.RmaError, match="broken off"):
             plan.run()
     team.barrier()

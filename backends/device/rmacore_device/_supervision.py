@@ -245,12 +245,14 @@ class Supervised(Mover):
         """Whether closing it would lose nothing."""
         return self._drained() and not self._lane.failed
 
-    def close(self, abandoned: bool) -> None:
+    def close(self, abandoned: bool) -> bool:
         if self._closed:
-            return
+            return True
         try:
-            if not abandoned and self._drain_unless_blocked() and (error := self._take_error()):
+            drained = not abandoned and self._drain_unless_blocked()
+            if drained and (error := self._take_error()):
                 raise error
+            return drained
         finally:
             # Before the lock: another thread may hold it, stuck in a launch queue that is full.
             self.abort()

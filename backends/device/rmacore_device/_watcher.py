@@ -20,7 +20,7 @@ class Watched(Protocol):
     def abort(self) -> None:
         """Releases its waits and skips its work, without blocking."""
 
-    def close(self, abandoned: bool) -> None: ...
+    def close(self, abandoned: bool) -> object: ...
 
 
 class Watcher:

@@ -126,28 +126,30 @@ class SimQueue(api.Queue):
                 )
             self._join(actor)
 
-    def close(self, abandoned: bool) -> None:
+    def close(self, abandoned: bool) -> bool:
         try:
-            if not abandoned:
-                self._drain()
+            return not abandoned and self._drain()
         finally:
             with self._process.call(quiet=True):
                 self._closing = self._actor.cancelled = True
                 self._actor.wake()
 
-    def _drain(self) -> None:
+    def _drain(self) -> bool:
+        """Whether no wait had to be released."""
         with self._process.call() as actor:
             if actor is self._actor:
-                return
+                return False
+            unblocked = True
             while self._tasks:
                 done, now = self._done, self._process.scheduler.now
                 wait = Wait(lambda: self._actor.strand.name, now + _GRACE_SECONDS)
                 moved = self._block(actor, partial(self._is_past, done), wait)
                 # A kernel that is not waiting in rmacore is still at work.
                 if not moved and self._actor.wait:
-                    self._actor.cancelled = True
+                    self._actor.cancelled, unblocked = True, False
                     self._actor.wake()
             self._join(actor)
+            return unblocked
 
     def _is_past(self, done: int) -> bool:
         return self._done > done

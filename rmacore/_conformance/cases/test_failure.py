@@ -125,3 +125,21 @@ def test_waits_inherit_the_teams_timeout(job):
         return "usable"
 
     assert job(main, timeout=0.05) == ["usable"]
+
+
+@pytest.mark.slow
+@pytest.mark.ranks(least=2, most=2)
+def test_a_collective_that_expires_breaks_the_team(job):
+    def main(team):
+        never = team.flag()
+        if team.rank == 0:
+            with pytest.raises(rma.WaitTimeout):
+                team.barrier()
+            with pytest.raises(rma.ClosedError, match="broken"):
+                team.flag()
+            raise KeyError("broken as it should be")
+        with pytest.raises(rma.RmaError):
+            never.wait(1, timeout=50)
+
+    with pytest.raises(rma.RankError, match="broken as it should be"):
+        job(main, timeout=2)

@@ -134,7 +134,9 @@ def test_closing_releases_a_blocked_stream(team, closed):
     local, source = window.local, own(team, [1])
     never.wait(1, stream=stream)
     window.at(team.rank).put(source, stream=stream)
-    (stream if closed == "stream" else team).close()
+    # The put is lost, which must not pass in silence. The suite turns warnings into errors.
+    with pytest.raises(RuntimeWarning, match="skipped"):
+        (stream if closed == "stream" else team).close()
     assert_holds(local, [0])
 
 
