@@ -57,7 +57,8 @@ def run(
 
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes the team, not {fn!r}")
-    if isinstance(args, str | bytes | Mapping) or hasattr(args, "__array__"):
+    spreadable = isinstance(args, Iterable) and not isinstance(args, str | bytes | Mapping)
+    if not spreadable or hasattr(args, "__array__"):
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
     if isinstance(launcher_args, str):
         raise TypeError(f"launcher_args must be a list of strings, not {launcher_args!r}")

@@ -47,7 +47,7 @@ def converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
         kinds = {_kind(given.dtype)} if given.size else set()
     if not kinds <= set(_TAKES.get(kind, "")):
         raise TypeError(
-            f"cannot put {_shown(value)} into dtype {dtype}: values are converted only within "
+            f"cannot convert {_shown(value)} to dtype {dtype}: values are converted only within "
             "their kind or upward"
         )
     if kind == "i" and given.size:

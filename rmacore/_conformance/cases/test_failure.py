@@ -1,5 +1,6 @@
 """Ranks that raise, exit, are killed or interrupted, or abandon their team."""
 
+import contextlib
 import os
 import signal
 
@@ -138,8 +139,10 @@ def test_a_collective_that_expires_breaks_the_team(job):
             with pytest.raises(rma.ClosedError, match="broken"):
                 team.flag()
             raise KeyError("broken as it should be")
-        with pytest.raises(rma.RmaError):
+        # A backend that sees deadlocks ends this wait too, before rank 0 has gone.
+        with contextlib.suppress(rma.DeadlockError):
             never.wait(1, timeout=50)
+        never.wait(1, timeout=50)
 
     with pytest.raises(rma.RankError, match="broken as it should be"):
         job(main, timeout=2)
