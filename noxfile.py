@@ -16,7 +16,7 @@ from pathlib import Path
 import nox
 
 nox.options.sessions = ["lint", "tests", "conformance(shm)"]
-nox.options.reuse_existing_virtualenvs = True
+nox.options.default_venv_backend = "uv|virtualenv"
 # Every rank would otherwise compile the conformance cases and the examples anew.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
@@ -64,7 +64,6 @@ def build_wheel(python: str, name: str, flags: str) -> Path:
 def install(session: nox.Session, *packages: str, build: str = "wheel", flags: str = "") -> None:
     """Installs the package, built once for all sessions, and leaves the clone."""
     wheel = build_wheel(sys.executable, build, flags)
-    session.run("python", "-m", "pip", "uninstall", "-qy", "rmacore", silent=True)
     session.install(str(wheel), "pytest", *packages)
     session.chdir(fresh_folder("cwd"))
 
@@ -129,7 +128,7 @@ def conformance(session: nox.Session, target: str) -> None:
     elif target == "socket":
         install(session)
         plugin = shutil.copytree(ROOT / "examples" / "socket_backend", Path("plugin").absolute())
-        session.install("--no-deps", "--force-reinstall", str(plugin))
+        session.install("--no-deps", str(plugin))
         conform(session, target, f"--xfails={plugin / 'xfails.txt'}", *SHORT)
     elif target == "sim":
         install(session)
@@ -195,7 +194,8 @@ def sanitizers(session: nox.Session) -> None:
     conform(session, "shm", *(["-n", "3"] if FULL else ["--quick"]))
 
 
-@nox.session(tags=["extended"])
+# With pip, whose settings say where PyTorch's small CPU build is found.
+@nox.session(tags=["extended"], venv_backend="virtualenv")
 def torch(session: nox.Session) -> None:
     """PyTorch tensors on the CPU."""
     install(session, "torch==2.13.0")

@@ -1,6 +1,5 @@
 """Ranks that raise, exit, are killed or interrupted, or abandon their team."""
 
-import contextlib
 import os
 import signal
 
@@ -128,6 +127,8 @@ def test_waits_inherit_the_teams_timeout(job):
     assert job(main, timeout=0.05) == ["usable"]
 
 
+# Where ranks are threads, a backend can see this deadlock at once, and report it to either.
+@pytest.mark.needs("processes")
 @pytest.mark.slow
 @pytest.mark.ranks(least=2, most=2)
 def test_a_collective_that_expires_breaks_the_team(job):
@@ -139,9 +140,6 @@ def test_a_collective_that_expires_breaks_the_team(job):
             with pytest.raises(rma.ClosedError, match="broken"):
                 team.flag()
             raise KeyError("broken as it should be")
-        # A backend that sees deadlocks ends this wait too, before rank 0 has gone.
-        with contextlib.suppress(rma.DeadlockError):
-            never.wait(1, timeout=50)
         never.wait(1, timeout=50)
 
     with pytest.raises(rma.RankError, match="broken as it should be"):
