@@ -10,6 +10,7 @@ import atexit
 import contextlib
 import dis
 import functools
+import io
 import math
 import os
 import sys
@@ -110,6 +111,19 @@ def watch_sys_exit() -> None:
     sys.exit = remembering_exit
 
 
+@functools.cache
+def _print_tracebacks_in_whole_lines() -> None:
+    """Peers fail together, and under ``python -u`` their words would be shuffled."""
+    original = sys.excepthook
+
+    def in_whole_lines(*error: Any) -> None:
+        if isinstance(sys.stderr, io.TextIOWrapper) and not sys.stderr.closed:
+            sys.stderr.reconfigure(line_buffering=True, write_through=False)
+        original(*error)
+
+    sys.excepthook = in_whole_lines
+
+
 def teams_ended_at_exit() -> OpenTeams:
     """Where to keep this process's teams, if rmacore did not start it."""
     return _exit_hooks(os.getpid()).teams
@@ -128,6 +142,7 @@ class _ExitHooks:
         self._outermost = stack[-1] if stack else None
         self._bootstrap = next(filter(_is_multiprocessing_bootstrap, stack), None)
         watch_sys_exit()
+        _print_tracebacks_in_whole_lines()
         atexit.register(self._at_exit)
         # This hook runs after the traceback is printed and before other threads are joined, which
         # may be waiting for a peer. It is also the only one that a multiprocessing child runs.

@@ -21,6 +21,7 @@ from rmacore_sim._watchdog import Watchdog
 # After a failure, how long the other ranks have to end by themselves, and then to unwind.
 _GRACE_SECONDS = 2.0
 _UNWIND_SECONDS = 1.0
+_SIGNAL_SECONDS = 0.1
 
 _this_thread = threading.local()
 
@@ -112,7 +113,9 @@ class World:
                     ) from error
                 threads.append(actor.thread)
             self._watchdog.start()
-            self._settled.wait()
+            # In slices: a signal that another thread takes does not end this one's sleep.
+            while not self._settled.wait(_SIGNAL_SECONDS):
+                pass
             _join(threads, _GRACE_SECONDS)
         finally:
             self._stop()
