@@ -4,6 +4,8 @@
  * goes to the Python one, which handles or explains it. */
 #include "binding.h"
 
+#define SMALL_BYTES 4096
+
 PyObject *region_put_names[4];
 
 /* One end of a copy: an array or a region. */
@@ -187,6 +189,33 @@ static bool shapes_fit(const End *target, const End *source)
     return target->any_shape || source->any_shape || same_shape(&target->axes, &source->axes);
 }
 
+/* A few adjacent elements to as many: latency is all that counts, so no form is built. */
+static bool put_small(const RegionBase *region, PyObject *object, PyObject *flag)
+{
+    const PortBase *port = region->port;
+    PyArrayObject *array = (PyArrayObject *)object;
+    if (region->kind != REGION_STRIDED || !port->address || !port->writable ||
+        !PyArray_CheckExact(object) || (PyObject *)PyArray_DESCR(array) != region->element ||
+        PyArray_NDIM(array) != region->axes.count)
+        return false;
+    int64_t nbytes = PyArray_ITEMSIZE(array);
+    for (int i = region->axes.count; i--;) {
+        int64_t count = region->axes.shape[i];
+        if (PyArray_DIM(array, i) != count ||
+            (count != 1 && (PyArray_STRIDE(array, i) != nbytes || region->axes.strides[i] != nbytes)))
+            return false;
+        nbytes *= count;
+    }
+    MappedCounter signal;
+    if (!nbytes || nbytes > SMALL_BYTES || !find_counter(&signal, flag, port, false))
+        return false;
+    char *target = (char *)AS_POINTER(port->address) + region->axes.offset;
+    memmove(target, PyArray_DATA(array), (size_t)nbytes);
+    if (signal.counter)
+        counter_add(signal.counter, 1, signal.bell);
+    return true;
+}
+
 /* Whether a put is like the latest one, for which Python found a sender. */
 static bool suits_sender(const RegionBase *region, PyObject *source, PyObject *flag)
 {
@@ -208,6 +237,8 @@ PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
     if (!parse_quickly(args, count, keywords, region_put_names, TOTAL, given) ||
         given[STREAM] != Py_None)
         return fall_back(self, "_put", args, count, keywords);
+    if (given[LOCAL_FLAG] == Py_None && put_small(region, given[SOURCE], given[FLAG]))
+        Py_RETURN_NONE;
     if (given[LOCAL_FLAG] == Py_None && suits_sender(region, given[SOURCE], given[FLAG])) {
         PyObject *sender = Py_NewRef(PyTuple_GetItem(region->sender, 1));
         PyObject *result = PyObject_CallFunctionObjArgs(sender, given[SOURCE], NULL);
