@@ -4,6 +4,8 @@
  * goes to the Python one, which handles or explains it. */
 #include "binding.h"
 
+#include <string.h>
+
 #define SMALL_BYTES 4096
 
 PyObject *region_put_names[4];
