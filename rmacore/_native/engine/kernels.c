@@ -10,7 +10,7 @@
 #define SHORT_RUN 255
 /* Beyond this, the misses at the start of a run no longer count either. */
 #define LONG_RUN 16384
-/* How many runs ahead an irregular list is prefetched: enough to cover a miss to memory. */
+/* How many runs ahead to prefetch: enough to cover a miss to memory. */
 #define PREFETCH_AHEAD 16
 
 /* Copies one run. `width` is a constant: the length itself if `exact`, else the size of the moves,
@@ -94,8 +94,12 @@ INLINE void plane_kernel(char *target, const char *source, Loop outer, Loop inne
             continue;
         }
 #pragma GCC unroll 4
-        for (int64_t j = 0; j < inner.count; j++)
+        for (int64_t j = 0; j < inner.count; j++) {
+            /* Single elements need none: many of their loads are under way at once. */
+            if (!exact && width >= 16)
+                __builtin_prefetch(from + (j + PREFETCH_AHEAD) * inner.source_step);
             move(to + j * inner.target_step, from + j * inner.source_step, length, width, exact);
+        }
     }
 }
 
@@ -112,12 +116,14 @@ void copy_plane(char *target, const char *source, Loop outer, Loop inner, int64_
                        source + i * outer.source_step + j * inner.source_step, length);
 }
 
-INLINE void listed_loop(Row target, Row source, int64_t count, int64_t length, int width,
-                        bool exact)
+/* A small target is likely to be in a peer's cache, and a prefetch would fetch it twice: once
+ * to read, and once to own. */
+INLINE void listed_loop(Row target, Row source, int64_t count, int64_t length, bool large,
+                        int width, bool exact)
 {
     int64_t i = 0;
     for (; i + PREFETCH_AHEAD < count; i++) {
-        if (target.offsets)
+        if (target.offsets && (large || !source.offsets))
             __builtin_prefetch(row_at(target, i + PREFETCH_AHEAD), 1);
         if (source.offsets)
             __builtin_prefetch(row_at(source, i + PREFETCH_AHEAD), 0);
@@ -128,15 +134,17 @@ INLINE void listed_loop(Row target, Row source, int64_t count, int64_t length, i
 }
 
 /* The branches only tell the compiler which side has offsets, so that no loop asks again. */
-INLINE void listed_kernel(Row target, Row source, int64_t count, int64_t length, int width,
-                          bool exact)
+INLINE void listed_kernel(Row target, Row source, int64_t count, int64_t length, bool large,
+                          int width, bool exact)
 {
+    Row strided_target = {target.base, target.step, NULL};
+    Row strided_source = {source.base, source.step, NULL};
     if (target.offsets && source.offsets)
-        listed_loop(target, source, count, length, width, exact);
+        listed_loop(target, source, count, length, large, width, exact);
     else if (target.offsets)
-        listed_loop(target, (Row){source.base, source.step, NULL}, count, length, width, exact);
+        listed_loop(target, strided_source, count, length, large, width, exact);
     else if (source.offsets)
-        listed_loop((Row){target.base, target.step, NULL}, source, count, length, width, exact);
+        listed_loop(strided_target, source, count, length, large, width, exact);
 }
 
 /* The hardware cannot guess where the next run of a list begins, so it is fetched during this one.
@@ -163,7 +171,7 @@ void copy_rows(Row target, Row source, int64_t count, int64_t length, bool strea
         for (int64_t i = 0; i < count; i++)
             copy_run(row_at(target, i), row_at(source, i), length, streaming);
     } else if (target.offsets || source.offsets) {
-        BY_LENGTH(length, listed_kernel, target, source, count, length);
+        BY_LENGTH(length, listed_kernel, target, source, count, length, streaming);
     } else {
         Loop once = {1, 0, 0}, row = {count, target.step, source.step};
         copy_plane(target.base, source.base, once, row, length, false);

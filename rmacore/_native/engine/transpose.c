@@ -61,13 +61,16 @@ INLINE __m128i gather(const char *source, int64_t step, int length)
 INLINE void transpose_by_bands(char *target, const char *source, Loop outer, Loop inner, int length)
 {
     /* Rows a large power of two apart compete for one cache set, so fewer are read at once. */
-    int64_t rows = inner.source_step % 2048 ? 16 : 8;
-    int64_t band = rows < LINE / length ? LINE / length : rows;
-    for (int64_t j = 0; j < inner.count + LINE / length; j += band) {
+    bool competing = inner.source_step % 2048 == 0;
+    const int64_t per_line = LINE / length, band = competing && per_line <= 8 ? 8 : 16;
+    for (int64_t j = 0; j < inner.count + per_line; j += band) {
         for (int64_t i = 0; i < outer.count; i++) {
             char *to = target + i * outer.target_step;
             const char *from = source + i * outer.source_step;
             int64_t begin = j - (int64_t)((uintptr_t)to % LINE) / length, end = begin + band;
+            /* The next band's lines go to the second-level cache, a few with each row. */
+            for (int64_t k = i % per_line; !competing && k < band; k += per_line)
+                __builtin_prefetch(from + (j + band + k) * inner.source_step, 0, 2);
             if (begin >= 0 && end <= inner.count) {
                 for (int64_t k = begin; k < end; k += 16 / length)
                     _mm_stream_si128((__m128i *)(to + k * length),
