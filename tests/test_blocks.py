@@ -31,10 +31,11 @@ def resident(field):
 @pytest.mark.parametrize("planner", ["balanced", "cyclic"])
 def test_peak_memory_is_under_a_twentieth_of_the_data(planner):
     def main(team):
-        # The first plan loads code, which is no cost of the data's.
+        # The first plan loads code, which is no cost of the data's. It has a team of its own, so
+        # that the scratch which it leaves behind does not serve the plan that is measured.
         small, small_map, _ = permuted(team, 64, 1)
-        with rma.plan_blocks(team, small, *small_map, scratch=8, planner=planner) as plan:
-            plan.run()
+        with team.split(0) as other:
+            rma.plan_blocks(other, small, *small_map, scratch=8, planner=planner).run()
         blocks, big_map, expected = permuted(team, 128 * MIB // 4096, 512)
         before = resident("VmRSS")
         with rma.plan_blocks(team, blocks, *big_map, scratch=2 * MIB, planner=planner) as plan:

@@ -13,7 +13,7 @@ from rmacore.toolkit._memory import round_up
 T = TypeVar("T")
 
 COUNTERS = 1 << 16
-_LEAST_STAGING_SEGMENT = 4 << 20
+_LEAST_STAGING_SEGMENT = 2 << 20
 
 
 def together(
