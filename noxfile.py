@@ -1,7 +1,7 @@
 """Every check of the project. Sessions test the installed package, from outside the clone.
 
-``nox`` runs the sessions that need only Python and a C compiler, and ``nox -t extended`` the rest
-of CI. Both use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
+``nox`` runs the sessions that need only Python and a C compiler, and .ci/run the tagged ones
+too. All use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
 """
 
 import functools
@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tempfile
 import tomllib
 from pathlib import Path
 
@@ -22,7 +23,9 @@ os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 ROOT = Path(__file__).parent
 TESTS = ROOT / "tests"
-WORK = ROOT / ".nox" / "work"
+# Its own, since CI runs two noxes side by side. It goes when this process ends.
+_work = tempfile.TemporaryDirectory(prefix="rmacore-nox-")
+WORK = Path(_work.name)
 FULL = bool(os.environ.get("RMACORE_FULL"))
 SHORT = [] if FULL else ["--quick"]
 
@@ -30,8 +33,9 @@ MPI_LIBRARIES = ["mpich", "openmpi"]
 MPI_BACKENDS = ["mpi", "mpi:rma", "mpi:messages"]
 OTHER_TARGETS = ["sim", "socket", "device", *MPI_LIBRARIES]
 CUDA = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
-# These folders need more than the package, and have sessions of their own.
+# These have sessions of their own.
 SPECIAL = ["mpi", "mpi_oracle", "device", "pytorch", "stress", "sim", "native"]
+MANUAL = ["test_docs.py", "test_embedded.py"]
 
 
 def fresh_folder(name: str) -> Path:
@@ -97,7 +101,7 @@ def lint(session: nox.Session) -> None:
 def tests(session: nox.Session) -> None:
     """The tests that need no MPI, CUDA or PyTorch."""
     install(session)
-    pytest(session, TESTS, *(f"--ignore={TESTS / folder}" for folder in SPECIAL))
+    pytest(session, TESTS, *(f"--ignore={TESTS / name}" for name in SPECIAL + MANUAL))
 
 
 @nox.session
@@ -113,7 +117,10 @@ def conformance(session: nox.Session, target: str) -> None:
     if target in MPI_LIBRARIES:
         install(session, "mpi4py", target)
         for backend in MPI_BACKENDS:
-            conform(session, backend, *SHORT)
+            # The short form gives each library a team size of its own.
+            conform(
+                session, backend, *SHORT, *(["-n", "2"] if SHORT and target == "openmpi" else [])
+            )
     elif target == "device":
         install(session, *CUDA)
         ordering = ["streams", "values", "schedules", "closing", "ordering", "blocks"]
@@ -179,10 +186,10 @@ def stress(session: nox.Session, backend: str) -> None:
     pytest(session, TESTS / "stress", RMACORE_BACKEND=backend, RMACORE_STRESS=length)
 
 
-@nox.session(tags=["extended"])
+@nox.session(tags=["tools"])
 def sanitizers(session: nox.Session) -> None:
     """The C code under AddressSanitizer, UBSan and ThreadSanitizer."""
-    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -g"
+    flags = "-fsanitize=address,undefined -fno-sanitize-recover=all -g -O1"
     install(session, "mpi4py", "mpich", build="sanitized", flags=flags)
     pytest(session, TESTS / "native")
     runtime = session.run("cc", "-print-file-name=libasan.so", silent=True, external=True)
@@ -195,19 +202,19 @@ def sanitizers(session: nox.Session) -> None:
 
 
 # With pip, whose settings say where PyTorch's small CPU build is found.
-@nox.session(tags=["extended"], venv_backend="virtualenv")
+@nox.session(tags=["tools"], venv_backend="virtualenv")
 def torch(session: nox.Session) -> None:
     """PyTorch tensors on the CPU."""
     install(session, "torch==2.13.0")
     pytest(session, TESTS / "pytorch")
 
 
-@nox.session(tags=["extended"])
+@nox.session(tags=["release"])
 def docs(session: nox.Session) -> None:
     """Builds the manual into build/docs, and runs its code and the embedding examples."""
     install(session, "sphinx", "myst-parser", "furo", "mpi4py", "mpich", "ipykernel")
     session.run("sphinx-build", "-W", "-q", "-E", ROOT / "docs", ROOT / "build" / "docs")
-    pytest(session, TESTS / "test_docs.py", TESTS / "test_embedded.py")
+    pytest(session, *(TESTS / name for name in MANUAL))
 
 
 def make_environment(session: nox.Session, name: str, python: str, *packages: str | Path) -> Path:
@@ -229,7 +236,7 @@ def newest_python() -> str:
     return sys.executable
 
 
-@nox.session(tags=["extended"])
+@nox.session(tags=["release"])
 def packages(session: nox.Session) -> None:
     """Builds an sdist and an abi3 wheel into dist/. Those, and a git URL, must each run heat.py."""
     session.install("build")
@@ -246,6 +253,8 @@ def packages(session: nox.Session) -> None:
         settings = [(here, oldest), (here, "numpy"), (newest, "numpy")]
         matrix = [(a, *b) for a, b in itertools.product([wheel, sdist, url], settings)]
     session.chdir(fresh_folder("cwd"))
+    if not FULL:
+        session.env["CFLAGS"] = "-O0"  # The wheel above is optimised; these need only build.
     for source, python, numpy in matrix:
         programs = make_environment(session, "user", python, source, numpy)
         heat = [

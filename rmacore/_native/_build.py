@@ -1,5 +1,7 @@
 """Builds the extensions. Setuptools loads this file alone, so it imports nothing of rmacore."""
 
+import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,9 @@ class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
             extension.depends = _files(folders, "*.h")
             extension.include_dirs = [str(_HERE), numpy.get_include()]
             extension.define_macros = [("Py_LIMITED_API", "0x030B0000")]
-            extension.extra_compile_args = ["-std=c11", "-O3", "-fvisibility=hidden", "-pthread"]
+            extension.extra_compile_args = ["-std=c11", "-fvisibility=hidden", "-pthread"]
+            if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):
+                extension.extra_compile_args.append("-O3")
             extension.extra_link_args = ["-pthread"]
         self.extensions = [extension for extension in self.extensions if extension.sources]
 

@@ -27,7 +27,7 @@ def refusal(shell, *hidden, size=1, env):
 def test_without_a_driver_and_cupy_both_are_named(shell):
     message = refusal(shell, "cupy", env={})
     assert "no NVIDIA driver" in message
-    assert 'CuPy is missing (install it with pip install "rmacore[cuda]")' in message
+    assert 'CuPy is missing (run pip install ".[cuda]" in a clone of rmacore)' in message
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from rmacore import api
 
-_INSTALL = 'install it with pip install "rmacore[cuda]"'
+_INSTALL = 'run pip install ".[cuda]" in a clone of rmacore'
 # The kernels use __grid_constant__, __nanosleep and system-scope loads and stores.
 _OLDEST_ARCHITECTURE = 75
 _OLDEST_DRIVER = 13000
