@@ -90,6 +90,16 @@ def test_copies_large_enough_to_bypass_the_cache(dtype, columns):
             assert np.array_equal(memory, np.pad(view, [(0, 0), (pad, 15 * pad)]))
 
 
+def test_long_runs_at_every_alignment():
+    rng = np.random.default_rng(2)
+    source = rng.integers(1, 256, size=6000, dtype="u1")
+    for length, shift in itertools.product([255, 256, 257, 320, 2048, 2111, 2113, 5000], range(65)):
+        target, start = np.zeros(6000, "u1"), int(rng.integers(64))
+        run = source[start : start + length]
+        toolkit.copy(over(run, Form.run(length)), over(target, Form.run(length, shift)))
+        assert np.array_equal(target, np.pad(run, (shift, 6000 - shift - length)))
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(
     ("op", "ufunc"), [("sum", np.add), ("min", np.minimum), ("max", np.maximum)]

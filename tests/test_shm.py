@@ -51,6 +51,25 @@ def test_a_rank_that_starts_and_goes_computing_holds_nobody_up(read_peers, tmp_p
     assert staged[0] or read_peers
 
 
+def test_own_arrays_arrive_wherever_they_lie_in_their_pages():
+    def placed(shape, offset):
+        memory = np.zeros(8 * np.prod(shape) + 8192, "u1")
+        start = -memory.ctypes.data % 4096 + offset
+        return memory[start : start + 8 * np.prod(shape)].view("f8").reshape(shape)
+
+    def main(team):
+        # A target 8 or 16 bytes further in is read through a buffer on some processors.
+        for offset in 0, 8, 16, 32, 4088:
+            source = placed(ROWS.local_shape(team.rank), 0)
+            target = placed(COLUMNS.local_shape(team.rank), offset)
+            source[...] = WHOLE[ROWS.slices(team.rank)]
+            with rma.plan_reshard(team, source, ROWS, target, COLUMNS) as plan:
+                plan.run()
+            assert np.array_equal(target, WHOLE[COLUMNS.slices(team.rank)])
+
+    rma.run(main, 2, backend="shm", timeout=60)
+
+
 def test_nothing_is_read_from_a_rank_that_gave_its_run_up():
     def main(team):
         plan, source, target = reshard(team)

@@ -2,25 +2,27 @@
 
 #include <string.h>
 
+#include "long_runs.h"
+
 #ifdef __SSE2__
 #include <emmintrin.h>
 #endif
 
-/* Longer runs go to memcpy, whose call and set-up then no longer count. */
-#define SHORT_RUN 255
+/* Longer runs are worth a call each. */
+#define SHORT_RUN (LONG_RUN_LEAST - 1)
 /* Beyond this, the misses at the start of a run no longer count either. */
-#define LONG_RUN 16384
+#define LONGEST_PREFETCHED 16384
 /* How many runs ahead to prefetch: enough to cover a miss to memory. */
 #define PREFETCH_AHEAD 16
 
 /* Copies one run. `width` is a constant: the length itself if `exact`, else the size of the moves,
- * the last of which overlaps the one before. 0 leaves it to memcpy. */
+ * the last of which overlaps the one before. 0 is for long runs. */
 INLINE void move(char *target, const char *source, int64_t length, int width, bool exact)
 {
     if (exact) {
         memcpy(target, source, (size_t)width);
     } else if (!width) {
-        memcpy(target, source, (size_t)length);
+        copy_long_run(target, source, length);
     } else {
         memcpy(target, source, (size_t)width);
         for (int64_t done = width; width == LINE && done + width < length; done += width)
@@ -75,6 +77,8 @@ void copy_run(char *target, const char *source, int64_t length, bool streaming)
 {
     if (streaming && length > SHORT_RUN)
         stream_run(target, source, length);
+    else if (length > SHORT_RUN)
+        copy_long_run(target, source, length);
     else if (length == 8)
         memcpy(target, source, 8);
     else
@@ -165,7 +169,7 @@ static void copy_long_listed(Row target, Row source, int64_t count, int64_t leng
 void copy_rows(Row target, Row source, int64_t count, int64_t length, bool streaming)
 {
     bool gathers = count > 1 && source.offsets && (target.offsets || !streaming);
-    if (gathers && length > SHORT_RUN && length <= LONG_RUN) {
+    if (gathers && length > SHORT_RUN && length <= LONGEST_PREFETCHED) {
         copy_long_listed(target, source, count, length);
     } else if (count == 1 || length > SHORT_RUN) {
         for (int64_t i = 0; i < count; i++)

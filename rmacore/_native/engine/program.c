@@ -1,5 +1,7 @@
 #include "program.h"
 
+#include "reading.h"
+
 /* A long copy stops this often, for the other lanes, for timeouts and for Ctrl-C. */
 #define TURN_BYTES (4 << 20)
 

@@ -2,7 +2,6 @@
 
 #include "kernels.h"
 #include "nest.h"
-#include "os.h"
 #include "reduce.h"
 
 /* A target this large would push everything else out of the cache before it is read. */
@@ -57,24 +56,4 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
         walk(target, source, nbytes, 0, streaming);
     if (streaming)
         finish_streaming();
-}
-
-static void list_addresses(OsRuns *runs, Place place, int64_t from, int64_t nbytes)
-{
-    place.start += from;
-    runs->count = form_list_runs(place, nbytes, runs->addresses, runs->lengths, OS_MOST_RUNS);
-    for (int64_t i = 0; i < runs->count; i++)
-        runs->addresses[i] += (int64_t)(uintptr_t)place.base;
-}
-
-bool transfer_part_from(int64_t process, const Transfer *transfer, int64_t from, int64_t nbytes)
-{
-    OsRuns target, source;
-    for (int64_t copied; nbytes; from += copied, nbytes -= copied) {
-        list_addresses(&target, transfer->target, from, nbytes);
-        list_addresses(&source, transfer->source, from, nbytes);
-        if ((copied = os_read_process(process, &target, &source)) <= 0)
-            return false;
-    }
-    return true;
 }

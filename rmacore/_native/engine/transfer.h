@@ -12,9 +12,6 @@ typedef struct {
 /* Does `nbytes` of it from byte `from`. It keeps no state, so any thread or process may resume it. */
 void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes);
 
-/* The same copy, if the source is in another process. False if that cannot be read. */
-bool transfer_part_from(int64_t process, const Transfer *transfer, int64_t from, int64_t nbytes);
-
 static inline void transfer_all(const Transfer *transfer)
 {
     transfer_part(transfer, 0, transfer->nbytes);
