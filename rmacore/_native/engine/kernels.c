@@ -14,9 +14,10 @@
 #define LONGEST_PREFETCHED 16384
 /* How many runs ahead to prefetch: enough to cover a miss to memory. */
 #define PREFETCH_AHEAD 16
+#define PREFETCH_ROWS_AHEAD 32
 
-/* Copies one run. `width` is a constant: the length itself if `exact`, else the size of the moves,
- * the last of which overlaps the one before. 0 is for long runs. */
+/* Copies one run. `width` is a constant: the length itself if `exact`, else the size of two
+ * moves, which may overlap. 0 is for long runs. */
 INLINE void move(char *target, const char *source, int64_t length, int width, bool exact)
 {
     if (exact) {
@@ -25,8 +26,6 @@ INLINE void move(char *target, const char *source, int64_t length, int width, bo
         copy_long_run(target, source, length);
     } else {
         memcpy(target, source, (size_t)width);
-        for (int64_t done = width; width == LINE && done + width < length; done += width)
-            memcpy(target + done, source + done, (size_t)width);
         memcpy(target + length - width, source + length - width, (size_t)width);
     }
 }
@@ -42,8 +41,9 @@ INLINE void move(char *target, const char *source, int64_t length, int width, bo
         else if ((length) < 8)          KERNEL(__VA_ARGS__, 4, false);                             \
         else if ((length) < 16)         KERNEL(__VA_ARGS__, 8, false);                             \
         else if ((length) <= 32)        KERNEL(__VA_ARGS__, 16, false);                            \
-        else if ((length) <= LINE)      KERNEL(__VA_ARGS__, 32, false);                            \
-        else if ((length) <= SHORT_RUN) KERNEL(__VA_ARGS__, LINE, false);                          \
+        else if ((length) <= 64)        KERNEL(__VA_ARGS__, 32, false);                            \
+        else if ((length) <= 128)       KERNEL(__VA_ARGS__, 64, false);                            \
+        else if ((length) <= SHORT_RUN) KERNEL(__VA_ARGS__, 128, false);                           \
         else                            KERNEL(__VA_ARGS__, 0, false);                             \
     } while (0)
 
@@ -85,24 +85,42 @@ void copy_run(char *target, const char *source, int64_t length, bool streaming)
         memcpy(target, source, (size_t)length);
 }
 
+/* The two ends of each row, as in a periodic halo. One end's target shares a line with the other's
+ * source, so single elements are both loaded before either is stored. */
+INLINE void ends_kernel(char *to, const char *from, Loop rows, Loop ends, int64_t length, int width,
+                        bool exact)
+{
+    for (; rows.count--; to += rows.target_step, from += rows.source_step) {
+        char second[16];
+        __builtin_prefetch(from + PREFETCH_ROWS_AHEAD * rows.source_step);
+        if (exact)
+            move(second, from + ends.source_step, length, width, exact);
+        move(to, from, length, width, exact);
+        move(to + ends.target_step, exact ? second : from + ends.source_step, length, width, exact);
+    }
+}
+
+/* A function of its own, so that its loops keep everything in registers. */
+__attribute__((noinline)) static void copy_ends(char *target, const char *source, Loop rows,
+                                                Loop ends, int64_t length)
+{
+    BY_LENGTH(length, ends_kernel, target, source, rows, ends, length);
+}
+
 INLINE void plane_kernel(char *target, const char *source, Loop outer, Loop inner, int64_t length,
                          int width, bool exact)
 {
-    for (int64_t i = 0; i < outer.count; i++) {
-        char *to = target + i * outer.target_step;
-        const char *from = source + i * outer.source_step;
-        /* The two ends of a row, as in a periodic halo: no loop for two moves. */
-        if (inner.count == 2) {
-            move(to, from, length, width, exact);
-            move(to + inner.target_step, from + inner.source_step, length, width, exact);
-            continue;
-        }
+    for (; outer.count--; target += outer.target_step, source += outer.source_step) {
+        char *to = target;
+        const char *from = source;
 #pragma GCC unroll 4
-        for (int64_t j = 0; j < inner.count; j++) {
+        for (int64_t left = inner.count; left > 0; left--) {
             /* Single elements need none: many of their loads are under way at once. */
             if (!exact && width >= 16)
-                __builtin_prefetch(from + (j + PREFETCH_AHEAD) * inner.source_step);
-            move(to + j * inner.target_step, from + j * inner.source_step, length, width, exact);
+                __builtin_prefetch(from + PREFETCH_AHEAD * inner.source_step);
+            move(to, from, length, width, exact);
+            to += inner.target_step;
+            from += inner.source_step;
         }
     }
 }
@@ -111,7 +129,10 @@ void copy_plane(char *target, const char *source, Loop outer, Loop inner, int64_
                 bool streaming)
 {
     if (!streaming || length <= SHORT_RUN) {
-        BY_LENGTH(length, plane_kernel, target, source, outer, inner, length);
+        if (inner.count == 2)
+            copy_ends(target, source, outer, inner, length);
+        else
+            BY_LENGTH(length, plane_kernel, target, source, outer, inner, length);
         return;
     }
     for (int64_t i = 0; i < outer.count; i++)
