@@ -22,10 +22,11 @@ INSIDE = slice(1, -1)
 def cases(quick: bool) -> list[Case]:
     def case(name: str, n: int, grid: Grid, **targets: Any) -> Case:
         ranks = math.prod(grid)
-        crowd = f", {ranks} ranks on 2 cores" if ranks > 2 else ""
+        remark = ", split across its rows" if grid[2] > grid[0] else ""
+        remark += f", {ranks} ranks on 2 cores" if ranks > 2 else ""
         return Case(
             name=f"halo/{name}",
-            title=f"Six-face halo, {n}³ a rank{crowd}",
+            title=f"Six-face halo, {n}³ a rank{remark}",
             rmacore=partial(_rmacore, n, grid),
             mpi4py=partial(_mpi4py, n, grid),
             limit=one_copy(6 * n * n * 8),
@@ -38,6 +39,7 @@ def cases(quick: bool) -> list[Case]:
         case("16", 16, pair, must=1.5, goal=3),
         case("32", 32, pair, must=1.5, goal=3, must_on_two_hosts=1 / 1.25),
         case("128", 8 if quick else 128, pair, must=1.1, goal=1.5, must_on_two_hosts=1 / 1.25),
+        case("across", 32, (1, 1, 2), must=1.5, goal=3),
         case("crowded", 32, (3, 1, 1) if quick else (2, 2, 2), must=1.25, goal=3),
     ]
 
@@ -133,7 +135,7 @@ def _mpi4py(n: int, grid: Grid, comm: Any, stack: ExitStack) -> dict[str, Method
 
     subarrays, all_six = persistent(remote, typed), persistent(cube.faces, typed)
     # If only the first axis is split, a face and its ghost edges are adjacent bytes.
-    planes = persistent(remote, lambda box: array[box[0]]) if wrap else []
+    planes = persistent(remote, lambda box: array[box[0]]) if grid[1:] == (1, 1) else []
     buffers = {str(box): np.zeros(array[box].shape) for face in remote for box in face[1:3]}
     packed = persistent(remote, lambda box: buffers[str(box)])
     packs = [peers.copier(buffers[str(f.cells)], array[f.cells]) for f in remote]
@@ -150,8 +152,9 @@ def _mpi4py(n: int, grid: Grid, comm: Any, stack: ExitStack) -> dict[str, Method
 
         works[f"persistent subarrays{suffix}"] = in_turn(around(subarrays, *wrap))
         works[f"NumPy packing{suffix}"] = in_turn([*packs, *around(packed, *wrap), *unpacks])
-        if wrap:
+        if planes:
             works[f"persistent whole planes{suffix}"] = in_turn([*wrap, *around(planes)])
+        if wrap:
             works[f"persistent subarrays, to self too{suffix}"] = in_turn(around(all_six))
     methods = {name: cube.method(work, array) for name, work in works.items()}
     return {**methods, "Put and Fence": _fenced(cube, remote, comm, stack)}

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from benchmarks import peers
-from benchmarks.case import Case, Method, NumPyArray, Work, fastest, one_copy
+from benchmarks.case import Case, Method, NumPyArray, Work, fastest, in_turn, looped, one_copy
 
 
 class Selection(NamedTuple):
@@ -92,10 +92,11 @@ def _rmacore(parts: list[Selection], team: Any, stack: ExitStack) -> dict[str, M
 
     windows = [stack.enter_context(team.window(part.shape, part.dtype)) for part in parts]
     arrived = stack.enter_context(team.flag())
-    *others, (last, last_source) = [
-        (window.at(1 - team.rank)[part.where], rma.local(window.local)[part.where])
+    pairs = [
+        (rma.local(window.local)[part.where], window.at(1 - team.rank)[part.where])
         for window, part in zip(windows, parts, strict=True)
     ]
+    *others, (last_source, last) = pairs
     trips, answers = 0, team.rank == 1
 
     def run(times: int) -> None:
@@ -103,14 +104,20 @@ def _rmacore(parts: list[Selection], team: Any, stack: ExitStack) -> dict[str, M
         for count in range(trips + 1, trips + times + 1):
             if answers:
                 arrived.wait(count)
-            for region, source in others:
+            for source, region in others:
                 region.put(source)
             last.put(last_source, flag=arrived)
             if not answers:
                 arrived.wait(count)
         trips += times
 
-    return {"kept regions": _method(run, team.rank, parts, [window.local for window in windows])}
+    plans = [rma.plan_exchange(team, pairs if team.rank == sender else []) for sender in (0, 1)]
+    planned = looped(in_turn(stack.enter_context(plan).run for plan in plans))
+    arrays = [window.local for window in windows]
+    return {
+        "kept regions": _method(run, team.rank, parts, arrays),
+        "plan_exchange": _method(planned, team.rank, parts, arrays),
+    }
 
 
 def _mpi4py(parts: list[Selection], comm: Any, stack: ExitStack) -> dict[str, Method]:

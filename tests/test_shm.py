@@ -7,7 +7,7 @@ import pytest
 
 import rmacore as rma
 
-SHAPE = (4, 1 << 16)
+SHAPE = (4, 1 << 17)
 ROWS, COLUMNS = rma.Block(SHAPE, (2, 1)), rma.Block(SHAPE, (1, 2))
 WHOLE = np.arange(np.prod(SHAPE), dtype="f8").reshape(SHAPE)
 
@@ -49,6 +49,70 @@ def test_a_rank_that_starts_and_goes_computing_holds_nobody_up(read_peers, tmp_p
     staged = rma.run(main, 2, backend="shm", timeout=60, options={"read_peers": read_peers})[0]
     assert staged[1:] == [False] * 3
     assert staged[0] or read_peers
+
+
+def shift_right(team, length):
+    """From rank 0 to every second element of rank 1's window."""
+    source, target = np.zeros(length), team.window((length, 2), "f8")
+    pairs = [(rma.local(source), target.at(1)[:, 0])] if team.rank == 0 else []
+    return rma.plan_exchange(team, pairs), source, target.local[:, 0]
+
+
+def test_a_sender_that_packs_runs_one_ahead_and_no_further():
+    def main(team):
+        plan, source, target = shift_right(team, 1000)
+        assert "packed" in plan.explain()
+        if team.rank == 0:
+            source[:] = 1
+            plan.run()
+            source[:] = 2
+            with pytest.raises(rma.WaitTimeout, match=r"rank\(s\) 1 have not"):
+                plan.run(timeout=0.05)
+            team.barrier()
+            for value in range(3, 2000):
+                plan.run()
+                source[:] = value
+            return
+        team.barrier()
+        assert not target.any()
+        for value in range(1, 1999):
+            plan.run()
+            assert np.all(target == value)
+
+    rma.run(main, 2, backend="shm", timeout=60)
+
+
+def test_only_small_legs_of_short_runs_are_packed_between_windows():
+    def main(team):
+        square, peer = team.window((2, 40, 40), "f8"), 1 - team.rank
+        routes = [shift_right(team, length)[0].explain() for length in (1 << 16, (1 << 16) + 1)]
+        for turned in square.local[1], square.local[1].T:
+            layouts = (rma.Block((80, 40), (2, 1), ranks=ranks) for ranks in ([0, 1], [1, 0]))
+            plan = rma.plan_reshard(team, square.local[0], next(layouts), turned, next(layouts))
+            routes.append(plan.explain())
+        pairs = [(square.local[0, :, :3], square.at(peer)[1, :, :3])]
+        return ["packed" in text for text in (*routes, rma.plan_exchange(team, pairs).explain())]
+
+    assert rma.run(main, 2, backend="shm", timeout=60)[0] == [True, False, False, False, True]
+
+
+def test_packed_and_staged_legs_share_one_budget():
+    def main(team):
+        lengths = [1 << 16, 1 << 22]
+        sources = [np.full(length, team.rank + 1.0) for length in lengths]
+        targets = [np.zeros(length) for length in lengths]
+        before, after = (
+            [rma.Block((2 * length,), (2,), ranks=ranks) for length in lengths]
+            for ranks in ([0, 1], [1, 0])
+        )
+        plan = rma.plan_reshard(team, sources, before, targets, after)
+        plan.run()
+        assert all(np.all(target == 2 - team.rank) for target in targets)
+        return plan.explain()
+
+    text = rma.run(main, 2, backend="shm", timeout=60, options={"read_peers": False})[0]
+    assert "packed and staged" in text
+    assert f"scratch: {2 << 20} bytes" in text
 
 
 def test_own_arrays_arrive_wherever_they_lie_in_their_pages():

@@ -102,7 +102,11 @@ class Lowering:
         if STAGED in self.receives[peer]:
             yield "filled"
 
-    def direct_steps(self, peer: int) -> tuple[list[Any], list[Any]]:
+    def room_for(self, peer: int) -> int:
+        """The scratch that a way other than staging needs for a peer. Its offset is ``"room"``."""
+        return 0
+
+    def direct_steps(self, peer: int, scratch: Scratch) -> tuple[list[Any], list[Any]]:
         """What is sent to a peer without staging, and the waits for what it sends so."""
         own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)
         work: list[Step] = []
@@ -121,7 +125,7 @@ class Lowering:
             if "ready" in self.theirs[peer]
         ]
         pipes = self._pipes(scratch, True) + self._pipes(scratch, False)
-        direct = [self.direct_steps(peer) for peer in self._peers]
+        direct = [self.direct_steps(peer, scratch) for peer in self._peers]
         steps += self._own_steps(reducing=True)
         steps += [step for work, _ in direct for step in work]
         if compact:
@@ -156,15 +160,18 @@ class Lowering:
             for peer in self._peers
             if STAGED in self.receives[peer]
         }
-        share = _STAGING_BYTES // (2 * len(staged) or 1) // LINE * LINE
+        rooms = {peer: nbytes for peer in self._peers if (nbytes := self.room_for(peer))}
+        share = (_STAGING_BYTES - sum(rooms.values())) // (2 * len(staged) or 1) // LINE * LINE
         wanted = max(round_up(max(staged.values(), default=0) // _CHUNKS), _USUAL_CHUNK)
         chunk = min(max(share, _LEAST_CHUNK), wanted)
         sizes = [round_up(min(nbytes, 2 * chunk)) for nbytes in staged.values()]
+        sizes += rooms.values()
         scratch = transport.reserve(sum(sizes))
-        for peer, offset in zip(
-            staged, itertools.accumulate([scratch.offset, *sizes]), strict=False
-        ):
-            self.own[peer]["slots"] = Slots(offset, chunk)
+        offsets = itertools.accumulate(sizes, initial=scratch.offset)
+        for peer in staged:
+            self.own[peer]["slots"] = Slots(next(offsets), chunk)
+        for peer in rooms:
+            self.own[peer]["room"] = next(offsets)
         try:
             together(transport, self._take_counters)
         except MemoryError:
@@ -213,6 +220,15 @@ class Lowering:
         lane = next(self.lanes)
         pairs = fused([(a.here, b.here) for a, b in legs if not b.reduction])
         return [Copy(source, target, None, lane) for source, target in pairs]
+
+
+def by_peer(legs: Sequence[Leg], rank: int) -> dict[int, list[Leg]]:
+    """The legs of ``rank`` with each other rank, in order."""
+    grouped = defaultdict(list)
+    for leg in legs:
+        if leg.peer != rank:
+            grouped[leg.peer].append(leg)
+    return grouped
 
 
 def ends_in_windows(leg: Leg, sending: bool) -> tuple[Local | Remote | None, ...]:

@@ -13,6 +13,7 @@ from rmacore._native import core
 from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
 from rmacore.toolkit._lowering import Lowered
 from rmacore.toolkit._memory import transfer_arguments
+from rmacore.toolkit._packing import Alternate
 from rmacore.toolkit._sharing import Read, Share
 from rmacore.toolkit._steps import LoweredRun
 
@@ -20,16 +21,18 @@ if TYPE_CHECKING:
     from rmacore.toolkit._mapped import MappedTransport
 
 # A row is a Step of _native/engine/program.h.
-_AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT = range(6)
+_AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
 _NO_TRANSFER = (0,) * 8
 # Added to a counter, it leaves it below every count, since counters are compared cyclically.
 _WITHDRAWN = -(2**62) % 2**64
+
+_MappedStep = Step | Share | Read | Alternate
 
 
 class _Table:
     """The rows of a program, lane after lane."""
 
-    def __init__(self, transport: MappedTransport, steps: Iterable[Step | Share | Read]) -> None:
+    def __init__(self, transport: MappedTransport, steps: Iterable[_MappedStep]) -> None:
         self._transport = transport
         self.rows: list[tuple[int, ...]] = []
         self.lane_ends: list[int] = []
@@ -44,7 +47,7 @@ class _Table:
                 self._add(step)
             self.lane_ends.append(len(self.rows))
 
-    def _add(self, step: Step | Share | Read, advances: tuple[int, int] = (0, 0)) -> None:
+    def _add(self, step: _MappedStep, advances: tuple[int, int] = (0, 0)) -> None:
         if isinstance(step, Await):
             self.awaited[len(self.rows)] = step.peer
             self._row(_AWAIT, step.counter, step.reach, step.period, advances=advances)
@@ -63,6 +66,9 @@ class _Table:
             self.awaited[len(self.rows)] = step.leg.peer
             process, source = step.readable
             self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
+        elif isinstance(step, Alternate):
+            transfer = self._transfer(step.source, step.target)
+            self._row(_ALTERNATE, None, transfer=transfer, advances=step.shifts)
         elif isinstance(step, Copy):
             transfer = self._transfer(step.source, step.target, step.reduction)
             self._row(_COPY, None, transfer=transfer, advances=advances)
@@ -102,7 +108,7 @@ class NativeRun(LoweredRun):
         self,
         transport: MappedTransport,
         name: str,
-        steps: Iterable[Step | Share | Read],
+        steps: Iterable[_MappedStep],
         lowered: Lowered | None = None,
         readers: Sequence[Counter] = (),
     ) -> None:

@@ -6,7 +6,6 @@ started. The system may forbid it (Yama, seccomp), so each pair of ranks tries i
 
 import os
 import pickle
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import numpy as np
 
 from rmacore._native import core
 from rmacore.api import Exchange, Leg, Local, Transport
+from rmacore.toolkit._lowering import by_peer
 
 # Below these, the system call and the pinning of pages cost more than a second copy.
 _LEAST_BYTES = 128 << 10
@@ -41,7 +41,7 @@ class ReadableLegs(NamedTuple):
 def find_readable(transport: Transport, exchange: Exchange, allowed: bool) -> ReadableLegs:
     """Collective. Senders offer their legs, and receivers say which they will read."""
     sends, receives = (
-        _by_peer(legs, transport.rank) for legs in (exchange.sends, exchange.receives)
+        by_peer(legs, transport.rank) for legs in (exchange.sends, exchange.receives)
     )
     proof = os.getpid(), core.address_of(_TOKEN), int(_TOKEN[0])
     offers = {
@@ -63,14 +63,6 @@ def find_readable(transport: Transport, exchange: Exchange, allowed: bool) -> Re
     for peer, answer in transport.exchange(answers).items():
         found.sends.update(id(sends[peer][index]) for index in pickle.loads(answer))
     return found
-
-
-def _by_peer(legs: Sequence[Leg], rank: int) -> dict[int, list[Leg]]:
-    grouped = defaultdict(list)
-    for leg in legs:
-        if leg.peer != rank:
-            grouped[leg.peer].append(leg)
-    return grouped
 
 
 def _suitable(legs: Sequence[Leg]) -> Iterator[tuple[int, Leg]]:

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from rmacore.api import Await, Copy, Counter, Exchange, Leg, Local, Signal
+from rmacore.api import Await, Copy, Counter, Exchange, Form, Leg, Local, Remote, Scratch, Signal
+from rmacore.toolkit import _packing
 from rmacore.toolkit._lowering import DIRECT, STAGED, Lowering, ends_in_windows, fused
 from rmacore.toolkit._memory import round_up
 from rmacore.toolkit._reading import Readable, find_readable
@@ -17,7 +18,7 @@ from rmacore.toolkit._reading import Readable, find_readable
 if TYPE_CHECKING:
     from rmacore.toolkit._mapped import MappedTransport
 
-_SHARED, _PULLED = "copied by either rank", "read by the receiver"
+_SHARED, _PULLED, _PACKED = "copied by either rank", "read by the receiver", "packed"
 # Pieces are few enough that claiming them costs nothing, and small enough to even out the work.
 _PIECES = 8
 _LEAST_PIECE, _LARGEST_PIECE = 64 << 10, 2 << 20
@@ -48,6 +49,7 @@ class MappedLowering(Lowering):
 
     def __init__(self, transport: MappedTransport, exchange: Exchange) -> None:
         self._readable = find_readable(transport, exchange, transport.reads_processes)
+        self._packed = _packing.choose_packed(transport, exchange, self._gains_by_packing)
         super().__init__(transport, exchange)
 
     def readers(self) -> list[Counter]:
@@ -59,6 +61,8 @@ class MappedLowering(Lowering):
         ]
 
     def way(self, leg: Leg, sending: bool) -> str:
+        if id(leg) in self._packed:
+            return _PACKED
         source, target = ends_in_windows(leg, sending)
         if target is None:
             readable = id(leg) in (self._readable.sends if sending else self._readable.receives)
@@ -74,10 +78,19 @@ class MappedLowering(Lowering):
             roles.add("pieces")
         if _PULLED in sends:
             roles.add("read")
+        if _PACKED in sends:
+            roles.add("emptied")
+        if _PACKED in receives:
+            roles.add("packed")
         return iter(sorted(roles))
 
-    def direct_steps(self, peer: int) -> tuple[list[Any], list[Any]]:
-        work, waits = super().direct_steps(peer)
+    def room_for(self, peer: int) -> int:
+        return 2 * _packing.buffer_bytes(self.receives[peer].get(_PACKED, ()))
+
+    def direct_steps(self, peer: int, scratch: Scratch) -> tuple[list[Any], list[Any]]:
+        work, waits = super().direct_steps(peer, scratch)
+        work = self._packed_steps(peer, scratch, True) + work
+        waits += self._packed_steps(peer, scratch, False)
         own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)
         steps: list[Any] = []
         if legs := self.receives[peer].get(_PULLED):
@@ -100,6 +113,26 @@ class MappedLowering(Lowering):
         if "read" in own:
             waits.append(Await(own["read"], 1, 1, peer, lane))
         return work, waits
+
+    def _gains_by_packing(self, received: Leg) -> bool:
+        """Whether it would be staged, or one rank would touch short runs of the other's."""
+        if received.exposed:
+            return _packing.is_sparse(received.here.form)
+        if received.there:
+            return _packing.is_sparse(received.there.form)
+        return id(received) not in self._readable.receives
+
+    def _packed_steps(self, peer: int, scratch: Scratch, sending: bool) -> list[Any]:
+        legs = (self.sends if sending else self.receives)[peer].get(_PACKED)
+        if not legs:
+            return []
+        own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)
+        receiver, room = (peer, theirs["room"]) if sending else (self.transport.rank, own["room"])
+        form = Form.run(2 * _packing.buffer_bytes(legs), room)
+        buffers = self.transport.reach(Remote(form, scratch.segment, receiver))
+        if sending:
+            return _packing.packing_steps(legs, buffers, own["emptied"], theirs["packed"], lane)
+        return _packing.unpacking_steps(legs, buffers, own["packed"], theirs["emptied"], lane)
 
     def _share(self, legs: Sequence[Leg], sending: bool, counter: Counter, lane: int) -> Share:
         nbytes = sum(leg.here.nbytes for leg in legs)

@@ -8,7 +8,7 @@ import pytest
 import rmacore as rma
 from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read, write
 
-kinds = pytest.mark.parametrize("kind", ["windows", "own source", "own arrays"])
+kinds = pytest.mark.parametrize("kind", ["windows", "scattered", "own source", "own arrays"])
 
 
 class Shift:
@@ -18,6 +18,8 @@ class Shift:
         self.team, self.length = team, length
 
         def array(in_window):
+            if kind == "scattered":
+                return team.window(2 * length, "i8")
             if in_window:
                 return team.window(length, "i8")
             return own(team, np.zeros(length * step, "i8"))[::step]
@@ -29,6 +31,10 @@ class Shift:
             self.plan = rma.plan_reshard(
                 team, self.source, rma.Block(shape, grid), self.target, shifted
             )
+        elif kind == "scattered":
+            region = self.target.at(neighbours(team)[1])[::2]
+            self.source, self.target = self.source.local[::2], self.target.local[::2]
+            self.plan = rma.plan_exchange(team, [(self.source, region)])
         else:
             source = self.source.local if kind == "windows" else rma.local(self.source)
             self.plan = rma.plan_exchange(team, [(source, self.target.at(neighbours(team)[1]))])

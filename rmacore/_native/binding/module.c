@@ -4,7 +4,7 @@
 #include "binding.h"
 
 /* rmacore/_native/__init__.py refuses an extension built from other sources. */
-#define INTERFACE 1
+#define INTERFACE 2
 
 PyTypeObject *flag_type, *port_type, *region_type;
 long python_servers;

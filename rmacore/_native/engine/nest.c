@@ -94,6 +94,18 @@ static void tidy(Nest *nest)
         loops[nest->depth] = (Loop){1, 0, 0};
 }
 
+/* Two faces that are packed one after the other lie side by side in the source. */
+static void pair_ends(Nest *nest)
+{
+    Loop *loops = nest->loops, last = loops[nest->depth - 1];
+    if (nest->length >= LINE || last.count != 2 ||
+        abs64(last.source_step) >= abs64(loops[0].source_step))
+        return;
+    for (int i = nest->depth - 1; i; i--)
+        loops[i] = loops[i - 1];
+    loops[0] = last;
+}
+
 /* If the innermost loop would use a little of each line of the source, and another loop runs
  * along those lines, brings that one next to it. */
 static bool arrange_transpose(Nest *nest)
@@ -139,6 +151,8 @@ static void copy_box(const Nest *nest, int level, int64_t count, char *target, c
     box.loops[level].count = count;
     tidy(&box);
     bool transposed = arrange_transpose(&box);
+    if (!transposed)
+        pair_ends(&box);
     copy_planes(&box, box.depth - 1, target, source, transposed, streaming);
 }
 

@@ -34,13 +34,18 @@ void program_begin(Program *program)
     program_unlock(program);
 }
 
-static Outcome copy(Lane *lane, const Step *step, int64_t *moved)
+static Outcome copy(const Program *program, Lane *lane, const Step *step, int64_t *moved)
 {
     int64_t nbytes = min64(step->transfer.nbytes - lane->copied, TURN_BYTES);
     Transfer transfer = step->transfer;
-    transfer.source.start += lane->repeats * step->source_advance;
-    transfer.target.start += lane->repeats * step->target_advance;
-    if (step->kind == STEP_COPY)
+    if (step->kind != STEP_ALTERNATE) {
+        transfer.source.start += lane->repeats * step->source_advance;
+        transfer.target.start += lane->repeats * step->target_advance;
+    } else if (program->runs % 2 == 0) {
+        transfer.source.base += step->source_advance;
+        transfer.target.base += step->target_advance;
+    }
+    if (step->kind != STEP_READ)
         transfer_part(&transfer, lane->copied, nbytes);
     else if (!transfer_part_from(step->reach, &transfer, lane->copied, nbytes))
         return BLOCKED;
@@ -101,7 +106,8 @@ static Outcome take_step(Program *program, Lane *lane, bool steal, int64_t *move
     }
     case STEP_COPY:
     case STEP_READ:
-        return copy(lane, step, moved);
+    case STEP_ALTERNATE:
+        return copy(program, lane, step, moved);
     default:
         return share(program, step, steal || step->kind == STEP_SHARE, moved);
     }

@@ -14,6 +14,7 @@ enum {
     STEP_STEAL, /* the same, left to the other rank until this one has nothing else to do */
     STEP_READ,   /* the transfer, from the process `reach`; it stays blocked while that fails */
     STEP_REPEAT, /* goes back `period` steps, until they have been taken `reach` times */
+    STEP_ALTERNATE, /* a copy whose ends lie their advances further on in every second run */
 };
 
 typedef struct {
