@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from rmacore import _checks
 from rmacore._arrays import describe
-from rmacore._group import Group, dumps, require_agreement
+from rmacore._group import Group, dumps, head_of, require_agreement
+from rmacore._native import core
 from rmacore._regions.operands import check_reachable, whole
 from rmacore._regions.ports import ArrayPort
 from rmacore.api import Reduction
@@ -21,8 +22,25 @@ _UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 # Up to this size every rank folds everything; above it each folds one share.
 _SMALL_BYTES = 32 << 10
 
+_CALL = "allreduce()"
+_HEAD = head_of(_CALL)
+
 
 def allreduce(group: Group, value: Any, op: str) -> Any:
+    """Plain numbers and small arrays are folded natively, if every rank gives the same kind.
+
+    Otherwise each rank sees that from the same entries, and all go on to the general way.
+    """
+    own = core.allreduce_entry(_HEAD, value, op)
+    entries = group.allgather(own)
+    result = core.allreduce_result(_HEAD, own, entries, value)
+    if result is None:
+        group.without_heads(_CALL, entries)
+        return _allreduce_anything(group, value, op)
+    return result
+
+
+def _allreduce_anything(group: Group, value: Any, op: str) -> Any:
     def check() -> tuple[Any, object]:
         name = _checks.op(op)
         own = _number(value, name) if _is_number(value) else _host_array(group, value, name)
@@ -32,9 +50,9 @@ def allreduce(group: Group, value: Any, op: str) -> Any:
         data = own.tobytes() if own.nbytes <= _SMALL_BYTES else None
         return own, (name, _described(own.shape, own.dtype), data)
 
-    own, entries = group.share("allreduce()", check)
+    own, entries = group.share(_CALL, check)
     if any(entry[:2] != entries[0][:2] for entry in entries):
-        require_agreement("allreduce()", [{"op": e[0], "the value": e[1]} for e in entries])
+        require_agreement(_CALL, [{"op": e[0], "the value": e[1]} for e in entries])
     values = [entry[2] for entry in entries]
     if not isinstance(own, np.ndarray):
         return _fold_numbers(values, op)
@@ -101,5 +119,5 @@ def _fold(arrays: Sequence[NDArray[Any]], op: str) -> NDArray[Any]:
 def _fold_shares(group: Group, own: NDArray[Any], op: str) -> NDArray[Any]:
     shares = np.array_split(own.reshape(-1), group.size)
     received = group.deliver({rank: dumps(share) for rank, share in enumerate(shares)})
-    folded = group.gather("allreduce()", _fold(list(received.values()), op).tobytes())
+    folded = group.gather(_CALL, _fold(list(received.values()), op).tobytes())
     return np.frombuffer(bytearray().join(folded), own.dtype).reshape(own.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import os
 import pickle
@@ -10,7 +11,7 @@ import threading
 import weakref
 from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any, Self, TypeVar
+from typing import Any, NoReturn, Self, TypeVar
 
 from rmacore import api
 from rmacore._errors import ClosedError, MismatchError, PeerError, RmaError, WaitTimeout
@@ -33,6 +34,12 @@ def dumps(obj: object) -> bytes:
             return bytes(cloudpickle.dumps(obj))
         except Exception as error:
             raise TypeError(f"this {type(obj).__name__} cannot be pickled: {error}") from error
+
+
+@functools.lru_cache(maxsize=64)
+def head_of(call: str) -> bytes:
+    """What a rank's entry in a collective call begins with."""
+    return call.encode(errors="backslashreplace") + b"\n"
 
 
 class Closable:
@@ -140,30 +147,53 @@ class Group:
 
     def communicate(self, call: Callable[..., T], *args: Any) -> T:
         """Makes a collective call of the transport. One that is cut short cannot be resumed."""
-        self.check_open()
-        if self._lost_peer:
-            raise PeerError(str(self._lost_peer), self._lost_peer.rank)
-        if not self._calling.acquire(blocking=False):
-            raise RmaError(
-                "another thread is in a collective call of this team: make one at a time"
-            )
+        if self.closed_because or self._lost_peer or not self._calling.acquire(False):
+            self._refuse_call()
         try:
             return call(*args)
-        except PeerError as error:
-            self._lost_peer = PeerError(str(error), error.rank)
-            raise
-        except (WaitTimeout, KeyboardInterrupt, SystemExit) as error:
-            self.abandon(f"is broken: a collective call ended in {error!r}")
+        except BaseException as error:
+            self._note_failure(error)
             raise
         finally:
             self._calling.release()
 
-    def gather(self, call: str, data: bytes = b"") -> list[bytes]:
+    def allgather(self, entry: bytes, flush: bool = False) -> list[bytes]:
+        """``communicate`` for the commonest call, in half the time. It begins with a head."""
+        if self.closed_because or self._lost_peer or not self._calling.acquire(False):
+            self._refuse_call()
+        try:
+            if flush:
+                self.transport.flush()
+            return self.transport.allgather(entry)
+        except BaseException as error:
+            self._note_failure(error)
+            raise
+        finally:
+            self._calling.release()
+
+    def _refuse_call(self) -> NoReturn:
+        self.check_open()
+        if self._lost_peer:
+            raise PeerError(str(self._lost_peer), self._lost_peer.rank)
+        raise RmaError("another thread is in a collective call of this team: make one at a time")
+
+    def _note_failure(self, error: BaseException) -> None:
+        if isinstance(error, PeerError):
+            self._lost_peer = PeerError(str(error), error.rank)
+        elif isinstance(error, WaitTimeout | KeyboardInterrupt | SystemExit):
+            self.abandon(f"is broken: a collective call ended in {error!r}")
+
+    def gather(self, call: str, data: bytes = b"", flush: bool = False) -> list[bytes]:
         """Every rank's data. Each collective begins so, which shows whether the calls match."""
-        head = call.encode(errors="backslashreplace") + b"\n"
-        entries = self.communicate(self.transport.allgather, head + data)
+        head = head_of(call)
+        entries = self.allgather(head + data, flush)
         if not data and entries.count(head) == self.size:
             return [data] * self.size
+        return self.without_heads(call, entries)
+
+    def without_heads(self, call: str, entries: list[bytes]) -> list[bytes]:
+        """What each rank gave to ``call``. Raises ``MismatchError`` if one made another call."""
+        head = head_of(call)
         for rank, entry in enumerate(entries):
             if not entry.startswith(head):
                 theirs = entry.partition(b"\n")[0][:200].decode(errors="replace")
@@ -209,8 +239,7 @@ class Group:
         return result
 
     def barrier(self, call: str, data: bytes = b"") -> list[bytes]:
-        self.communicate(self.transport.flush)
-        return self.gather(call, data)
+        return self.gather(call, data, True)
 
     def deliver(self, messages: Mapping[int, bytes]) -> dict[int, Any]:
         """Swaps pickles. Only for use within a collective call that has begun."""

@@ -14,18 +14,19 @@ from rmacore.toolkit._sockets import Deadline, connect, departure_of
 
 # Two cache lines, since processors fetch them in pairs.
 _STRIDE = 128
-_ARRIVALS, _CULPRIT, _RANKS = 0, _STRIDE, 2 * _STRIDE
+_CULPRIT, _RANKS = 0, _STRIDE
 # Within a rank's stride, after its doorbell.
 _STATE, _PROCESS = 64, 72
 _ACTIVE, _CLOSING, _CLOSED, _ABANDONED = range(4)
-_MAILBOX = 256 << 10
-_LENGTH = struct.Struct("q")
-_ROOM = _MAILBOX - _LENGTH.size
+# No power of two, or the heads of all boxes would compete for one cache set.
+_MAILBOX = (256 << 10) + _STRIDE
+# After the head of a Mailbox in _native/engine/mailboxes.h.
+_ROOM = _MAILBOX - 16
 _CHECK_SECONDS = 0.1
 _FLOCK = struct.Struct("hhqqi4x")
 
-# Waits until the counter at an address reaches a value.
-Wait = Callable[[int, int], None]
+# Waits until every rank has posted.
+Meet = Callable[[], None]
 
 
 class Board:
@@ -35,7 +36,6 @@ class Board:
     def __init__(self, name: str, rank: int, size: int, timeout: float) -> None:
         self._rank = rank
         self._size = size
-        self._meetings = 0
         self._next_check = 0.0
         mailboxes = _RANKS + size * _STRIDE
         nbytes = mailboxes + 2 * size * _MAILBOX
@@ -45,35 +45,33 @@ class Board:
                 self._resources.enter_context(link)
             self._join(nbytes, Deadline(timeout, rank))
             self._resources = self._resources.pop_all()
-        self._arrivals = self.memory.address + _ARRIVALS
-        memory = memoryview(self.memory)
-        boxes = [memory[start : start + _MAILBOX] for start in range(mailboxes, nbytes, _MAILBOX)]
-        # Two sets, used in turn: a rank that is still reading one is at most one meeting behind.
-        self._mailboxes = boxes[:size], boxes[size:]
+        boxes, bells = self.memory.address + mailboxes, self.doorbell(0)
+        self.mailboxes = core.Mailboxes(self.memory, rank, size, boxes, _MAILBOX, bells, _STRIDE)
 
     def doorbell(self, rank: int) -> int:
         return self.memory.address + _RANKS + rank * _STRIDE
 
-    def allgather(self, data: bytes, wait: Wait) -> list[bytes]:
-        boxes = self._post(_LENGTH.pack(len(data)) + data[:_ROOM], wait)
-        heads = core.read_mailboxes(boxes[0], _MAILBOX, self._size)
-        if max(map(len, heads)) < _ROOM:
-            return heads
-        lengths = [_LENGTH.unpack_from(box)[0] for box in boxes]
-        wanted = [(_ROOM, length) for length in lengths]
-        tails = self.stream(data, wanted, _ROOM, max(lengths), wait)
-        return [head + tail for head, tail in zip(heads, tails, strict=True)]
+    def collect_slowly(self, data: bytes, meet: Meet) -> list[bytes]:
+        """Everyone's whole data, after this rank has posted its own, however late or long."""
+        meet()
+        posts = [self.mailboxes.read(rank, 0, _ROOM) for rank in range(self._size)]
+        wanted = [(_ROOM, length) for _, length in posts]
+        tails = self.stream(data, wanted, _ROOM, max(length for _, length in posts), meet)
+        return [head + tail for (head, _), tail in zip(posts, tails, strict=True)]
 
     def stream(
-        self, data: bytes, wanted: Sequence[tuple[int, int]], start: int, end: int, wait: Wait
+        self, data: bytes, wanted: Sequence[tuple[int, int]], start: int, end: int, meet: Meet
     ) -> list[bytes]:
         """Passes bytes ``start`` to ``end`` of everyone's data, keeping a range of each rank's."""
         kept: list[list[bytes]] = [[] for _ in wanted]
-        for begin in range(start, end, _MAILBOX):
-            boxes = self._post(memoryview(data)[begin : begin + _MAILBOX], wait)
-            for pieces, box, (low, high) in zip(kept, boxes, wanted, strict=True):
-                if low < begin + _MAILBOX and high > begin:
-                    pieces.append(bytes(box[max(low - begin, 0) : high - begin]))
+        for begin in range(start, end, _ROOM):
+            self.mailboxes.post(memoryview(data)[begin : begin + _ROOM])
+            meet()
+            for rank, (low, high) in enumerate(wanted):
+                if max(low, begin) < min(high, begin + _ROOM):
+                    kept[rank].append(
+                        self.mailboxes.read(rank, max(low - begin, 0), high - begin)[0]
+                    )
         return [b"".join(pieces) for pieces in kept]
 
     def check(self, now: bool = False) -> None:
@@ -127,18 +125,6 @@ class Board:
         rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", d)) for d in descriptors]
         with departure_of(peer):
             self.links[peer].sendmsg([b"."], rights, socket.MSG_NOSIGNAL)
-
-    def _post(self, data: bytes | memoryview, wait: Wait) -> list[memoryview]:
-        """Fills this rank's mailbox, and returns all of them once every rank has done so."""
-        boxes = self._mailboxes[self._meetings % 2]
-        boxes[self._rank][: len(data)] = data
-        self._meetings += 1
-        arrivals, everyone = self._arrivals, self._meetings * self._size
-        if core.atomic(arrivals, 8, "add", 1) + 1 == everyone:
-            core.ring(arrivals + _RANKS - _ARRIVALS, self._size, _STRIDE)
-        else:
-            wait(arrivals, everyone)
-        return boxes
 
     def _is_dead(self, peer: int) -> bool:
         # A process cannot see its own locks.

@@ -59,6 +59,7 @@ class MappedTransport(BaseTransport):
         super().__init__(request.rank, request.size, self.capabilities, request.timeout)
         self._board = Board(request.name, self.rank, self.size, self.timeout)
         self._doorbell = self._board.doorbell(self.rank)
+        self._mailboxes = self._board.mailboxes
         self._keys = itertools.count()
         self.reads_processes = request.options.get("read_peers", True)
 
@@ -79,7 +80,8 @@ class MappedTransport(BaseTransport):
     # Collectives
 
     def allgather(self, data: bytes) -> list[bytes]:
-        return self._board.allgather(data, self._meet)
+        self._mailboxes.post(data)
+        return self._mailboxes.collect(self.timeout) or self._board.collect_slowly(data, self._meet)
 
     def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
         ends = [0, *itertools.accumulate(map(len, messages.values()))]
@@ -96,12 +98,12 @@ class MappedTransport(BaseTransport):
         received = self._board.stream(b"".join(messages.values()), ranges, 0, longest, self._meet)
         return {sender: received[sender] for sender in wanted}
 
-    def _meet(self, arrivals: int, everyone: int) -> None:
+    def _meet(self) -> None:
         began = time.monotonic()
-        if core.wait_counter(arrivals, everyone, self._doorbell, self.timeout):
+        if self._mailboxes.have_met(self.timeout):
             return
         what, left = "the other ranks in a collective call", began + self.timeout - time.monotonic()
-        if not self.block(lambda: core.load(arrivals) >= everyone, left, what):
+        if not self.block(lambda: self._mailboxes.have_met(0), left, what):
             raise api.WaitTimeout(f"rank {self.rank} waited {self.timeout:g} s for {what}")
 
     # Memory

@@ -1,6 +1,8 @@
 """The team and its collectives."""
 
 import dataclasses
+import functools
+import itertools
 import os
 import time
 
@@ -92,6 +94,29 @@ def test_allreduce_gives_the_same_bits_everywhere(team, rng):
     total = team.allreduce(parts[team.rank])
     assert len(set(team.allgather(total.tobytes()))) == 1
     assert np.allclose(total, parts.sum(axis=0), atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("op", "ufunc"), [("sum", np.add), ("min", np.minimum), ("max", np.maximum)]
+)
+def test_allreduce_folds_in_rank_order_for_every_dtype_and_shape(team, rng, op, ufunc):
+    dtypes = ["i1", "u2", "i8", "f2", "f4", "f8", "g", ">f8"] + ["c8"] * (op == "sum")
+    for dtype, shape in itertools.product(dtypes, [(), (0,), (37,), (3, 2)]):
+        parts = (rng.random((team.size, *shape)) * 120).astype(dtype)
+        if parts.dtype.kind == "f":
+            parts.reshape(team.size, -1)[-1, 1:2] = np.nan
+        expected = functools.reduce(ufunc, [parts[rank, ...].T for rank in range(team.size)])
+        total = team.allreduce(parts[team.rank, ...].T, op=op)
+        assert (total.dtype, total.shape, total.flags.writeable) == (dtype, shape[::-1], True)
+        assert np.array_equal(total, expected, equal_nan=True), dtype
+
+
+def test_allreduce_of_numbers_neither_wraps_nor_loses_a_nan(team):
+    for large in 2**32 - 1, 2**32, 2**63 - 1, np.int64(-(2**63)):
+        assert team.allreduce(large) == int(large) * team.size
+    assert type(team.allreduce(np.float32(0.5))) is float
+    for op, rank in itertools.product(["sum", "min", "max"], [0, team.size - 1]):
+        assert np.isnan(team.allreduce(np.nan if team.rank == rank else 1.0, op=op))
 
 
 def test_allreduce_refuses_an_unknown_operation(team):

@@ -76,7 +76,7 @@ typedef struct {
 } RegionBase;
 
 extern PyTypeObject *flag_type, *port_type, *region_type;
-extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec;
+extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
 
 /* How many transports and runs of this process need Python to make progress. */
 extern long python_servers;
@@ -115,3 +115,5 @@ extern PyObject *flag_wait_names[3], *region_put_names[4];
 bool index_axes(const Axes *axes, PyObject *index, Axes *result);
 PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 PyObject *region_try_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *allreduce_entry(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -210,24 +210,6 @@ static PyObject *create_memory(PyObject *Py_UNUSED(module), PyObject *args)
     return descriptor < 0 ? PyErr_SetFromErrno(PyExc_OSError) : PyLong_FromLong(descriptor);
 }
 
-static PyObject *read_mailboxes(PyObject *Py_UNUSED(module), PyObject *args)
-{
-    Py_buffer first;
-    Py_ssize_t step, count;
-    if (!PyArg_ParseTuple(args, "y*nn", &first, &step, &count))
-        return NULL;
-    PyObject *contents = PyList_New(count);
-    for (Py_ssize_t i = 0; contents && i < count; i++) {
-        const int64_t *length = (const int64_t *)((const char *)first.buf + i * step);
-        int64_t room = step - (int64_t)sizeof *length;
-        PyObject *data = PyBytes_FromStringAndSize((const char *)(length + 1), min64(*length, room));
-        if (!data || PyList_SetItem(contents, i, data) < 0)
-            Py_CLEAR(contents);
-    }
-    PyBuffer_Release(&first);
-    return contents;
-}
-
 static PyObject *read_word_of(PyObject *Py_UNUSED(module), PyObject *args)
 {
     int64_t process;
@@ -261,7 +243,8 @@ static PyMethodDef functions[] = {
     {"yield_cpu", yield_cpu, METH_NOARGS, NULL},
     {"add_python_servers", add_python_servers, METH_O, NULL},
     {"set_crowded", set_crowded, METH_O, NULL},
-    {"read_mailboxes", read_mailboxes, METH_VARARGS, NULL},
+    {"allreduce_entry", AS_METHOD(allreduce_entry), METH_FASTCALL, NULL},
+    {"allreduce_result", AS_METHOD(allreduce_result), METH_FASTCALL, NULL},
     {"read_word_of", read_word_of, METH_VARARGS, NULL},
     {"count_mappings", count_mappings, METH_NOARGS, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},
@@ -293,7 +276,8 @@ PyMODINIT_FUNC PyInit__core(void)
         module && (flag_type = add_type(module, &flag_spec)) &&
         (port_type = add_type(module, &port_spec)) &&
         (region_type = add_type(module, &region_spec)) && add_type(module, &mapping_spec) &&
-        add_type(module, &program_spec) && PyModule_AddIntMacro(module, INTERFACE) == 0 &&
+        add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
+        PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&
         intern_all(region_put_names, (const char *[]){"source", "flag", "local_flag", "stream", NULL});
     if (!ready)

@@ -4,6 +4,8 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "kernels.h"
+
 static inline float float_from_bits(uint32_t bits)
 {
     float value;
@@ -75,6 +77,11 @@ static inline uint16_t to_half(float value)
 /* Relaxed is enough: the signal that follows a reduction orders it. */
 #define REDUCE(Stored, WIDEN, NARROW)                                                              \
     FOR_EACH_ELEMENT(Stored, {                                                                     \
+        if (!shared) {                                                                             \
+            Stored *own = (Stored *)(to + done);                                                   \
+            *own = (Stored)NARROW(COMBINE(op, WIDEN(*own), WIDEN(given)));                         \
+            continue;                                                                              \
+        }                                                                                          \
         _Atomic Stored *element = (_Atomic Stored *)(to + done);                                   \
         Stored old = atomic_load_explicit(element, memory_order_relaxed);                          \
         while (!atomic_compare_exchange_weak_explicit(                                             \
@@ -83,9 +90,9 @@ static inline uint16_t to_half(float value)
         }                                                                                          \
     })
 
-void reduce_rows(Row target, Row source, int64_t count, int64_t length, int reduction)
+INLINE void reduce(Row target, Row source, int64_t count, int64_t length, int type, int op,
+                   bool shared)
 {
-    int op = reduction % OP_COUNT, type = reduction / OP_COUNT;
     /* Signed sums wrap, which C promises only of unsigned ones. */
     if (op == OP_SUM && type <= TYPE_I64)
         type += TYPE_U8;
@@ -110,4 +117,20 @@ void reduce_rows(Row target, Row source, int64_t count, int64_t length, int redu
         })
         break;
     }
+}
+
+void reduce_rows(Row target, Row source, int64_t count, int64_t length, int reduction)
+{
+    reduce(target, source, count, length, reduction / OP_COUNT, reduction % OP_COUNT, true);
+}
+
+void fold_run(char *target, const char *source, int64_t length, int reduction)
+{
+    Row to = {target, 0, NULL}, from = {(char *)source, 0, NULL};
+    int type = reduction / OP_COUNT, op = reduction % OP_COUNT;
+    /* Apart, so that the compiler turns sums into vector loops. */
+    if (op == OP_SUM)
+        reduce(to, from, 1, length, type, OP_SUM, false);
+    else
+        reduce(to, from, 1, length, type, op, false);
 }

@@ -12,3 +12,5 @@ enum {
 
 /* `reduction` is type * OP_COUNT + op. Elements are taken in order, and targets may repeat. */
 void reduce_rows(Row target, Row source, int64_t count, int64_t length, int reduction);
+/* The same for one run of a target that nobody else can reach, which needs no atomics. */
+void fold_run(char *target, const char *source, int64_t length, int reduction);
