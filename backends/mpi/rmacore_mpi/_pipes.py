@@ -7,6 +7,7 @@ cut their legs into the same messages, from the legs' lengths alone.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -107,7 +108,7 @@ class Pipe:
         self.peer = legs[0].peer
         self.nbytes = sum(leg.here.nbytes for leg in legs)
         self.reduces = any(leg.reduction for leg in legs)
-        self.under_way = False
+        self.under_way = self._in_swap = False
         self._sent = 0
         cuts = list(_cut(legs, staging))
         lengths = [parts[-1].offset + parts[-1].here.nbytes for parts in cuts]
@@ -129,6 +130,20 @@ class Pipe:
     def scratch_bytes(self) -> int:
         """The size of its buffers."""
         return sum(buffer.nbytes for buffer in self._buffers.values())
+
+    @property
+    def is_brief(self) -> bool:
+        """Whether it is one message, and a plain copy."""
+        return len(self._messages) == 1 and not self.reduces
+
+    def is_awaited(self) -> bool:
+        """Whether the run under way needs more of the peer."""
+        return self.under_way and not (self._in_swap and self._messages[0].request.Get_status())
+
+    def join_swap(self) -> _Message:
+        """Its one message, which a ``Swap`` moves from now on."""
+        self._in_swap = True
+        return self._messages[0]
 
     def send(self, answered: bool) -> Work[None]:
         """One run. ``answered`` says that the run cannot end before the peer has begun it."""
@@ -175,3 +190,27 @@ class Pipe:
                 request.Free()
         if self.under_way:
             _exit.keep_for_ever(self)
+
+
+class Swap:
+    """Brief pipes, run as one with the least Python. Each receiver must also be a sender."""
+
+    def __init__(self, outgoing: Sequence[Pipe], incoming: Sequence[Pipe]) -> None:
+        self._pipes = [*incoming, *outgoing]
+        receives, sends = ([pipe.join_swap() for pipe in pipes] for pipes in (incoming, outgoing))
+        self._starts = [message.request.Start for message in receives]
+        self._starts += [step for send in sends for step in (*send.copies, send.request.Start)]
+        self._have_ended = partial(MPI.Request.Testall, [each.request for each in receives + sends])
+        self._unpacks = [copy for message in receives for copy in message.copies]
+
+    def run(self) -> Work[None]:
+        """One run."""
+        for pipe in self._pipes:
+            pipe.under_way = True
+        for step in self._starts:
+            step()
+        yield self._have_ended
+        for step in self._unpacks:
+            step()
+        for pipe in self._pipes:
+            pipe.under_way = False

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from rmacore import api, toolkit
 from rmacore.api import Await, Copy, Leg, Put, Repeat, Signal, Step
 from rmacore_mpi import _exit
-from rmacore_mpi._pipes import Pipe
+from rmacore_mpi._pipes import Pipe, Swap
 from rmacore_mpi._tasks import LOCK, Ready, Task, Work, next_turn
 
 if TYPE_CHECKING:
@@ -50,7 +50,9 @@ class _Lanes(api.Run):
             self._tasks = [task for task in map(Task, self._lanes()) if not task.advance()]
             if self._near:
                 self._near.start()
-                self._tasks.insert(0, Task(self._watch_near()))
+                self._near_is_over = self._near.advance()
+                if not self._near_is_over:
+                    self._tasks.insert(0, Task(self._watch_near()))
             self._transport.started.add(self)
 
     def _watch_near(self) -> Work[None]:
@@ -120,8 +122,21 @@ class MessageRun(_Lanes):
         self._reducing = [pipe for pipe in self._incoming if pipe.reduces]
         self._copying = [pipe for pipe in self._incoming if not pipe.reduces]
         self.scratch_bytes += sum(pipe.scratch_bytes for pipe in self._outgoing + self._incoming)
+        receivers = {pipe.peer for pipe in self._outgoing}
+        brief = all(pipe.is_brief for pipe in self._outgoing + self._incoming)
+        self._swap = None
+        if brief and receivers <= self._senders:
+            self._swap = Swap(self._outgoing, self._incoming)
 
-    def _lanes(self) -> Iterator[Work[None]]:
+    def finish(self, timeout: float) -> None:
+        # Testing its own requests makes MPI progress, so a short wait needs no other polling.
+        if not (timeout and any(self.advance() for _ in self._transport.burst)) or self._closed:
+            super().finish(timeout)
+
+    def _lanes(self) -> Iterable[Work[None]]:
+        return [self._swap.run()] if self._swap else self._pipelines()
+
+    def _pipelines(self) -> Iterator[Work[None]]:
         for pipe in self._incoming:
             pipe.post()
         for pipe in self._outgoing:
@@ -137,8 +152,9 @@ class MessageRun(_Lanes):
         for pipe in self._reducing:
             yield from pipe.receive()
 
-    def _awaited(self) -> Iterator[int]:
-        return (pipe.peer for pipe in self._outgoing + self._incoming if pipe.under_way)
+    def _awaited(self) -> Iterable[int]:
+        with LOCK:
+            return [pipe.peer for pipe in self._outgoing + self._incoming if pipe.is_awaited()]
 
     def moved(self) -> int:
         sent = sum(pipe.nbytes for pipe in self._outgoing if not pipe.under_way)
@@ -158,6 +174,7 @@ class MessageRun(_Lanes):
             if not abandoned:
                 self._transport.group.release_tag(self._tag)
         self._outgoing = self._incoming = self._reducing = self._copying = []
+        self._swap = None
 
 
 class StepsRun(_Lanes):

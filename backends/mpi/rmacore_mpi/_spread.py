@@ -30,6 +30,8 @@ ROUTES: dict[str, Callable[[Group], Route]] = {"messages": Messages, "rma": OneS
 
 # A wait polls this often before it starts to serve other teams and to look at the clock.
 _SPINS = range(100)
+# Before that, a wait for MPI requests tests nothing but them so many times.
+_BURST = 16
 # No sleep until nothing has moved for this long: a large message shows no sign of progress, and
 # advances only while both ends poll.
 _QUIET_SECONDS = 2e-3
@@ -70,6 +72,7 @@ class SpreadBase(toolkit.BaseTransport):
         self.topology = topology
         self.started: set[_Started] = set()
         self._crowded = topology.crowded
+        self.burst = range(0 if self._crowded else _BURST)
         self._keys = itertools.count()
         self._segments: dict[int, Segment] = {}
         self._failure: api.RmaError | None = None
