@@ -18,6 +18,8 @@ from rmacore.api import Condition, Counter
 # A private flag's id holds, from its high bits down: a tag of the team, never 0, the generation of
 # its slot, its rank and its slot.
 _TAGS, _GENERATIONS, _RANKS, _SLOTS = 2**8, 2**19, 2**20, 2**16
+# It takes a third of the time of a NamedTuple's own constructor.
+_new_tuple = tuple.__new__
 
 
 class Flag(core.FlagBase, Member):
@@ -97,6 +99,11 @@ class Flag(core.FlagBase, Member):
         group, condition = self._group, self._condition(n)
         limit = group.timeout if timeout is None else _checks.timeout(timeout, 0)
         operations(group, stream).wait(condition, limit)
+
+    def _wait_checked(self, n: int, timeout: float) -> None:
+        """``wait``, where the native one could only check the arguments."""
+        condition = _new_tuple(Condition, (self._own, "geq", n, self._label))
+        self._group.transport.wait(condition, timeout)
 
     def _wait_on(self, n: int, timeout: float, waited: float) -> None:
         """The rest of a long native ``wait``."""

@@ -17,14 +17,25 @@ static double read_timeout(const FlagBase *flag, PyObject *timeout)
     return -1;
 }
 
+/* Between hosts this is on the path of every message, so it spares Python the checks. */
+static PyObject *wait_in_python(PyObject *self, PyObject *value, double timeout)
+{
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("_wait_checked")))
+        return NULL;
+    PyObject *limit = PyFloat_FromDouble(timeout);
+    PyObject *result = limit ? PyObject_CallMethodObjArgs(self, name, value, limit, NULL) : NULL;
+    Py_XDECREF(limit);
+    return result;
+}
+
 static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t count,
                            PyObject *keywords)
 {
     enum { VALUE, TIMEOUT, STREAM, TOTAL };
     FlagBase *flag = (FlagBase *)self;
     PyObject *given[TOTAL];
-    if (!flag->table || python_servers ||
-        !parse_quickly(args, count, keywords, flag_wait_names, TOTAL, given) ||
+    if (!flag->table || !parse_quickly(args, count, keywords, flag_wait_names, TOTAL, given) ||
         given[STREAM] != Py_None || !PyLong_CheckExact(given[VALUE]))
         return fall_back(self, "_wait", args, count, keywords);
 
@@ -32,8 +43,10 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     long long value = PyLong_AsLongLongAndOverflow(given[VALUE], &overflow);
     double timeout = read_timeout(flag, given[TIMEOUT]);
     MappedCounter own = ((MappedCounter *)AS_POINTER(flag->table))[flag->rank];
-    if (!own.counter || value < 0 || timeout < 0)
+    if (value < 0 || timeout < 0)
         return fall_back(self, "_wait", args, count, keywords);
+    if (!own.counter || python_servers)
+        return wait_in_python(self, given[VALUE], timeout);
 
     if (wait_briefly(own.counter, (uint64_t)value))
         Py_RETURN_NONE;
