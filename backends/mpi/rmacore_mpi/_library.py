@@ -136,6 +136,9 @@ def _settings() -> dict[str, str]:
     if launched and launched[1] > (os.cpu_count() or 1):
         # A blocking call otherwise spins through the time slice that its peer needs.
         settings["OMPI_MCA_mpi_yield_when_idle"] = "1"
+    if launched and os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE") == str(launched[1]):
+        # On one host, Open MPI would spend a second looking for networks that it will not use.
+        settings["OMPI_MCA_btl"] = "^ofi,openib,uct,usnic"
     return settings
 
 

@@ -15,6 +15,8 @@
 /* How many runs ahead to prefetch: enough to cover a miss to memory. */
 #define PREFETCH_AHEAD 16
 #define PREFETCH_ROWS_AHEAD 32
+/* Whole lines in so long a list are likely to miss the page tables too, and are fetched earlier. */
+#define LONG_LIST 1024
 
 /* Copies one run. `width` is a constant: the length itself if `exact`, else the size of two
  * moves, which may overlap. 0 is for long runs. */
@@ -146,12 +148,12 @@ void copy_plane(char *target, const char *source, Loop outer, Loop inner, int64_
 INLINE void listed_loop(Row target, Row source, int64_t count, int64_t length, bool large,
                         int width, bool exact)
 {
-    int64_t i = 0;
-    for (; i + PREFETCH_AHEAD < count; i++) {
+    int64_t i = 0, ahead = width >= 32 && count > LONG_LIST ? 4 * PREFETCH_AHEAD : PREFETCH_AHEAD;
+    for (; i + ahead < count; i++) {
         if (target.offsets && (large || !source.offsets))
-            __builtin_prefetch(row_at(target, i + PREFETCH_AHEAD), 1);
+            __builtin_prefetch(row_at(target, i + ahead), 1);
         if (source.offsets)
-            __builtin_prefetch(row_at(source, i + PREFETCH_AHEAD), 0);
+            __builtin_prefetch(row_at(source, i + ahead), 0);
         move(row_at(target, i), row_at(source, i), length, width, exact);
     }
     for (; i < count; i++)
@@ -179,6 +181,10 @@ static void copy_long_listed(Row target, Row source, int64_t count, int64_t leng
     for (int64_t i = 0; i < count; i++) {
         char *to = row_at(target, i);
         const char *from = row_at(source, i), *next = row_at(source, min64(i + 1, count - 1));
+        /* The walk of the page tables for a later run. */
+        const char *later = row_at(source, min64(i + 3, count - 1));
+        __builtin_prefetch(later, 0, 2);
+        __builtin_prefetch(later + LINE, 0, 2);
         for (int64_t done = 0; done + LINE < length; done += LINE) {
             __builtin_prefetch(next + done, 0);
             memcpy(to + done, from + done, LINE);
