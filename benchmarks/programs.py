@@ -18,7 +18,7 @@ from benchmarks.results import Result, Timing
 _HERE = Path(__file__).resolve().parent
 _ROUNDS = 5
 _PATIENCE = 120
-_RUN = "import rmacore; assert rmacore.run(lambda team: team.rank, 4) == [0, 1, 2, 3]"
+_RUN = "import rmacore; assert rmacore.run(lambda t: t.rank, 4, backend={!r}) == [0, 1, 2, 3]"
 
 
 class Program(NamedTuple):
@@ -38,7 +38,7 @@ class Program(NamedTuple):
             return contender.commands(2, [str(folder / self.file), *self.arguments])[0]
         if contender.library == "mpi4py":
             return contender.commands(4, ["-c", "import numpy, mpi4py.MPI"])[0]
-        return [contender.python, "-c", _RUN] if contender.backend == "shm" else None
+        return [contender.python, "-c", _RUN.format(contender.backend)]
 
 
 def all_programs(quick: bool) -> list[Program]:

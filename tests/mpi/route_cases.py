@@ -137,6 +137,23 @@ def test_many_schedules_started_at_once_are_awaited_in_any_order(team):
     np.testing.assert_array_equal(window.local[:, 1], np.arange(70))
 
 
+@pytest.mark.ranks(least=3)
+def test_an_expired_halo_names_only_the_late_rank_and_can_be_resumed(team):
+    window, last = team.window(3, "i8"), team.size - 1
+    window.local[1] = team.rank + 1
+    plan = rma.plan_halo(team, window, rma.Block((team.size,), (team.size,)), periodic=True)
+    if team.rank != last:
+        plan.start()
+    team.barrier()
+    if team.rank == 0:
+        with pytest.raises(rma.WaitTimeout, match=rf"rank\(s\) {last} have not"):
+            plan.wait(timeout=0.5)
+    team.barrier()
+    plan.run() if team.rank == last else plan.wait()
+    left, right = neighbours(team)
+    assert window.local.tolist() == [left + 1, team.rank + 1, right + 1]
+
+
 def test_a_long_schedule_is_pipelined_through_bounded_staging(team):
     shape = (256 * team.size, 2048)
     rows, columns = rma.Block(shape, (team.size, 1)), rma.Block(shape, (1, team.size))

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import rmacore as rma
-from rmacore_mpi import _options
+from rmacore_mpi import _library, _options
 
 
 def test_options_may_be_text():
@@ -33,6 +33,13 @@ def test_a_variant_fixes_the_route_and_maps_no_peer():
 def test_a_bad_option_is_named(variant, given, message):
     with pytest.raises(ValueError, match=message):
         _options.parse(variant, given)
+
+
+@pytest.mark.parametrize(("on_this_host", "excluded"), [("4", True), ("2", False)])
+def test_open_mpi_is_kept_off_the_network_only_on_one_host(monkeypatch, on_this_host, excluded):
+    monkeypatch.setenv("OMPI_COMM_WORLD_SIZE", "4")
+    monkeypatch.setenv("OMPI_COMM_WORLD_LOCAL_SIZE", on_this_host)
+    assert ("OMPI_MCA_btl" in _library._settings()) == excluded
 
 
 def test_without_mpi4py_the_error_says_what_to_install(monkeypatch):

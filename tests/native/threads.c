@@ -1,12 +1,13 @@
 /* The engine under ThreadSanitizer, which cannot see across processes: here ranks are threads.
  *
- * Two ranks swap payloads with flagged puts, and then with a program whose pieces either may
- * claim, while the background thread serves both. With an argument, a flag is raised before its
- * data, which the sanitizer must report. */
+ * Two ranks swap payloads with flagged puts, at their mailboxes, and with a program whose pieces
+ * either may claim, while the background thread serves both. With an argument, a flag is raised
+ * before its data, which the sanitizer must report. */
 #include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
+#include "engine/mailboxes.h"
 #include "engine/wait.h"
 
 enum { WORDS = 1024, BYTES = 8 * WORDS, PIECES = 4, ROUNDS = 3000 };
@@ -78,6 +79,21 @@ static void put_with_flags(struct Rank *self, struct Rank *peer)
     }
 }
 
+static void meet_at_mailboxes(struct Rank *self)
+{
+    static _Alignas(Mailbox) char boxes[4][sizeof(Mailbox) + BYTES];
+    Mailboxes all = {self - ranks, 2, boxes[0], (char *)&ranks[0].bell, sizeof *boxes, sizeof *ranks};
+    for (int round = 1; round <= ROUNDS; round++) {
+        fill(self, 2 * round + all.rank);
+        dawdle(self, round);
+        mailboxes_post(&all, (const char *)self->source, BYTES);
+        require(mailboxes_wait(&all, PATIENCE_SECONDS), "a wait for a meeting");
+        transfer_all(&(Transfer){{(char *)self->target, spread, 0},
+                                 {mailbox_of(&all, !all.rank)->data, dense, 0}, BYTES, 0});
+        check(self, 2 * round + !all.rank);
+    }
+}
+
 static void run_programs(struct Rank *self, struct Rank *peer)
 {
     const Step steps[] = {
@@ -107,6 +123,7 @@ static void *be_rank(void *argument)
 {
     struct Rank *self = argument, *peer = &ranks[self == ranks];
     put_with_flags(self, peer);
+    meet_at_mailboxes(self);
     run_programs(self, peer);
     return NULL;
 }

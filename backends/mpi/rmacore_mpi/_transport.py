@@ -96,7 +96,7 @@ class SpreadTransport(SpreadBase):
         near = self._reach(target)
         if near is None:
             self.ask(rank, link.put(source, target, reduction, signal.slot if signal else NO_SLOT))
-            self._raise(done)
+            self._complete(None, done)
             return
         if not link.leaves_to_mpi(reduction):
             toolkit.copy(source, near, reduction)
@@ -108,7 +108,7 @@ class SpreadTransport(SpreadBase):
             self.ask(rank, link.put(source, target, reduction, NO_SLOT))
             # A later signal to a neighbour goes by mapped memory, and would overtake this.
             self.flush(rank)
-        self._raise(signal, done)
+        self._complete(signal, done)
 
     def get(
         self, source: Remote, target: Local, signal: Counter | None, done: Counter | None
@@ -116,10 +116,10 @@ class SpreadTransport(SpreadBase):
         near = self._reach(source)
         if near is None:
             self.ask(source.rank, self.link.get(source, target, signal.slot if signal else NO_SLOT))
-            self._raise(done)
+            self._complete(None, done)
         else:
             toolkit.copy(near, target)
-            self._raise(signal, done)
+            self._complete(signal, done)
 
     def sender(self, target: Remote, signal: Counter | None) -> Callable[[Any], None] | None:
         link, rank = self.link, target.rank
@@ -157,11 +157,6 @@ class SpreadTransport(SpreadBase):
             self.ask(counter.rank, self.link.signal(counter, amount))
         else:
             toolkit.atomic(address + COUNTER_BYTES * counter.slot, 8, "add", amount)
-
-    def _raise(self, *counters: Counter | None) -> None:
-        for counter in counters:
-            if counter is not None:
-                self.signal(counter, 1)
 
     def mapped_counter(self, counter: Counter) -> api.MappedCounter | None:
         index = self.node.index.get(counter.rank)
