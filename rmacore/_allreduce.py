@@ -118,6 +118,8 @@ def _fold(arrays: Sequence[NDArray[Any]], op: str) -> NDArray[Any]:
 
 def _fold_shares(group: Group, own: NDArray[Any], op: str) -> NDArray[Any]:
     shares = np.array_split(own.reshape(-1), group.size)
-    received = group.deliver({rank: dumps(share) for rank, share in enumerate(shares)})
-    folded = group.gather(_CALL, _fold(list(received.values()), op).tobytes())
+    # As bytes, since pickling may change an array's byte order.
+    received = group.deliver({rank: dumps(share.tobytes()) for rank, share in enumerate(shares)})
+    parts = [np.frombuffer(data, own.dtype) for data in received.values()]
+    folded = group.gather(_CALL, _fold(parts, op).tobytes())
     return np.frombuffer(bytearray().join(folded), own.dtype).reshape(own.shape)

@@ -1,5 +1,6 @@
 """The routes at their limits, alone and mixed with mapped memory."""
 
+import time
 from pathlib import Path
 
 import pytest
@@ -46,3 +47,21 @@ def test_running_out_of_windows_is_an_error_and_plans_and_flags_need_none():
             comm.Free()
 
     rma.run(main, 2, backend="mpi:rma", timeout=30)
+
+
+@pytest.mark.parametrize("call", ["run", "wait"])
+def test_calls_that_never_have_to_wait_still_serve_every_team(call):
+    def main(team):
+        other = team.split(0)
+        inbox, own, flag = other.window(1, "i8"), team.window(2, "i8"), team.flag()
+        plan = rma.plan_exchange(team, [(own.local[:1], own.at(team.rank)[1:])])
+        team.barrier()
+        if team.rank == 1:
+            time.sleep(0.1)
+            inbox.at(0).put(7)
+        deadline = time.monotonic() + 10
+        while team.rank == 0 and not inbox.local[0]:
+            assert time.monotonic() < deadline
+            plan.run() if call == "run" else flag.wait(0)
+
+    rma.run(main, 2, backend="mpi:messages", timeout=30)

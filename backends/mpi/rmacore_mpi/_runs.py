@@ -129,6 +129,8 @@ class MessageRun(_Lanes):
             self._swap = Swap(self._outgoing, self._incoming)
 
     def finish(self, timeout: float) -> None:
+        if self._transport.owes_service():
+            self._transport.engine.serve()
         # Testing its own requests makes MPI progress, so a short wait needs no other polling.
         if not (timeout and any(self.advance() for _ in self._transport.burst)) or self._closed:
             super().finish(timeout)

@@ -32,6 +32,8 @@ ROUTES: dict[str, Callable[[Group], Route]] = {"messages": Messages, "rma": OneS
 _SPINS = range(100)
 # Before that, a wait for MPI requests tests nothing but them so many times.
 _BURST = 16
+# Waits that end at once serve nothing, so one in so many serves everything first.
+_WAITS_PER_SERVICE = 32
 # No sleep until nothing has moved for this long: a large message shows no sign of progress, and
 # advances only while both ends poll.
 _QUIET_SECONDS = 2e-3
@@ -73,6 +75,7 @@ class SpreadBase(toolkit.BaseTransport):
         self.started: set[_Started] = set()
         self._crowded = topology.crowded
         self.burst = range(0 if self._crowded else _BURST)
+        self.owes_service = itertools.cycle([False] * (_WAITS_PER_SERVICE - 1) + [True]).__next__
         self._keys = itertools.count()
         self._segments: dict[int, Segment] = {}
         self._failure: api.RmaError | None = None
@@ -203,6 +206,8 @@ class SpreadBase(toolkit.BaseTransport):
         time.sleep(pause)
 
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+        if self.owes_service():
+            self.engine.serve()
         if ready():
             return True
         if timeout and not self._crowded:

@@ -111,10 +111,18 @@ def test_allreduce_folds_in_rank_order_for_every_dtype_and_shape(team, rng, op, 
         assert np.array_equal(total, expected, equal_nan=True), dtype
 
 
+@pytest.mark.parametrize("dtype", ["f8", ">f8"])
+def test_allreduce_of_a_large_strided_array(team, dtype):
+    total = team.allreduce(np.arange(20_000, dtype=dtype)[::2])
+    assert total.dtype == dtype
+    assert np.array_equal(total, np.arange(0, 20_000, 2) * team.size)
+
+
 def test_allreduce_of_numbers_neither_wraps_nor_loses_a_nan(team):
     for large in 2**32 - 1, 2**32, 2**63 - 1, np.int64(-(2**63)):
         assert team.allreduce(large) == int(large) * team.size
     assert type(team.allreduce(np.float32(0.5))) is float
+    assert repr(team.allreduce(-0.0)) == repr(sum([-0.0] * team.size))
     for op, rank in itertools.product(["sum", "min", "max"], [0, team.size - 1]):
         assert np.isnan(team.allreduce(np.nan if team.rank == rank else 1.0, op=op))
 

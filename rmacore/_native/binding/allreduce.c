@@ -82,6 +82,8 @@ static PyObject *number_entry(PyObject *head, PyObject *value, int op)
     PyTypeObject *type = Py_TYPE(value);
     if (type == &PyFloat_Type || type == &PyDoubleArrType_Type || type == &PyFloatArrType_Type) {
         double real = PyFloat_AsDouble(value);
+        if (op == OP_SUM)
+            real += 0.0; /* Python's sum starts from 0, so it never gives a negative zero. */
         Label label = {(int16_t)(TYPE_F64 * OP_COUNT + op), sizeof real, NUMBER};
         return make_entry(head, &label, &real, sizeof real);
     }

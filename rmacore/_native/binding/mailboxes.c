@@ -36,13 +36,13 @@ static void mailboxes_dealloc(PyObject *self)
 
 static bool wait_one_slice(const Mailboxes *all, double seconds)
 {
-    if (mailboxes_wait_briefly(all))
+    /* Python has work of its own to do, so it only gets a look here. */
+    seconds = python_servers ? 0 : seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS;
+    if (seconds > 0 && mailboxes_wait_briefly(all))
         return true;
-    if (python_servers || seconds <= 0)
-        return false;
     bool met;
     Py_BEGIN_ALLOW_THREADS
-    met = mailboxes_wait(all, seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS);
+    met = mailboxes_wait(all, seconds);
     Py_END_ALLOW_THREADS
     return met;
 }
