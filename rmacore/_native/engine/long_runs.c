@@ -11,6 +11,8 @@
 #define PAGE 4096
 #define VECTOR 32
 #define PREFETCH_BYTES 2048
+/* glibc has a vector loop of its own for runs this short. */
+#define MEMCPY_LOOPS_UP_TO 2048
 
 bool string_move_crawls(uintptr_t target, uintptr_t source)
 {
@@ -44,7 +46,7 @@ __attribute__((target("avx2"))) static void copy_by_vectors(char *target, const 
 
 void copy_long_run(char *target, const char *source, int64_t length)
 {
-    if (__builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"))
+    if (length > MEMCPY_LOOPS_UP_TO && __builtin_cpu_is("amd") && __builtin_cpu_supports("avx2"))
         copy_by_vectors(target, source, length);
     else
         memcpy(target, source, (size_t)length);
