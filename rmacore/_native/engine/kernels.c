@@ -17,6 +17,7 @@
 #define PREFETCH_ROWS_AHEAD 32
 /* Whole lines in so long a list are likely to miss the page tables too, and are fetched earlier. */
 #define LONG_LIST 1024
+#define FEW_RUNS 8192
 
 /* Copies one run. `width` is a constant: the length itself if `exact`, else the size of two
  * moves, which may overlap. 0 is for long runs. */
@@ -112,6 +113,8 @@ __attribute__((noinline)) static void copy_ends(char *target, const char *source
 INLINE void plane_kernel(char *target, const char *source, Loop outer, Loop inner, int64_t length,
                          int width, bool exact)
 {
+    /* Few runs are likely to be in a cache, where fetching far ahead only evicts the nearer ones. */
+    int64_t ahead = outer.count * inner.count > FEW_RUNS ? PREFETCH_AHEAD : PREFETCH_AHEAD / 4;
     for (; outer.count--; target += outer.target_step, source += outer.source_step) {
         char *to = target;
         const char *from = source;
@@ -119,7 +122,7 @@ INLINE void plane_kernel(char *target, const char *source, Loop outer, Loop inne
         for (int64_t left = inner.count; left > 0; left--) {
             /* Single elements need none: many of their loads are under way at once. */
             if (!exact && width >= 16)
-                __builtin_prefetch(from + PREFETCH_AHEAD * inner.source_step);
+                __builtin_prefetch(from + ahead * inner.source_step);
             move(to, from, length, width, exact);
             to += inner.target_step;
             from += inner.source_step;
