@@ -115,6 +115,23 @@ def test_packed_and_staged_legs_share_one_budget():
     assert f"scratch: {2 << 20} bytes" in text
 
 
+def test_a_staged_transpose_whose_rows_do_not_divide_the_chunks():
+    whole = np.arange(1001 * 998, dtype="f4").reshape(1001, 998)
+    rows, columns = rma.Block(whole.shape, (2, 1)), rma.Block(whole.shape, (1, 2))
+
+    def main(team):
+        source = whole[rows.slices(team.rank)].copy()
+        target = np.zeros(columns.local_shape(team.rank), "f4", order="F")
+        plan = rma.plan_reshard(team, source, rows, target, columns)
+        assert "staged" in plan.explain()
+        for sign in -1, 1:
+            source *= -1
+            plan.run()
+            assert np.array_equal(target, sign * whole[columns.slices(team.rank)])
+
+    rma.run(main, 2, backend="shm", timeout=60)
+
+
 def test_own_arrays_arrive_wherever_they_lie_in_their_pages():
     def placed(shape, offset):
         memory = np.zeros(8 * np.prod(shape) + 8192, "u1")

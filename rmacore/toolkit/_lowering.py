@@ -23,7 +23,7 @@ from rmacore.api import (
 )
 from rmacore.toolkit._memory import LINE, round_up
 from rmacore.toolkit._pools import together
-from rmacore.toolkit._staged import Pipe, Slots, stream_bytes
+from rmacore.toolkit._staged import Pipe, Slots, stream_bytes, whole_rows
 
 # A schedule's staging on one rank is shared out among its senders, within these sizes of a chunk.
 # Chunks grow with the message, since a transposed one needs many rows in each, but a message has
@@ -169,7 +169,8 @@ class Lowering:
         scratch = transport.reserve(sum(sizes))
         offsets = itertools.accumulate(sizes, initial=scratch.offset)
         for peer in staged:
-            self.own[peer]["slots"] = Slots(next(offsets), chunk)
+            legs = self.receives[peer][STAGED]
+            self.own[peer]["slots"] = Slots(next(offsets), whole_rows(chunk, legs))
         for peer in rooms:
             self.own[peer]["room"] = next(offsets)
         try:

@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -19,7 +20,7 @@ from rmacore.api import (
     Signal,
     Step,
 )
-from rmacore.toolkit._memory import round_up
+from rmacore.toolkit._memory import LINE, round_up
 
 # Each leg starts on a multiple of the widest element, so that no chunk splits one in a reduction.
 _ALIGNMENT = 32
@@ -30,6 +31,15 @@ _Plain = Await | Signal | Put | Copy
 def stream_bytes(legs: Sequence[Leg]) -> int:
     """The length of the legs laid end to end."""
     return sum(round_up(leg.here.nbytes, _ALIGNMENT) for leg in legs)
+
+
+def whole_rows(chunk: int, legs: Sequence[Leg]) -> int:
+    """``chunk`` or a little less, since part of a row is slow to pack from a transposed source."""
+    form = legs[0].here.form
+    if len(legs) > 1 or form.nbytes <= chunk or not (form.is_regular and form.loops):
+        return chunk
+    rows = math.lcm(8 * form.nbytes // int(form.loops[0][0]), LINE)
+    return chunk - chunk % rows if rows <= chunk else chunk
 
 
 class Slots(NamedTuple):
