@@ -16,8 +16,8 @@ _SIDE = 32
 
 
 def cases(quick: bool) -> list[Case]:
-    # At full size the smaller problem's arrays, 96 MiB in all, are past most caches.
-    small = Problem((4, 8, 64) if quick else (48, 256, 256), "c16")
+    # At full size the smaller problem's arrays, 256 MiB in all, are far past most caches.
+    small = Problem((4, 8, 64) if quick else (128, 256, 256), "c16")
     large = Problem((10 * small.shape[0], *small.shape[1:]), "c16")
     return [
         Case(
