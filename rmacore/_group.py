@@ -158,7 +158,7 @@ class Group:
             self._calling.release()
 
     def allgather(self, entry: bytes, flush: bool = False) -> list[bytes]:
-        """``communicate`` for the commonest call, in half the time. It begins with a head."""
+        """``communicate`` for the commonest call, in half the time. ``entry`` has its head."""
         if self.closed_because or self._lost_peer or not self._calling.acquire(False):
             self._refuse_call()
         try:
@@ -239,7 +239,7 @@ class Group:
         return result
 
     def barrier(self, call: str, data: bytes = b"") -> list[bytes]:
-        return self.gather(call, data, True)
+        return self.gather(call, data, flush=True)
 
     def deliver(self, messages: Mapping[int, bytes]) -> dict[int, Any]:
         """Swaps pickles. Only for use within a collective call that has begun."""

@@ -25,7 +25,7 @@ static size_t label_bytes(const Label *label)
 
 static int read_op(PyObject *op)
 {
-    static const char *const names[OP_COUNT] = {[OP_SUM] = "sum", [OP_MIN] = "min", [OP_MAX] = "max"};
+    static const char *const names[] = {[OP_SUM] = "sum", [OP_MIN] = "min", [OP_MAX] = "max"};
     for (int number = OP_SUM; PyUnicode_CheckExact(op) && number < OP_COUNT; number++)
         if (!PyUnicode_CompareWithASCIIString(op, names[number]))
             return number;

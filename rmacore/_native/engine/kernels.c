@@ -17,6 +17,7 @@
 #define PREFETCH_ROWS_AHEAD 32
 /* Whole lines in so long a list are likely to miss the page tables too, and are fetched earlier. */
 #define LONG_LIST 1024
+/* So few are likely to be in a cache, where fetching far ahead only evicts the nearer ones. */
 #define FEW_RUNS 8192
 
 /* Copies one run. `width` is a constant: the length itself if `exact`, else the size of two
@@ -113,7 +114,6 @@ __attribute__((noinline)) static void copy_ends(char *target, const char *source
 INLINE void plane_kernel(char *target, const char *source, Loop outer, Loop inner, int64_t length,
                          int width, bool exact)
 {
-    /* Few runs are likely to be in a cache, where fetching far ahead only evicts the nearer ones. */
     int64_t ahead = outer.count * inner.count > FEW_RUNS ? PREFETCH_AHEAD : PREFETCH_AHEAD / 4;
     for (; outer.count--; target += outer.target_step, source += outer.source_step) {
         char *to = target;
@@ -184,7 +184,7 @@ static void copy_long_listed(Row target, Row source, int64_t count, int64_t leng
     for (int64_t i = 0; i < count; i++) {
         char *to = row_at(target, i);
         const char *from = row_at(source, i), *next = row_at(source, min64(i + 1, count - 1));
-        /* The walk of the page tables for a later run. */
+        /* This starts the walk of the page tables for a later run. */
         const char *later = row_at(source, min64(i + 3, count - 1));
         __builtin_prefetch(later, 0, 2);
         __builtin_prefetch(later + LINE, 0, 2);

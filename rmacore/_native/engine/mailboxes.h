@@ -26,7 +26,8 @@ static inline int64_t mailbox_room(const Mailboxes *all)
 /* A rank's box in the latest meeting. */
 static inline Mailbox *mailbox_of(const Mailboxes *all, int64_t rank)
 {
-    return (Mailbox *)(all->boxes + ((int64_t)(all->meetings % 2) * all->size + rank) * all->box_step);
+    int64_t set = (int64_t)(all->meetings % 2);
+    return (Mailbox *)(all->boxes + (set * all->size + rank) * all->box_step);
 }
 
 /* Begins the next meeting, with as much of the data as there is room for. */
