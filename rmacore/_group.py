@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
 import os
 import pickle
@@ -36,7 +35,6 @@ def dumps(obj: object) -> bytes:
             raise TypeError(f"this {type(obj).__name__} cannot be pickled: {error}") from error
 
 
-@functools.lru_cache(maxsize=64)
 def head_of(call: str) -> bytes:
     """What a rank's entry in a collective call begins with."""
     return call.encode(errors="backslashreplace") + b"\n"
