@@ -80,6 +80,8 @@ def test_many_runs_of_a_schedule_can_be_queued_ahead(team, in_halves):
 def test_a_blocked_stream_holds_its_own_work_and_nothing_else(team):
     window, go, arrived = team.window(1, "i8"), team.flag(), team.flag()
     source, stream = own(team, [5]), team.stream()
+    # On a GPU, the put's wait for a source still being made could get stuck behind the flag's.
+    team.flush()
     if team.rank == 0:
         go.wait(1, stream=stream)
         window.at(1).put(source, flag=arrived, stream=stream)
