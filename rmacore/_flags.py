@@ -18,7 +18,7 @@ from rmacore.api import Condition, Counter
 # A private flag's id holds, from its high bits down: a tag of the team, never 0, the generation of
 # its slot, its rank and its slot.
 _TAGS, _GENERATIONS, _RANKS, _SLOTS = 2**8, 2**19, 2**20, 2**16
-# It takes a third of the time of a NamedTuple's own constructor.
+# It takes about half the time of a NamedTuple's own constructor.
 _new_tuple = tuple.__new__
 
 

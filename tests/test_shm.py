@@ -166,7 +166,7 @@ def test_nothing_is_read_from_a_rank_that_gave_its_run_up():
         team.barrier()
         return target.shape
 
-    assert rma.run(main, 2, backend="shm", timeout=60) == [COLUMNS.local_shape(0)] * 2
+    assert rma.run(main, 2, backend="shm", timeout=60) == [(4, 1 << 16)] * 2
 
 
 @pytest.mark.parametrize("wait", ["flag", "any", "schedule"])

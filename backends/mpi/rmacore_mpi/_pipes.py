@@ -108,7 +108,7 @@ class Pipe:
         self.peer = legs[0].peer
         self.nbytes = sum(leg.here.nbytes for leg in legs)
         self.reduces = any(leg.reduction for leg in legs)
-        self.under_way = self._in_swap = False
+        self.under_way = False
         self._sent = 0
         cuts = list(_cut(legs, staging))
         lengths = [parts[-1].offset + parts[-1].here.nbytes for parts in cuts]
@@ -136,13 +136,9 @@ class Pipe:
         """Whether it is one message, and a plain copy."""
         return len(self._messages) == 1 and not self.reduces
 
-    def is_awaited(self) -> bool:
-        """Whether the run under way needs more of the peer."""
-        return self.under_way and not (self._in_swap and self._messages[0].request.Get_status())
-
-    def join_swap(self) -> _Message:
-        """Its one message, which a ``Swap`` moves from now on."""
-        self._in_swap = True
+    @property
+    def message(self) -> _Message:
+        """The one message of a brief pipe."""
         return self._messages[0]
 
     def send(self, answered: bool) -> Work[None]:
@@ -197,11 +193,15 @@ class Swap:
 
     def __init__(self, outgoing: Sequence[Pipe], incoming: Sequence[Pipe]) -> None:
         self._pipes = [*incoming, *outgoing]
-        receives, sends = ([pipe.join_swap() for pipe in pipes] for pipes in (incoming, outgoing))
+        receives, sends = ([pipe.message for pipe in pipes] for pipes in (incoming, outgoing))
         self._starts = [message.request.Start for message in receives]
         self._starts += [step for send in sends for step in (*send.copies, send.request.Start)]
         self._have_ended = partial(MPI.Request.Testall, [each.request for each in receives + sends])
         self._unpacks = [copy for message in receives for copy in message.copies]
+
+    def unfinished(self) -> list[Pipe]:
+        """The pipes whose message has yet to leave or arrive."""
+        return [pipe for pipe in self._pipes if not pipe.message.request.Get_status()]
 
     def run(self) -> Work[None]:
         """One run."""

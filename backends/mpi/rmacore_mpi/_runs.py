@@ -129,8 +129,7 @@ class MessageRun(_Lanes):
             self._swap = Swap(self._outgoing, self._incoming)
 
     def finish(self, timeout: float) -> None:
-        if self._transport.owes_service():
-            self._transport.engine.serve()
+        self._transport.begin_wait()
         # Testing its own requests makes MPI progress, so a short wait needs no other polling.
         if not (timeout and any(self.advance() for _ in self._transport.burst)) or self._closed:
             super().finish(timeout)
@@ -156,7 +155,8 @@ class MessageRun(_Lanes):
 
     def _awaited(self) -> Iterable[int]:
         with LOCK:
-            return [pipe.peer for pipe in self._outgoing + self._incoming if pipe.is_awaited()]
+            pipes = self._swap.unfinished() if self._swap else self._outgoing + self._incoming
+            return [pipe.peer for pipe in pipes if pipe.under_way]
 
     def moved(self) -> int:
         sent = sum(pipe.nbytes for pipe in self._outgoing if not pipe.under_way)

@@ -32,7 +32,6 @@ ROUTES: dict[str, Callable[[Group], Route]] = {"messages": Messages, "rma": OneS
 _SPINS = range(100)
 # Before that, a wait for MPI requests tests nothing but them so many times.
 _BURST = 16
-# Waits that end at once serve nothing, so one in so many serves everything first.
 _WAITS_PER_SERVICE = 32
 # No sleep until nothing has moved for this long: a large message shows no sign of progress, and
 # advances only while both ends poll.
@@ -75,7 +74,7 @@ class SpreadBase(toolkit.BaseTransport):
         self.started: set[_Started] = set()
         self._crowded = topology.crowded
         self.burst = range(0 if self._crowded else _BURST)
-        self.owes_service = itertools.cycle([False] * (_WAITS_PER_SERVICE - 1) + [True]).__next__
+        self._waits = itertools.count(1)
         self._keys = itertools.count()
         self._segments: dict[int, Segment] = {}
         self._failure: api.RmaError | None = None
@@ -205,9 +204,13 @@ class SpreadBase(toolkit.BaseTransport):
             _group.discard_late_messages()
         time.sleep(pause)
 
-    def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-        if self.owes_service():
+    def begin_wait(self) -> None:
+        """Waits that end at once serve nothing, so one in so many serves everything first."""
+        if not next(self._waits) % _WAITS_PER_SERVICE:
             self.engine.serve()
+
+    def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+        self.begin_wait()
         if ready():
             return True
         if timeout and not self._crowded:

@@ -187,8 +187,7 @@ class SpreadTransport(SpreadBase):
     def wait(self, condition: Condition, timeout: float) -> None:
         place, comparison, value, _ = condition
         link = self.link
-        if self.owes_service():
-            self.engine.serve()
+        self.begin_wait()
         quick = comparison == "geq" and timeout and not self._crowded
         if quick and type(place) is Counter and type(link) is Messages:
             for _ in _BURSTS:

@@ -82,6 +82,12 @@ extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec
 extern long python_servers;
 extern long live_mappings;
 
+/* How long a native wait may take. If Python has work of its own to do, it only gets a turn. */
+static inline double one_slice(double seconds)
+{
+    return python_servers ? 0 : seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS;
+}
+
 /* Fills `values` by position or by name, leaving None elsewhere. Names are interned strings.
  * False, with no error set, for anything unusual: the Python fallback then explains it. */
 static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObject *keywords,

@@ -50,7 +50,7 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
 
     if (wait_briefly(own.counter, (uint64_t)value))
         Py_RETURN_NONE;
-    double slice = timeout < SLICE_SECONDS ? timeout : SLICE_SECONDS;
+    double slice = one_slice(timeout);
     bool reached;
     Py_BEGIN_ALLOW_THREADS
     reached = wait_for_counter(own.counter, (uint64_t)value, own.bell, slice);

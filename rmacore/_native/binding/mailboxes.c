@@ -36,8 +36,7 @@ static void mailboxes_dealloc(PyObject *self)
 
 static bool wait_one_slice(const Mailboxes *all, double seconds)
 {
-    /* Python has work of its own to do, so it only gets a look here. */
-    seconds = python_servers ? 0 : seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS;
+    seconds = one_slice(seconds);
     if (seconds > 0 && mailboxes_wait_briefly(all))
         return true;
     bool met;

@@ -162,9 +162,9 @@ static PyObject *wait_counter(PyObject *Py_UNUSED(module), PyObject *args)
         Py_RETURN_FALSE;
     bool reached = wait_briefly(counter, value);
     if (!reached) {
+        seconds = one_slice(seconds);
         Py_BEGIN_ALLOW_THREADS
-        reached = wait_for_counter(counter, value, bell,
-                                   seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS);
+        reached = wait_for_counter(counter, value, bell, seconds);
         Py_END_ALLOW_THREADS
     }
     return PyBool_FromLong(reached);

@@ -75,8 +75,7 @@ static PyObject *wait_one_slice(PyObject *self, PyObject *timeout, bool begin)
     double seconds = PyFloat_AsDouble(timeout);
     if (seconds < 0 && PyErr_Occurred())
         return NULL;
-    /* Python has work of its own to do, so it only gets a turn here. */
-    seconds = python_servers ? 0 : seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS;
+    seconds = one_slice(seconds);
     bool done;
     Py_BEGIN_ALLOW_THREADS
     if (begin)

@@ -9,7 +9,7 @@
 #endif
 
 /* Longer runs are worth a call each. */
-#define SHORT_RUN (LONG_RUN_LEAST - 1)
+#define SHORT_RUN 255
 /* Beyond this, the misses at the start of a run no longer count either. */
 #define LONGEST_PREFETCHED 16384
 /* How many runs ahead to prefetch: enough to cover a miss to memory. */

@@ -8,7 +8,6 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 
-#define PAGE 4096
 #define VECTOR 32
 #define PREFETCH_BYTES 2048
 /* glibc has a vector loop of its own for runs this short. */

@@ -4,8 +4,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-/* The run is at least this long, and its source does not overlap its target. */
-#define LONG_RUN_LEAST 256
+#define PAGE 4096
+
+/* The source does not overlap the target. */
 void copy_long_run(char *target, const char *source, int64_t length);
 
 /* Whether memcpy, and the kernel's own copy, would crawl between these two addresses. */

@@ -5,7 +5,6 @@
 #include "long_runs.h"
 #include "os.h"
 
-#define PAGE 4096
 /* It stays in the second cache, and malloc keeps it without asking the system. */
 #define DETOUR_BYTES (96 << 10)
 
