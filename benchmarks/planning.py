@@ -13,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import rmacore as rma
-from rmacore._forms import Form
 from rmacore._layouts import Layout
+from rmacore._memory.forms import Form
 from rmacore._planners.halo import halo_traffic
 from rmacore._planners.picks import Transfer
 from rmacore._planners.reshard import reshard_traffic

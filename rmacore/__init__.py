@@ -16,7 +16,6 @@ from rmacore._errors import (
     RmaError,
     WaitTimeout,
 )
-from rmacore._flags import Flag, wait_all, wait_any, wait_some
 from rmacore._launch import init, run
 from rmacore._layouts import Block, BlockCyclic, Boxes, Layout, balanced_grid
 from rmacore._plans.blocks import plan_blocks
@@ -25,12 +24,13 @@ from rmacore._plans.exchange import plan_exchange
 from rmacore._plans.ghosts import plan_ghosts
 from rmacore._plans.halo import plan_halo
 from rmacore._plans.reshard import plan_reshard
-from rmacore._regions.region import Region, local
-from rmacore._regions.typed import pack, typed, unpack
-from rmacore._schedules import Schedule
-from rmacore._streams import Stream
-from rmacore._team import Team
-from rmacore._windows import Window
+from rmacore._team.flags import Flag, wait_all, wait_any, wait_some
+from rmacore._team.regions.region import Region, local
+from rmacore._team.regions.typed import pack, typed, unpack
+from rmacore._team.schedules import Schedule
+from rmacore._team.streams import Stream
+from rmacore._team.team import Team
+from rmacore._team.windows import Window
 from rmacore.api import Capabilities
 
 __version__ = "0.1.0"

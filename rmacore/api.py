@@ -31,7 +31,7 @@ from rmacore._errors import (
     RmaError,
     WaitTimeout,
 )
-from rmacore._forms import Form, Runs, Stride
+from rmacore._memory.forms import Form, Runs, Stride
 
 __all__ = [
     "API_VERSION",

@@ -10,8 +10,8 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from rmacore import _dlpack
-from rmacore._arrays import describe
+from rmacore._memory import dlpack
+from rmacore._memory.arrays import describe
 
 
 class DLPack:
@@ -27,8 +27,8 @@ class DLPack:
         self.stream = stream
         capsule = self.source.__dlpack__(**options)
         if self.edit:
-            address = _dlpack._capsule_pointer(capsule, b"dltensor_versioned")
-            self.edit(_dlpack._DLManagedTensorVersioned.from_address(address))
+            address = dlpack._capsule_pointer(capsule, b"dltensor_versioned")
+            self.edit(dlpack._DLManagedTensorVersioned.from_address(address))
         return capsule
 
 

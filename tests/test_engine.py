@@ -7,7 +7,8 @@ import numpy as np
 import pytest
 
 import rmacore as rma
-from rmacore import _overlap, toolkit
+from rmacore import toolkit
+from rmacore._memory import overlap
 from rmacore.api import Form, Local, Reduction
 
 
@@ -129,9 +130,9 @@ def test_overlap_is_exact():
             for _ in range(2)
         )
         ones, others = byte_offsets(one), byte_offsets(other)
-        assert _overlap.repeats(one) == (np.unique(ones).size < ones.size)
+        assert overlap.repeats(one) == (np.unique(ones).size < ones.size)
         read, written = (Local(form, 1 << 20, None) for form in (one, other))
         meet = bool(np.intersect1d(ones, others).size)
-        assert (_overlap.clash([read], [written], shared=True) is not None) == meet
-        outcomes.add((meet, _overlap.repeats(one)))
+        assert (overlap.clash([read], [written], shared=True) is not None) == meet
+        outcomes.add((meet, overlap.repeats(one)))
     assert len(outcomes) == 4

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rmacore._datatypes import fingerprint
-from rmacore._forms import EMPTY, Form, Stride
+from rmacore._memory.forms import EMPTY, Form, Stride
 
 
 def spelt_out(offsets, lengths):

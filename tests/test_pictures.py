@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from rmacore import Block, BlockCyclic, Boxes
-from rmacore._pictures import traffic_svg
+from rmacore._layouts.pictures import traffic_svg
 
 
 def texts(svg, tag):

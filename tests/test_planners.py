@@ -14,7 +14,7 @@ from rmacore._conformance.cases.layout_models import (
     random_cyclic,
     random_layout,
 )
-from rmacore._forms import Form
+from rmacore._memory.forms import Form
 from rmacore._planners.ghosts import MeshRows
 from rmacore._planners.halo import halo_traffic
 from rmacore._planners.picks import Traffic

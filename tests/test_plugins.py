@@ -6,8 +6,8 @@ import sys
 import pytest
 
 import rmacore as rma
-from rmacore import _plugins
 from rmacore._cli import main
+from rmacore._launch import plugins
 
 PLUGIN = """
 from rmacore import api
@@ -58,7 +58,7 @@ def install(tmp_path, monkeypatch):
 
     monkeypatch.delenv("RMACORE_BACKEND", raising=False)
     monkeypatch.delenv("RMACORE_TIMEOUT", raising=False)
-    monkeypatch.setattr(_plugins, "_loaded", {})
+    monkeypatch.setattr(plugins, "_loaded", {})
     return install
 
 
@@ -70,7 +70,7 @@ def request_of(*args, **kwargs):
 
 def test_only_the_chosen_plugin_is_imported(install):
     chosen, other = install("chosen"), install("other")
-    _plugins.load("chosen")
+    plugins.load("chosen")
     assert chosen in sys.modules
     assert other not in sys.modules
 
@@ -107,7 +107,7 @@ def test_an_unknown_name_lists_the_known(install, name, message):
 
 def test_the_argument_outranks_the_environment(install, monkeypatch):
     install("good")
-    assert _plugins.choose(None).name == "shm"
+    assert plugins.choose(None).name == "shm"
     monkeypatch.setenv("RMACORE_BACKEND", "good:fast")
     monkeypatch.setenv("RMACORE_TIMEOUT", "2.5")
     request = request_of()
@@ -182,7 +182,7 @@ def test_importing_rmacore_loads_nothing_heavy(shell):
         "ml_dtypes",
         "cloudpickle",
         "rmacore_shm",
-        "rmacore._trace",
+        "rmacore._launch.trace",
     }
     loaded = shell.output(*shell.python, "-c", "import rmacore, sys; print(*sys.modules)")
     assert "rmacore" in loaded.split()

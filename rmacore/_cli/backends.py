@@ -4,8 +4,8 @@ import argparse
 import dataclasses
 from collections.abc import Callable, Iterator
 
-from rmacore import _plugins
 from rmacore._errors import BackendUnavailable
+from rmacore._launch import plugins
 
 
 def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -14,7 +14,7 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    for name in _plugins.installed():
+    for name in plugins.installed():
         for line in _lines(name):
             print(line)
     return 0
@@ -22,12 +22,12 @@ def execute(arguments: argparse.Namespace) -> int:
 
 def _lines(name: str) -> Iterator[str]:
     try:
-        backend = _plugins.load(name).backend
+        backend = plugins.load(name).backend
     except BackendUnavailable as error:
         yield f"{name}: unavailable: {error}"
         return
     for each in (name, *(f"{name}:{variant}" for variant in backend.variants)):
-        plugin = _plugins.load(each)
+        plugin = plugins.load(each)
         try:
             capabilities = dataclasses.asdict(plugin.probe())
             description = plugin.describe()

@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-from rmacore import _plugins
+from rmacore._launch import plugins
 
 
 def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -29,5 +29,5 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
 def execute(arguments: argparse.Namespace) -> int:
     from rmacore._conformance import main
 
-    _plugins.load(arguments.backend).probe()  # One clear error, instead of one from every case.
+    plugins.load(arguments.backend).probe()  # One clear error, instead of one from every case.
     return main(arguments.backend, arguments.sizes, arguments.unknown)

@@ -9,8 +9,7 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
-from rmacore import _plugins
-from rmacore._launch import run_script
+from rmacore._launch import plugins, run_script
 from rmacore._launch.supervisor import Terminated
 
 
@@ -53,7 +52,7 @@ def execute(arguments: argparse.Namespace) -> int:
         del arguments.program[0]
     if not arguments.program:
         raise ValueError("name the script to run, as in `rmacore run -n 4 script.py`")
-    options = dict(map(_plugins.parse_option, arguments.option))
+    options = dict(map(plugins.parse_option, arguments.option))
     with _sigterm_as_interrupt():
         if arguments.seeds is None:
             return _run_once(arguments, options)
@@ -64,7 +63,7 @@ def _run_once(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
     with contextlib.ExitStack() as scope:
         trace = None
         if arguments.trace is not None:
-            from rmacore._trace import collecting
+            from rmacore._launch.trace import collecting
 
             trace = scope.enter_context(collecting(arguments.trace))
         return run_script(
@@ -80,7 +79,7 @@ def _run_once(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
 
 
 def _sweep(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
-    plugin = _plugins.choose(arguments.backend)
+    plugin = plugins.choose(arguments.backend)
     if "seed" not in plugin.backend.options:
         raise ValueError(
             f"--seeds needs a backend with a seed, such as sim; {plugin.name!r} has none"

@@ -23,7 +23,7 @@ import pytest
 
 from rmacore._conformance.jobs import Job, JobFailed
 from rmacore._conformance.ranks import Case, Settings
-from rmacore._plugins import parse_option
+from rmacore._launch.plugins import parse_option
 from rmacore.api import Capabilities
 
 CASES = Path(__file__).parent / "cases"

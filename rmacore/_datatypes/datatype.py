@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, SupportsIndex, TypeAli
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rmacore._arrays import describe
 from rmacore._datatypes import fingerprint
 from rmacore._datatypes.elements import DType, plain_dtype
 from rmacore._datatypes.signature import Signature
 from rmacore._datatypes.typemap import Typemap, joined
-from rmacore._forms import Form, Int64s
+from rmacore._memory.arrays import describe
+from rmacore._memory.forms import Form, Int64s
 
 if TYPE_CHECKING:
     from mpi4py import MPI

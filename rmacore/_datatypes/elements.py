@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from rmacore._forms import Form
+from rmacore._memory.forms import Form
 
 DType: TypeAlias = np.dtype[Any]
 

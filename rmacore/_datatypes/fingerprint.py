@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 
-from rmacore._forms import Form, Runs, Stride
+from rmacore._memory.forms import Form, Runs, Stride
 
 PRIME = 2**127 - 1
 _POINT = 0x5BD1_E995_9E37_79B9_C2B2_AE3D_27D4_EB4F

@@ -10,7 +10,7 @@ import numpy as np
 
 from rmacore._datatypes.elements import DType, alignment, element_form
 from rmacore._datatypes.signature import Signature
-from rmacore._forms import EMPTY, Form, Int64s, Runs, Stride
+from rmacore._memory.forms import EMPTY, Form, Int64s, Runs, Stride
 
 # The sum of two numbers below this cannot wrap.
 _REACH = 2**62

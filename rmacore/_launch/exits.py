@@ -23,7 +23,7 @@ from rmacore import api
 from rmacore._errors import ClosedError
 
 if TYPE_CHECKING:
-    from rmacore._team import Team
+    from rmacore._team.team import Team
 
 
 class OpenTeams:

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 
-from rmacore import _plugins, api
+from rmacore import api
 from rmacore._errors import BackendUnavailable
-from rmacore._launch import channel
+from rmacore._launch import channel, plugins
 from rmacore._launch.environment import job_environment
 from rmacore._launch.failures import Failure
 from rmacore._launch.joining import Placement, Settings, fresh_name, placed_thread
@@ -24,7 +24,7 @@ class Job(api.Job):
     def __init__(
         self,
         program: Function | Script,
-        plugin: _plugins.Plugin,
+        plugin: plugins.Plugin,
         settings: Settings,
         launcher_args: Sequence[str] = (),
     ) -> None:

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from rmacore import _plugins, api
+from rmacore import api
 from rmacore._errors import BackendUnavailable
-from rmacore._launch import environment, exits
-from rmacore._team import Team
+from rmacore._launch import environment, exits, plugins
+from rmacore._team.team import Team
 
 if TYPE_CHECKING:
-    from rmacore._trace import Recorder
+    from rmacore._launch.trace import Recorder
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ class Placement:
 
     def start_trace(self) -> None:
         if self.settings.trace:
-            from rmacore._trace import Recorder
+            from rmacore._launch.trace import Recorder
 
             self.recorder = Recorder(self.settings.trace, self.rank)
 
@@ -138,7 +138,7 @@ def init(
     if placement:
         backend = placement.settings.backend if backend is None else backend
         timeout = placement.settings.timeout if timeout is None else timeout
-    plugin = _plugins.choose(backend, "mpi" if mpi_place or comm is not None else "shm")
+    plugin = plugins.choose(backend, "mpi" if mpi_place or comm is not None else "shm")
     options = plugin.checked_options(options)
     timeout = environment.resolve_timeout(timeout)
     capabilities = plugin.probe()
@@ -198,7 +198,7 @@ def _request_alone() -> api.Request:
     return api.Request(name=fresh_name(), rank=0, size=1)
 
 
-def _request_outside_mpi(plugin: _plugins.Plugin, request: api.Request) -> api.Request:
+def _request_outside_mpi(plugin: plugins.Plugin, request: api.Request) -> api.Request:
     if request.comm is not None:
         raise BackendUnavailable(
             f"backend {plugin.name!r} cannot join an MPI communicator; choose the backend 'mpi'"
@@ -213,7 +213,7 @@ def _request_outside_mpi(plugin: _plugins.Plugin, request: api.Request) -> api.R
 
 
 def _check_kind_of_rank(
-    plugin: _plugins.Plugin, capabilities: api.Capabilities, placement: Placement
+    plugin: plugins.Plugin, capabilities: api.Capabilities, placement: Placement
 ) -> None:
     if placement.settings.size > 1 and capabilities.processes == placement.is_thread:
         raise BackendUnavailable(
@@ -222,10 +222,10 @@ def _check_kind_of_rank(
         )
 
 
-def _join(plugin: _plugins.Plugin, request: api.Request, recorder: Recorder | None) -> Team:
+def _join(plugin: plugins.Plugin, request: api.Request, recorder: Recorder | None) -> Team:
     backend = plugin.backend
     if recorder:
-        from rmacore._trace import traced
+        from rmacore._launch.trace import traced
 
         backend = traced(backend, recorder)
     transport = backend.join(request)

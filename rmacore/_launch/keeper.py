@@ -15,8 +15,7 @@ import time
 import warnings
 from typing import Any, NoReturn
 
-from rmacore import _plugins
-from rmacore._launch import channel, environment
+from rmacore._launch import channel, environment, plugins
 from rmacore._launch.exits import exit_now
 from rmacore._launch.failures import Failure
 from rmacore._launch.orders import Orders, die_with
@@ -39,7 +38,7 @@ def main(fields: dict[str, Any]) -> None:
     program = None
     if supervisor and not orders.script:
         _, (program,) = supervisor.receive()
-    _plugins.load(orders.backend, _plugins.Source(*orders.backend_source))
+    plugins.load(orders.backend, plugins.Source(*orders.backend_source))
 
     stages = mmap.mmap(-1, orders.size)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)

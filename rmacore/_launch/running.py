@@ -8,9 +8,8 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from rmacore import _plugins
 from rmacore._errors import BackendUnavailable, RankError
-from rmacore._launch import environment
+from rmacore._launch import environment, plugins
 from rmacore._launch.failures import Blame
 from rmacore._launch.joining import Settings, current_placement
 from rmacore._launch.programs import Function, Script
@@ -109,7 +108,7 @@ def _settings(
     timeout: float | None,
     options: Mapping[str, Any] | None,
     trace: str | None = None,
-) -> tuple[_plugins.Plugin, Settings]:
+) -> tuple[plugins.Plugin, Settings]:
     size = environment.checked_integer("size", size, 1, environment.MOST_RANKS)
     # What `rmacore run` was told holds for a script that calls `run`, as for one that calls `init`.
     placement = current_placement()
@@ -117,7 +116,7 @@ def _settings(
     if outer:
         backend = outer.backend if backend is None else backend
         timeout = outer.timeout if timeout is None else timeout
-    plugin = _plugins.choose(backend)
+    plugin = plugins.choose(backend)
     options = {
         **(outer.options_for(plugin.name) if outer else {}),
         **plugin.checked_options(options),

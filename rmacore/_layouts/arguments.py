@@ -7,8 +7,8 @@ from typing import Any, SupportsIndex, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rmacore import _checks
-from rmacore._forms import Int64s
+from rmacore._errors import checks
+from rmacore._memory.forms import Int64s
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | NDArray[np.integer[Any]]
 
@@ -17,7 +17,7 @@ _LARGEST = 2**63 - 1
 
 def integer(value: Any, what: str, least: int = -_LARGEST) -> int:
     """``value`` as a 64-bit integer of at least ``least``."""
-    number = _checks.integer(value, what)
+    number = checks.integer(value, what)
     if number < least:
         raise ValueError(f"{what} must be at least {least}, not {number}")
     if number > _LARGEST:

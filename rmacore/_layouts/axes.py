@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rmacore._forms import Int64s
+from rmacore._memory.forms import Int64s
 
 
 class Span(NamedTuple):

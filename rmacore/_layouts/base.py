@@ -11,10 +11,10 @@ from typing import Any, SupportsIndex, TypeAlias, overload
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rmacore._forms import Int64s
 from rmacore._layouts.arguments import Integers, integer, integer_array, integer_per_axis, integers
 from rmacore._layouts.axes import Span
-from rmacore._pictures import layout_svg
+from rmacore._layouts.pictures import layout_svg
+from rmacore._memory.forms import Int64s
 
 Part: TypeAlias = tuple[Span, ...]
 """What a rank owns: the product of one span per axis."""

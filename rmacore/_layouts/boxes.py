@@ -8,10 +8,10 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
-from rmacore._forms import Int64s
 from rmacore._layouts.arguments import Integers, abridged, is_sequence, one_per_axis
 from rmacore._layouts.axes import Span
 from rmacore._layouts.base import Layout, Part
+from rmacore._memory.forms import Int64s
 
 
 class Boxes(Layout):

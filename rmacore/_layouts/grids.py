@@ -9,7 +9,6 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rmacore._forms import Int64s
 from rmacore._layouts.arguments import (
     Integers,
     abridged,
@@ -21,6 +20,7 @@ from rmacore._layouts.arguments import (
 )
 from rmacore._layouts.axes import CutAxis, DealtAxis
 from rmacore._layouts.base import Layout, Part
+from rmacore._memory.forms import Int64s
 
 
 class GridLayout(Layout):

@@ -8,8 +8,8 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from rmacore._forms import Int64s
 from rmacore._layouts.arguments import integer_array
+from rmacore._memory.forms import Int64s
 from rmacore._planners.picks import Listed, Transfer
 
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rmacore._forms import Form, Int64s
+from rmacore._memory.forms import Form, Int64s
 
 
 class Stretch(NamedTuple):

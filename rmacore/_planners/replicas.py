@@ -6,10 +6,10 @@ from collections.abc import Iterable, Iterator
 
 import numpy as np
 
-from rmacore._forms import Int64s
 from rmacore._layouts import Boxes
 from rmacore._layouts.axes import Span
 from rmacore._layouts.base import Part
+from rmacore._memory.forms import Int64s
 
 
 class Suppliers:

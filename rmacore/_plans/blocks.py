@@ -7,7 +7,7 @@ from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from rmacore._errors import PeerError
-from rmacore._forms import Form
+from rmacore._memory.forms import Form
 from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Load
 from rmacore._planners.blocks.balanced import plan_balanced
 from rmacore._planners.blocks.cyclic import plan_cyclic
@@ -25,7 +25,7 @@ from rmacore._plans.blocks_faults import diagnose
 from rmacore._plans.blocks_links import connect
 from rmacore._plans.blocks_schedule import BlockSchedule
 from rmacore._plans.blocks_steps import Script
-from rmacore._team import Team, require_team
+from rmacore._team.team import Team, require_team
 from rmacore.api import Local, Remote, Run, Scratch
 
 T = TypeVar("T")

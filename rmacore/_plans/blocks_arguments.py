@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rmacore import _checks, _overlap
-from rmacore._arrays import Array, describe
 from rmacore._datatypes.elements import element_form
-from rmacore._forms import Form, Int64s
+from rmacore._errors import checks
+from rmacore._memory import overlap
+from rmacore._memory.arrays import Array, describe
+from rmacore._memory.forms import Form, Int64s
 from rmacore._planners.blocks.routing import MOST_SLOTS, Departures, depart
 from rmacore._plans.legs import plan_array
-from rmacore._team import Team
+from rmacore._team.team import Team
 from rmacore.api import Local
 
 _DEFAULT_SCRATCH = 2 << 20
@@ -84,7 +85,7 @@ def check_arguments(
         raise ValueError(f"planner is {planner!r} on rank {rank}: use 'balanced' or 'cyclic'")
     if order not in ("source", "any"):
         raise ValueError(f"order is {order!r} on rank {rank}: use 'source' or 'any'")
-    edge_chunk = _checks.integer(edge_chunk, f"edge_chunk on rank {rank}")
+    edge_chunk = checks.integer(edge_chunk, f"edge_chunk on rank {rank}")
     if edge_chunk < 1:
         raise ValueError(f"edge_chunk is {edge_chunk} on rank {rank}: it must be at least 1")
 
@@ -137,7 +138,7 @@ def _columns(team: Team, blocks: Any) -> list[Column]:
             f"the arrays of rank {team.rank} travel together, so they need the same number of "
             f"slots, but they have {lengths}"
         )
-    if _overlap.clash([], [column.whole for column in columns]):
+    if overlap.clash([], [column.whole for column in columns]):
         raise ValueError(
             f"blocks overlap in memory on rank {team.rank}: no byte may be in two of the arrays, "
             "or twice in one"
@@ -148,7 +149,7 @@ def _columns(team: Team, blocks: Any) -> list[Column]:
 def _budget(scratch: int | None, block_bytes: int, capacity: int, rank: int) -> int:
     if scratch is None:
         scratch = max(_DEFAULT_SCRATCH, block_bytes, capacity * block_bytes // _DEFAULT_SHARE)
-    scratch = _checks.integer(scratch, f"scratch on rank {rank}")
+    scratch = checks.integer(scratch, f"scratch on rank {rank}")
     if scratch < block_bytes:
         raise ValueError(
             f"scratch is {scratch} bytes on rank {rank}: it must hold at least one block, "

@@ -9,7 +9,7 @@ import numpy as np
 
 from rmacore._errors import CapacityError
 from rmacore._plans.blocks_arguments import Arguments
-from rmacore._team import Team
+from rmacore._team.team import Team
 
 _MOST_NAMED = 4
 

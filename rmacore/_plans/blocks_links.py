@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
-from rmacore._forms import Form
+from rmacore._memory.forms import Form
 from rmacore._planners.blocks.landing import Landing
 from rmacore._plans.blocks_arguments import Arguments
 from rmacore._plans.blocks_steps import Link, Outlet, lay_out
-from rmacore._team import Team
+from rmacore._team.team import Team
 from rmacore.api import Counter, Remote
 
 

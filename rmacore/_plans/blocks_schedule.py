@@ -7,9 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rmacore import _checks
-from rmacore._errors import WaitTimeout
-from rmacore._schedules import Schedule
+from rmacore._errors import WaitTimeout, checks
+from rmacore._team.schedules import Schedule
 
 _REPORT_SECONDS = 0.05
 
@@ -46,7 +45,7 @@ class BlockSchedule(Schedule):
             raise TypeError(f"progress must be a function of (done, total), not {progress!r}")
         if stream is not None:
             raise ValueError("a run on a stream returns at once, so it cannot report progress")
-        limit = _checks.timeout(timeout, self._group.timeout)
+        limit = checks.timeout(timeout, self._group.timeout)
         deadline, total = time.monotonic() + limit, self._copied_bytes
         self._check_open()
         if not self._is_running():

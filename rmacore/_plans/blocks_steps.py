@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from rmacore._forms import Form, Int64s
+from rmacore._memory.forms import Form, Int64s
 from rmacore._planners.blocks.actions import Action
 from rmacore._planners.blocks.landing import Landing
 from rmacore._planners.blocks.routing import Slots

@@ -8,14 +8,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from rmacore import _checks
-from rmacore._group import dumps
+from rmacore._errors import checks
 from rmacore._plans.legs import exchange_schedule, window_segment
-from rmacore._regions import operands
-from rmacore._regions.region import Region
-from rmacore._schedules import Schedule
-from rmacore._team import Team, require_team
-from rmacore._windows import Window
+from rmacore._team.group import dumps
+from rmacore._team.regions import operands
+from rmacore._team.regions.region import Region
+from rmacore._team.schedules import Schedule
+from rmacore._team.team import Team, require_team
+from rmacore._team.windows import Window
 from rmacore.api import Local
 
 _NAME = "plan_exchange"
@@ -43,7 +43,7 @@ def plan_exchange(
 
     def check() -> list[_Transfer]:
         if op is not None:
-            _checks.op(op)
+            checks.op(op)
         return [_checked(team, pair, op is not None) for pair in transfers]
 
     checked = team._together(_NAME, check, lambda _: {"op": op})

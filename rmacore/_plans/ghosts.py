@@ -15,8 +15,8 @@ from rmacore._plans.parts import (
     flow_schedule,
     updated_parts,
 )
-from rmacore._schedules import Schedule
-from rmacore._team import Team, require_team
+from rmacore._team.schedules import Schedule
+from rmacore._team.team import Team, require_team
 
 
 def plan_ghosts(

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rmacore import _checks, _overlap
-from rmacore._arrays import Array
-from rmacore._errors import MismatchError
-from rmacore._group import dumps
-from rmacore._regions import operands
-from rmacore._regions.selection import Selection
-from rmacore._schedules import Schedule
-from rmacore._team import Team
+from rmacore._errors import MismatchError, checks
+from rmacore._memory import overlap
+from rmacore._memory.arrays import Array
+from rmacore._team.group import dumps
+from rmacore._team.regions import operands
+from rmacore._team.regions.selection import Selection
+from rmacore._team.schedules import Schedule
+from rmacore._team.team import Team
 from rmacore.api import Exchange, Form, Leg, Local, Reduction, Remote
 
 
@@ -72,7 +72,7 @@ def exchange_schedule(
         if op is None:
             return [None] * len(receives)
         return [
-            operands.reduction_into(side, dtype, _checks.op(op))
+            operands.reduction_into(side, dtype, checks.op(op))
             for (_, side), dtype in zip(receives, dtypes, strict=True)
         ]
 
@@ -154,7 +154,7 @@ def _refuse_overlap(
     receives: Sequence[tuple[int, Local]],
     reducing: bool,
 ) -> None:
-    clashing = _overlap.clash([side for _, side in sends], [side for _, side in receives], reducing)
+    clashing = overlap.clash([side for _, side in sends], [side for _, side in receives], reducing)
     for peer, side in receives:
         if side is clashing:
             raise ValueError(

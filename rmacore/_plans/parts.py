@@ -8,15 +8,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from rmacore import _overlap
-from rmacore._arrays import Array
 from rmacore._datatypes.elements import element_form
-from rmacore._forms import Form
 from rmacore._layouts import Layout
+from rmacore._memory import overlap
+from rmacore._memory.arrays import Array
+from rmacore._memory.forms import Form
 from rmacore._planners.picks import Traffic, Transfer
 from rmacore._plans.legs import exchange_schedule, plan_array
-from rmacore._schedules import Schedule
-from rmacore._team import Team
+from rmacore._team.schedules import Schedule
+from rmacore._team.team import Team
 from rmacore.api import Local
 
 # Telling whether strided arrays overlap is NP-complete; views made by indexing need far less.
@@ -163,7 +163,7 @@ def _share_memory(one: Array, other: Array) -> bool:
     if not np.may_share_memory(_outline(one), _outline(other), max_work=_MOST_OVERLAP_WORK):
         return False
     (_, first), (_, second) = (_leg(array, Transfer(0, ()), None) for array in (one, other))
-    return _overlap.clash([first], [second]) is not None
+    return overlap.clash([first], [second]) is not None
 
 
 def _outline(array: Array) -> Any:

@@ -19,8 +19,8 @@ from rmacore._plans.parts import (
     named,
     refuse_overlap,
 )
-from rmacore._schedules import Schedule
-from rmacore._team import Team, require_team
+from rmacore._team.schedules import Schedule
+from rmacore._team.team import Team, require_team
 
 
 def plan_reshard(

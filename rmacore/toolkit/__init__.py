@@ -1,9 +1,6 @@
 """What backends share: reference versions of the optional methods, and the mapped route."""
 
-from rmacore.toolkit._base import BaseTransport
 from rmacore.toolkit._engine import PROCESS, Engine
-from rmacore.toolkit._lowering import Lowered, fused, lower_exchange
-from rmacore.toolkit._mapped import MappedTransport
 from rmacore.toolkit._memory import (
     atomic,
     copier,
@@ -14,10 +11,13 @@ from rmacore.toolkit._memory import (
     runs,
     view,
 )
-from rmacore.toolkit._pools import together
-from rmacore.toolkit._queue import HostQueue
-from rmacore.toolkit._sockets import connect
-from rmacore.toolkit._steps import StepRun
+from rmacore.toolkit._node.sockets import connect
+from rmacore.toolkit._node.transport import MappedTransport
+from rmacore.toolkit._reference.pools import together
+from rmacore.toolkit._reference.streams import HostQueue
+from rmacore.toolkit._reference.transport import BaseTransport
+from rmacore.toolkit._schedule.executor import StepRun
+from rmacore.toolkit._schedule.lowering import Lowered, fused, lower_exchange
 
 __all__ = [
     "PROCESS",

@@ -1,5 +1,5 @@
 /* allreduce of a plain number or a small array: a rank's entry, and the fold of all entries.
- * Whatever this declines goes the general way in rmacore/_allreduce.py. */
+ * Whatever this declines goes the general way in rmacore/_team/allreduce.py. */
 #include "binding.h"
 
 #include <string.h>

@@ -1,4 +1,4 @@
-/* Reading the normal form. `Form.code` in rmacore/_forms.py describes its words. */
+/* Reading the normal form. `Form.code` in rmacore/_memory/forms.py describes its words. */
 #pragma once
 
 #include <stdbool.h>

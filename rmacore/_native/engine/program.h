@@ -4,7 +4,7 @@
 #include "counter.h"
 #include "transfer.h"
 
-/* rmacore/toolkit/_program.py has the same kinds, and writes Steps as rows of 64-bit words. */
+/* rmacore/toolkit/_node/program.py has the same kinds, and writes Steps as rows of 64-bit words. */
 enum {
     STEP_AWAIT, /* until counter >= reach + period * run */
     STEP_COPY,  /* the transfer, which may be empty, then adds 1 to the counter if there is one */

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rmacore._forms import Int64s
+from rmacore._memory.forms import Int64s
 from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Counts, Load
 from rmacore._planners.blocks.credits import plan_by_credits
 

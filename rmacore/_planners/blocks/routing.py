@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from rmacore._forms import Int64s
+from rmacore._memory.forms import Int64s
 from rmacore._native import _slots
 
 Slots: TypeAlias = NDArray[np.int32]

@@ -1,0 +1,1 @@
+"""Descriptions of memory: forms, their overlap, and the arrays of other libraries."""

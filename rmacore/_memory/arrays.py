@@ -1,0 +1,156 @@
+"""Finds where an object keeps its elements, whichever array protocol it speaks."""
+
+from __future__ import annotations
+
+import operator
+import sys
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from rmacore._memory import dlpack
+
+
+class Held(NamedTuple):
+    """The owner of an array that is not NumPy's: the object given, and what it exported."""
+
+    source: Any
+    keepalive: Any
+
+
+class Array(NamedTuple):
+    """Strided elements. ``address`` is the first one's, and is valid while ``owner`` is held."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: np.dtype[Any]
+    writable: bool
+    on_device: bool
+    owner: Any
+
+
+def describe(obj: Any) -> Array | None:
+    """The object's own memory, never a copy; ``None`` for a scalar, a list or anything else.
+
+    Raises ``TypeError`` for an array whose bytes are not its values, or cannot be reached.
+    """
+    if type(obj) is np.ndarray:
+        return _from_ndarray(obj, obj)
+    if isinstance(obj, np.ndarray):
+        if "numpy.ma" in sys.modules and isinstance(obj, np.ma.MaskedArray):
+            raise _masked(obj)
+        return _from_ndarray(obj, obj)
+    if isinstance(obj, np.generic | int | float | complex | str | list | tuple | type):
+        return None
+    _refuse_lazy_tensor(obj)
+    # DLPack cannot state every NumPy dtype or stride, so CuPy and its like go by their interface.
+    if not hasattr(obj, "__dlpack__") or isinstance(getattr(obj, "dtype", None), np.dtype):
+        array = _from_cuda_interface(obj)
+        if array:
+            return array
+    if not hasattr(obj, "__dlpack__"):
+        return _from_host_protocols(obj)
+    try:
+        return _from_dlpack(obj)
+    except BufferError as error:
+        array = _from_host_protocols(obj)
+        if array is None:
+            raise TypeError(f"cannot use this {type(obj).__name__} in place: {error}") from error
+        return array
+
+
+def _from_ndarray(array: NDArray[Any], owner: Any) -> Array:
+    address, read_only = array.__array_interface__["data"]
+    dtype = _plain(array.dtype)
+    return Array(address, array.shape, array.strides, dtype, not read_only, False, owner)
+
+
+def _from_dlpack(obj: Any) -> Array:
+    address, shape, strides, dtype, writable, on_device, capsule = dlpack.read(obj)
+    # A PyTorch tensor that only wraps or stands for others exports a null pointer, plus its offset.
+    if all(shape) and address == getattr(obj, "storage_offset", int)() * dtype.itemsize:
+        raise BufferError("it has no memory of its own (of a DTensor, pass to_local())")
+    if writable is None:
+        other = None if on_device else _from_host_protocols(obj)
+        writable = other is None or other.writable
+    strides = strides or _row_major(shape, dtype)
+    return Array(address, shape, strides, dtype, writable, on_device, Held(obj, capsule))
+
+
+def _from_cuda_interface(obj: Any) -> Array | None:
+    interface = _interface(obj, "__cuda_array_interface__")
+    if interface is None:
+        return None
+    # The type string says only "2 bytes" of bfloat16, and nothing of fields.
+    dtype = getattr(obj, "dtype", None)
+    if not isinstance(dtype, np.dtype):
+        dtype = np.dtype(interface["typestr"])
+        if dtype.kind == "V" and "descr" in interface and interface["descr"][0][0]:
+            dtype = np.lib.format.descr_to_dtype(interface["descr"])
+    address, read_only = interface["data"]
+    shape = tuple(map(operator.index, interface["shape"]))
+    strides = tuple(map(operator.index, interface.get("strides") or _row_major(shape, dtype)))
+    return Array(address or 0, shape, strides, _plain(dtype), not read_only, True, Held(obj, None))
+
+
+def _from_host_protocols(obj: Any) -> Array | None:
+    if _interface(obj, "__array_interface__") is not None:
+        array = np.asarray(obj)
+    else:
+        try:
+            buffer = memoryview(obj)
+        except TypeError:
+            return None
+        try:
+            array = np.asarray(buffer)
+        except (ValueError, BufferError) as error:
+            raise TypeError(f"cannot use this {type(obj).__name__} in place: {error}") from error
+    return _from_ndarray(array, Held(obj, array))
+
+
+def _interface(obj: Any, name: str) -> Mapping[str, Any] | None:
+    interface: Mapping[str, Any] | None = getattr(obj, name, None)
+    if interface is not None and interface.get("mask") is not None:
+        raise _masked(obj)
+    return interface
+
+
+def _refuse_lazy_tensor(obj: Any) -> None:
+    """PyTorch can leave a negation or a conjugation pending, and exports some such as they are."""
+    if getattr(obj, "requires_grad", False) is True:
+        raise TypeError(
+            "this tensor requires grad, and autograd cannot follow a transfer: pass tensor.detach()"
+        )
+    for bit, meaning in ("conj", "conjugate"), ("neg", "negative"):
+        if hasattr(obj, f"resolve_{bit}") and getattr(obj, f"is_{bit}")():
+            raise TypeError(
+                f"this tensor has its {meaning} bit set, so its memory does not hold its values: "
+                f"pass tensor.resolve_{bit}()"
+            )
+
+
+def _masked(obj: Any) -> TypeError:
+    return TypeError(
+        f"a masked array ({type(obj).__name__}) would lose its mask: "
+        "transfer its data and its mask as two arrays"
+    )
+
+
+def _plain(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    if dtype.hasobject:
+        raise TypeError(
+            f"an array of dtype {dtype} holds references to objects, which mean nothing to "
+            "another rank: a dtype of fixed size is needed"
+        )
+    return dtype
+
+
+def _row_major(shape: tuple[int, ...], dtype: np.dtype[Any]) -> tuple[int, ...]:
+    strides, step = [], dtype.itemsize
+    for length in reversed(shape):
+        strides.append(step)
+        step *= length
+    return tuple(reversed(strides))

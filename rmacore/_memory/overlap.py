@@ -1,0 +1,123 @@
+"""Whether forms name the same byte: by their strides where that settles it, else byte by byte."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+
+from rmacore._memory.forms import Form, Runs, Stride
+from rmacore._native import core
+
+# Marks are kept relative to this, so that no offset makes an address wrap.
+_ANYWHERE = 1 << 62
+
+
+class Buffer(Protocol):
+    """What is read of an ``api.Local``."""
+
+    form: Form
+    address: int
+    nbytes: int
+    on_device: bool
+
+
+@dataclass
+class _Unplaced:
+    form: Form
+    nbytes: int
+    address: int = _ANYWHERE
+    on_device: bool = False
+
+
+def repeats(form: Form) -> bool:
+    """Whether a form names a byte twice."""
+    if form.nbytes > form.high - form.low:
+        return True
+    return not is_spread_out(form) and clash([], [_Unplaced(form, form.nbytes)]) is not None
+
+
+def may_overlap(one: Buffer, other: Buffer) -> bool:
+    """By their bounds alone."""
+    (low, high), (other_low, other_high) = _bounds(one), _bounds(other)
+    return bool(one.nbytes and other.nbytes) and low < other_high and other_low < high
+
+
+def clash(read: Sequence[Buffer], written: Sequence[Buffer], shared: bool = False) -> Buffer | None:
+    """One that has a byte in common with one that is written, if any.
+
+    With ``shared``, written ones may overlap each other, and themselves.
+    """
+    for cluster in _clusters([(side, False) for side in read] + [(side, True) for side in written]):
+        readers = [side for side, writes in cluster if not writes]
+        writers = [side for side, writes in cluster if writes]
+        if not writers or (not readers and (shared or _is_lone_and_spread_out(writers))):
+            continue
+        low = min(_bounds(side)[0] for side, _ in cluster)
+        high = max(_bounds(side)[1] for side, _ in cluster)
+        grain = math.gcd(
+            *(math.gcd(s.address - low + s.form.offset, grain_of(s.form)) for s, _ in cluster)
+        )
+        shift = (grain & -grain).bit_length() - 1
+        bits = np.zeros(((high - low) >> shift) // 64 + 1, np.uint64)
+        for side in writers:
+            if core.meets_marks(
+                side.address, side.form.code, 0, bits, low, shift, True, not shared
+            ):
+                return side
+        for side in readers:
+            if core.meets_marks(side.address, side.form.code, 0, bits, low, shift, False, True):
+                return side
+    return None
+
+
+def grain_of(form: Form) -> int:
+    """The greatest power of two that divides each run's length and distance from ``offset``."""
+    numbers = [
+        loop.step if isinstance(loop, Stride) else int(np.bitwise_or.reduce(loop))
+        for loop in form.loops
+    ]
+    if isinstance(form.body, int):
+        numbers.append(form.body)
+    elif isinstance(form.body, Runs):
+        numbers += [int(np.bitwise_or.reduce(values)) for values in form.body]
+    else:
+        numbers += [number for part in form.body for number in (part.offset, grain_of(part))]
+    return min((number & -number for number in numbers if number), default=0)
+
+
+def _bounds(side: Buffer) -> tuple[int, int]:
+    return side.address + side.form.low, side.address + side.form.high
+
+
+def _is_lone_and_spread_out(sides: Sequence[Buffer]) -> bool:
+    return len(sides) == 1 and is_spread_out(sides[0].form)
+
+
+def is_spread_out(form: Form) -> bool:
+    """Whether each stride steps over all that the smaller ones cover."""
+    if not isinstance(form.body, int):
+        return False
+    covered = form.body
+    strides = [loop for loop in form.loops if isinstance(loop, Stride)]
+    for times, step in sorted(strides, key=lambda loop: abs(loop.step)):
+        if abs(step) < covered:
+            return False
+        covered += (times - 1) * abs(step)
+    return len(strides) == len(form.loops)
+
+
+def _clusters(sides: list[tuple[Buffer, bool]]) -> Iterator[list[tuple[Buffer, bool]]]:
+    """Groups whose bounds hang together."""
+    cluster: list[tuple[Buffer, bool]] = []
+    end = 0
+    for entry in sorted((e for e in sides if e[0].nbytes), key=lambda e: _bounds(e[0])):
+        low, high = _bounds(entry[0])
+        if cluster and low >= end:
+            yield cluster
+            cluster = []
+        cluster.append(entry)
+        end = max(end, high)
+    if cluster:
+        yield cluster

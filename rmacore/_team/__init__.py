@@ -1,0 +1,1 @@
+"""What users hold: the team, its windows, regions, flags, streams and schedules."""

@@ -1,0 +1,67 @@
+"""What a region lies in: one rank's part of a window, or an array of the application."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from rmacore._errors import ClosedError
+from rmacore._memory.arrays import Array
+from rmacore._memory.forms import Form
+from rmacore._native import core
+from rmacore._team.group import Group
+from rmacore.api import Local, Remote, Segment
+
+
+class Port(core.PortBase):
+    """The fields of its base are what the native put reads."""
+
+    group: Group | None = None
+    """None for the application's array."""
+    name = "an array"
+
+    def check_open(self) -> None:
+        pass
+
+    def local(self, form: Form) -> Local:
+        """The bytes of a port that is ``here``."""
+        raise NotImplementedError
+
+    def remote(self, form: Form) -> Remote:
+        raise NotImplementedError
+
+
+class ArrayPort(Port):
+    def __init__(self, array: Array) -> None:
+        self._array = array
+        self.here, self.writable = True, array.writable
+        self.mapped_address = 0 if array.on_device else array.address
+
+    def local(self, form: Form) -> Local:
+        return Local(form, self._array.address, self._array.owner, self._array.on_device)
+
+
+class WindowPort(Port):
+    group: Group
+
+    def __init__(self, group: Group, label: str, segment: Segment, rank: int, array: Any) -> None:
+        self.group, self.name = group, f"{label} on rank {rank}"
+        self._segment, self._array = segment, array
+        self._closed: str | None = None
+        self.team_number, self.rank = group.number, rank
+        self.here, self.writable = rank == group.rank, True
+        self.mapped_address = group.transport.mapped(segment, rank) or 0
+
+    def shut(self, message: str) -> None:
+        # The memory stays referenced, since another thread may be copying.
+        self.mapped_address, self.closed, self._closed = 0, True, message
+
+    def check_open(self) -> None:
+        if self._closed:
+            raise ClosedError(self._closed)
+
+    def local(self, form: Form) -> Local:
+        on_device = not self.group.transport.capabilities.host_memory
+        return Local(form, self._segment.address, self._array, on_device)
+
+    def remote(self, form: Form) -> Remote:
+        return Remote(form, self._segment, self.rank)

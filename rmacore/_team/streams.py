@@ -1,0 +1,115 @@
+"""Streams: in-order queues of operations and kernels."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from rmacore import api
+from rmacore._errors import PeerError, checks
+from rmacore._team.group import Group, Member
+
+
+class Stream(Member):
+    """An in-order queue, from ``team.stream()``: a CUDA stream on ``device``, else a thread.
+
+    Any call given ``stream=`` returns at once and takes effect in its turn.
+    """
+
+    def __init__(self, group: Group) -> None:
+        self._group, self._label = group, "the stream"
+        self._queue = group.transport.stream()
+        self._queued = self._drained = 0
+        group.streams.append(self)
+
+    def launch(self, fn: Callable[..., object], /, *args: Any) -> None:
+        """Queues the kernel ``fn(*args)``, and returns at once.
+
+        A host stream calls it in its turn. A CUDA stream calls it now, as the current stream, so
+        it may only enqueue work.
+        """
+        if not callable(fn):
+            raise TypeError(f"a kernel must be callable, not {fn!r}")
+        self._take_queue().launch(fn, args)
+
+    def synchronize(self, timeout: float | None = None) -> None:
+        """Waits until all that is queued has taken effect.
+
+        Raises the first error on the stream, after which the queued work was skipped. After a
+        ``WaitTimeout`` of its own it may be tried again.
+        """
+        self._check_open()
+        queued = self._queued
+        self._queue.synchronize(checks.timeout(timeout, self._group.timeout))
+        self._drained = queued
+        self._group.free_leftovers()
+
+    def close(self) -> None:
+        """Finishes the queued work and frees the stream. Not collective.
+
+        A wait that stays blocked is released and what follows it is skipped, with a
+        ``RuntimeWarning``, so ``synchronize`` first where a peer may be slow. Raises an error
+        that ``synchronize`` has not yet reported.
+        """
+        if self._end(abandoned=False):
+            warn_of_skipped_work(self._group)
+
+    def _stop(self) -> None:
+        self._end(abandoned=True)
+
+    def _end(self, abandoned: bool) -> bool:
+        """Whether work behind a wait was lost."""
+        if self._closed_because:
+            return False
+        self._shut("is closed")
+        self._group.streams.remove(self)
+        return not self._queue.close(abandoned) and self._queued - self._drained > 1
+
+    def _is_running(self) -> bool:
+        return self._queued != self._drained
+
+    def _take_queue(self) -> api.Queue:
+        self._check_open()
+        self._queued += 1
+        return self._queue
+
+    @property
+    def __cuda_stream__(self) -> Any:
+        """The CUDA stream protocol, on a backend whose streams have it."""
+        return self._queue.__cuda_stream__  # type: ignore[attr-defined]
+
+    def __repr__(self) -> str:
+        state = "closed" if self._closed_because else "busy" if self._is_running() else "idle"
+        return f"<rmacore.Stream of rank {self._group.rank}, {state}>"
+
+
+def operations(group: Group, stream: object) -> api.Operations:
+    """Where a call with this ``stream=`` goes."""
+    if stream is None:
+        return group.transport
+    if not isinstance(stream, Stream):
+        return group.transport.stream(stream)
+    if stream._group is not group:
+        raise ValueError("this stream belongs to another team: use one from the same team")
+    return stream._take_queue()
+
+
+def warn_of_skipped_work(group: Group) -> None:
+    warnings.warn(
+        f"rank {group.rank} closed a stream that was blocked in a wait, so the work behind that "
+        "was skipped: synchronize() first, to wait for slow peers",
+        RuntimeWarning,
+        stacklevel=3,
+    )
+
+
+def close_streams(group: Group) -> bool:
+    """Whether work behind a wait was lost."""
+    lost = False
+    for stream in list(group.streams):
+        assert isinstance(stream, Stream)
+        with contextlib.suppress(PeerError):
+            lost |= stream._end(abandoned=False)
+    return lost

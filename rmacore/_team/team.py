@@ -1,0 +1,205 @@
+"""The team: the ranks that communicate, and the maker of windows, flags and streams."""
+
+from __future__ import annotations
+
+import dataclasses
+import secrets
+from collections.abc import Hashable, Iterator, Mapping
+from types import ModuleType
+from typing import Any, Literal, TypeVar, overload
+
+from rmacore import api
+from rmacore._errors import checks
+from rmacore._team.allreduce import allreduce
+from rmacore._team.flags import Flag, make_flag, make_private_flag
+from rmacore._team.group import Closable, Group, dumps
+from rmacore._team.streams import Stream, close_streams, warn_of_skipped_work
+from rmacore._team.windows import Window, WindowIndex
+
+T = TypeVar("T")
+
+
+class Team(Closable):
+    """The ranks of a job, as one of them sees it. It comes from ``run``, ``init`` or ``split``.
+
+    Every rank makes the collective calls in the same order, one thread at a time. A wrong
+    argument on one rank raises on all, and the team stays usable. A collective that times out or
+    is interrupted breaks the team.
+    """
+
+    def __init__(
+        self, transport: api.Transport, backend: api.Backend, name: str, request: api.Request
+    ) -> None:
+        self._transport = transport
+        self._backend, self._backend_name, self._request = backend, name, request
+        self._group = Group(transport)
+        self._windows = WindowIndex()
+        self._segments = self._windows.segments
+        self._together = self._group.together
+        self._children: list[Team] = []
+
+    @property
+    def rank(self) -> int:
+        """This rank's number, from 0."""
+        return self._group.rank
+
+    @property
+    def size(self) -> int:
+        """The number of ranks."""
+        return self._group.size
+
+    @property
+    def backend(self) -> str:
+        """The backend's name, with its variant."""
+        return self._backend_name
+
+    @property
+    def xp(self) -> ModuleType:
+        """The array library of windows, ``numpy`` or ``cupy``."""
+        return self._transport.xp
+
+    @property
+    def capabilities(self) -> api.Capabilities:
+        """How the backend behaves."""
+        return self._transport.capabilities
+
+    def window(self, shape: Any, dtype: Any, order: Literal["C", "F"] = "C") -> Window:
+        """Collective. A zero-filled array on each rank, whose shape may differ and be empty.
+
+        Raises ``MismatchError`` if the dtypes differ, and ``MemoryError`` on every rank if there
+        is no room.
+        """
+        return Window(self._group, self._windows, shape, dtype, order)
+
+    def flag(self, name: str | None = None) -> Flag:
+        """Collective. A counter on each rank, at 0. Error messages use its name."""
+        return make_flag(self._group, name)
+
+    def private_flag(self) -> Flag:
+        """Not collective. A counter on this rank alone, which peers name by its ``id``."""
+        return make_private_flag(self._group)
+
+    def stream(self) -> Stream:
+        """Not collective. A new in-order queue."""
+        self._group.check_open()
+        return Stream(self._group)
+
+    def flush(self) -> None:
+        """Completes at their targets the operations that this rank has issued, streams aside."""
+        self._group.check_open()
+        self._transport.flush()
+
+    def progress(self) -> None:
+        """Serves every team and started schedule of this process once. May raise ``PeerError``."""
+        self._group.check_open()
+        self._transport.serve()
+
+    def barrier(self) -> None:
+        """Collective. Flushes, then waits until every rank has done so."""
+        self._group.barrier("barrier()")
+
+    def allgather(self, obj: T) -> list[T]:
+        """Collective. Every rank's object, pickled and in rank order."""
+        return self._group.share("allgather()", lambda: (None, obj))[1]
+
+    def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
+        """Collective. Sends ``{rank: obj}``, and returns ``{sender: obj}`` in rank order."""
+
+        def pickled() -> dict[int, bytes]:
+            if not isinstance(messages, Mapping):
+                raise TypeError(f"exchange takes {{rank: object}}, not {type(messages).__name__}")
+            return {checks.rank(rank, self.size): dumps(obj) for rank, obj in messages.items()}
+
+        return self._group.deliver(self._together("exchange()", pickled))
+
+    def allreduce(self, value: Any, op: Literal["sum", "min", "max"] = "sum") -> Any:
+        """Collective. Reduces arrays, or numbers promoted as Python does, in rank order.
+
+        Every rank gets the same bits. Arrays must agree in shape and dtype (``MismatchError``).
+        """
+        return allreduce(self._group, value, op)
+
+    @overload
+    def split(self, color: None, key: int = 0) -> None: ...
+    @overload
+    def split(self, color: int | str | tuple[Hashable, ...], key: int = 0) -> Team: ...
+    def split(self, color: Any, key: int = 0) -> Team | None:
+        """Collective. The team of the ranks with an equal ``color``, ordered by ``key`` and rank.
+
+        A rank whose color is None joins none, and gets None.
+        """
+
+        def check() -> tuple[None, object]:
+            if not isinstance(color, Hashable) or color != color:
+                raise TypeError(f"color must be an integer, a string, a tuple or None: {color!r}")
+            return None, (color, checks.integer(key, "key"), secrets.token_hex(12))
+
+        _, entries = self._group.share("split()", check)
+        own = entries[self.rank][0]
+        members = [
+            rank for rank, entry in enumerate(entries) if own is not None and entry[0] == own
+        ]
+        members.sort(key=lambda rank: entries[rank][1])
+        request = dataclasses.replace(
+            self._request,
+            name=entries[members[0]][2] if members else None,
+            rank=members.index(self.rank) if members else None,
+            size=len(members),
+            comm=None,
+        )
+        transport = self._group.communicate(self._backend.split, self._transport, members, request)
+        if transport is None:
+            return None
+        child = Team(transport, self._backend, self._backend_name, request)
+        self._children = [*(team for team in self._children if not team._closed), child]
+        return child
+
+    def close(self) -> None:
+        """Collective, and idempotent. Closes the team and all that it made.
+
+        Streams finish first. Nothing is raised for a peer that has failed.
+        """
+        teams = list(self._family())
+        try:
+            lost_work = [team for team in teams if close_streams(team._group)]
+            for team in teams:
+                team._group.announce_close()
+            for team in teams:
+                if not team._closed:
+                    team._group.close()
+        except BaseException:
+            self._abandon()
+            raise
+        for team in lost_work:
+            warn_of_skipped_work(team._group)
+
+    @property
+    def _closed(self) -> bool:
+        return self._group.closed_because is not None
+
+    def _abandon(self) -> None:
+        """Closes with no communication. Peers get ``PeerError``."""
+        for team in self._family():
+            team._group.abandon("was abandoned after an error")
+
+    def _family(self) -> Iterator[Team]:
+        """The open teams split from this one, and then itself: one order for every rank."""
+        for child in self._children:
+            yield from child._family()
+        if not self._closed:
+            yield self
+
+    def _locate(self, side: api.Local) -> api.Remote | None:
+        return self._windows.locate(side, self.rank)
+
+    def __reduce__(self) -> Any:
+        raise TypeError("a team belongs to its process, and cannot be pickled")
+
+    def __repr__(self) -> str:
+        state = ", closed" if self._closed else ""
+        return f"<rmacore.Team: rank {self.rank} of {self.size} on {self.backend}{state}>"
+
+
+def require_team(team: object, call: str) -> None:
+    if not isinstance(team, Team):
+        raise TypeError(f"the first argument of {call} is the team, not {type(team).__name__}")

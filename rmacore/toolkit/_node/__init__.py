@@ -1,0 +1,1 @@
+"""The ranks of one node, which map each other's memory."""

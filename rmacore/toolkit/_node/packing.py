@@ -1,0 +1,84 @@
+"""Small legs that a mapped sender packs whole as it starts, for the receiver to unpack.
+
+Copying short runs straight to a peer moves a cache line between the cores for each of them, and
+packing moves only the bytes. Two buffers serve in turn, so a sender never waits before it packs.
+"""
+
+import itertools
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from rmacore.api import Await, Counter, Exchange, Form, Leg, Local, Signal, Transport
+from rmacore.toolkit._memory import LINE, round_up
+from rmacore.toolkit._schedule.lowering import by_peer, fused
+
+# What a rank receives so in one run. Larger legs gain little, since they leave the cache anyway.
+_MOST_BYTES = 512 << 10
+
+
+class Alternate(NamedTuple):
+    """A copy whose source and target lie ``shifts`` bytes further on in every second run."""
+
+    source: Local
+    target: Local
+    shifts: tuple[int, int]
+    lane: int
+
+
+def choose_packed(
+    transport: Transport, exchange: Exchange, gains: Callable[[Leg], bool]
+) -> set[int]:
+    """Collective. The ``id`` of each leg to pack. Receivers choose, as far as their room goes."""
+    chosen, orders, room = set(), {}, _MOST_BYTES
+    for peer, legs in by_peer(exchange.receives, transport.rank).items():
+        indices = []
+        for index, leg in enumerate(legs):
+            if round_up(leg.here.nbytes) <= room and not leg.reduction and gains(leg):
+                room -= round_up(leg.here.nbytes)
+                chosen.add(id(leg))
+                indices.append(index)
+        if indices:
+            orders[peer] = pickle.dumps(indices)
+    sends = by_peer(exchange.sends, transport.rank)
+    for peer, order in transport.exchange(orders).items():
+        chosen.update(id(sends[peer][index]) for index in pickle.loads(order))
+    return chosen
+
+
+def is_sparse(form: Form) -> bool:
+    """Whether its bytes fill few of the cache lines that they touch, in whichever order."""
+    length = form.nbytes // form.run_count
+    if form.is_regular:
+        for step, times in sorted((abs(step), times) for times, step in form.loops):
+            length *= times if step == length else 1
+    return length < min(LINE, form.nbytes)
+
+
+def buffer_bytes(legs: Sequence[Leg]) -> int:
+    """The size of each of the two buffers."""
+    return round_up(sum(leg.here.nbytes for leg in legs))
+
+
+def packing_steps(
+    legs: Sequence[Leg], buffers: Local, unpacked: Counter, packed: Counter, lane: int
+) -> list[Alternate | Signal | Await]:
+    """The sender's. A run ends once the other buffer is empty, and so ready for the next."""
+    shifts = 0, buffer_bytes(legs)
+    copies = [Alternate(*ends, shifts, lane) for ends in fused(list(_with_places(legs, buffers)))]
+    return [*copies, Signal(packed, lane), Await(unpacked, 0, 1, packed.rank, lane)]
+
+
+def unpacking_steps(
+    legs: Sequence[Leg], buffers: Local, packed: Counter, unpacked: Counter, lane: int
+) -> list[Alternate | Signal | Await]:
+    """The receiver's."""
+    shifts, pairs = (buffer_bytes(legs), 0), [ends[::-1] for ends in _with_places(legs, buffers)]
+    copies = [Alternate(*ends, shifts, lane) for ends in fused(pairs)]
+    return [Await(packed, 1, 1, unpacked.rank, lane), *copies, Signal(unpacked, lane)]
+
+
+def _with_places(legs: Sequence[Leg], buffers: Local) -> Iterator[tuple[Local, Local]]:
+    offsets = itertools.accumulate((leg.here.nbytes for leg in legs), initial=buffers.form.offset)
+    for leg, offset in zip(legs, offsets, strict=False):
+        yield leg.here, Local(Form.run(leg.here.nbytes, offset), buffers.address, buffers.owner)

@@ -1,0 +1,165 @@
+"""Steps on mapped memory, compiled to a table that the native engine runs in one call."""
+
+from __future__ import annotations
+
+import time
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from rmacore._native import core
+from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
+from rmacore.toolkit._memory import transfer_arguments
+from rmacore.toolkit._node.packing import Alternate
+from rmacore.toolkit._node.sharing import Read, Share
+from rmacore.toolkit._schedule.executor import LoweredRun
+from rmacore.toolkit._schedule.lowering import Lowered
+
+if TYPE_CHECKING:
+    from rmacore.toolkit._node.transport import MappedTransport
+
+# A row is a Step of _native/engine/program.h.
+_AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
+_NO_TRANSFER = (0,) * 8
+# Added to a counter, it leaves it below every count, since counters are compared cyclically.
+_WITHDRAWN = -(2**62) % 2**64
+
+_MappedStep = Step | Share | Read | Alternate
+
+
+class _Table:
+    """The rows of a program, lane after lane."""
+
+    def __init__(self, transport: MappedTransport, steps: Iterable[_MappedStep]) -> None:
+        self._transport = transport
+        self.rows: list[tuple[int, ...]] = []
+        self.lane_ends: list[int] = []
+        self.awaited: dict[int, int] = {}
+        self.referenced: dict[int, Any] = {id(transport.memory_owner): transport.memory_owner}
+        lanes = defaultdict(list)
+        for step in steps:
+            if not isinstance(step, Repeat) or (step.times and step.steps):
+                lanes[step.lane].append(step)
+        for lane in lanes.values():
+            for step in lane:
+                self._add(step)
+            self.lane_ends.append(len(self.rows))
+
+    def _add(self, step: _MappedStep, advances: tuple[int, int] = (0, 0)) -> None:
+        if isinstance(step, Await):
+            self.awaited[len(self.rows)] = step.peer
+            self._row(_AWAIT, step.counter, step.reach, step.period, advances=advances)
+        elif isinstance(step, Signal):
+            self._row(_COPY, step.counter)
+        elif isinstance(step, Repeat):
+            for repeated in zip(step.steps, step.advances, strict=True):
+                self._add(*repeated)
+            self._row(_REPEAT, None, step.times, len(step.steps))
+        elif isinstance(step, Share):
+            kind, rows = _STEAL if step.only_if_idle else _SHARE, len(step.copies)
+            self._row(kind, step.counter, step.piece_bytes, step.pieces, rows, ring=step.peer)
+            for source, target in step.copies:
+                self._row(_COPY, None, transfer=self._transfer(source, target))
+        elif isinstance(step, Read):
+            self.awaited[len(self.rows)] = step.leg.peer
+            process, source = step.readable
+            self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
+        elif isinstance(step, Alternate):
+            transfer = self._transfer(step.source, step.target)
+            self._row(_ALTERNATE, None, transfer=transfer, advances=step.shifts)
+        elif isinstance(step, Copy):
+            transfer = self._transfer(step.source, step.target, step.reduction)
+            self._row(_COPY, None, transfer=transfer, advances=advances)
+        else:
+            transfer = self._transfer(step.source, self._transport.reach(step.target))
+            self._row(_COPY, step.signal, transfer=transfer, advances=advances)
+
+    def _row(
+        self,
+        kind: int,
+        counter: Counter | None,
+        reach: int = 0,
+        period: int = 0,
+        rows: int = 0,
+        *,
+        ring: int | None = None,
+        transfer: tuple[int, ...] = _NO_TRANSFER,
+        advances: tuple[int, int] = (0, 0),
+    ) -> None:
+        address = doorbell = 0
+        if counter is not None:
+            address = self._transport.mapped_counter(counter).address
+            doorbell = self._transport.doorbell(counter.rank if ring is None else ring)
+        self.rows.append((kind, address, doorbell, reach, period, rows, *transfer, *advances))
+
+    def _transfer(
+        self, source: Local, target: Local, reduction: Reduction | None = None
+    ) -> tuple[int, ...]:
+        for kept in source.owner, target.owner, source.form.code, target.form.code:
+            self.referenced[id(kept)] = kept
+        words = transfer_arguments(source, target, reduction)
+        return tuple(core.address_of(w) if isinstance(w, np.ndarray) else w for w in words)
+
+
+class NativeRun(LoweredRun):
+    def __init__(
+        self,
+        transport: MappedTransport,
+        name: str,
+        steps: Iterable[_MappedStep],
+        lowered: Lowered | None = None,
+        readers: Sequence[Counter] = (),
+    ) -> None:
+        super().__init__(transport, name, lowered)
+        self._readers = readers
+        table = _Table(transport, steps)
+        self._awaited = table.awaited
+        self._doorbell = transport.doorbell(transport.rank)
+        rows = np.array(table.rows, np.int64)
+        referenced = list(table.referenced.values())
+        self._program = core.Program(rows, table.lane_ends, self._doorbell, referenced)
+        self._closed = False
+
+    def start(self) -> None:
+        self._program.start()
+
+    def advance(self) -> bool:
+        """Does what needs no waiting, and returns whether the run is over."""
+        return self._program.wait(0)
+
+    def run(self, timeout: float) -> None:
+        began = time.monotonic()
+        if not self._program.run(timeout):
+            self._finish_slowly(timeout, began)
+
+    def finish(self, timeout: float) -> None:
+        began = time.monotonic()
+        if not self._program.wait(timeout):
+            self._finish_slowly(timeout, began)
+
+    def moved(self) -> int:
+        return self._program.moved()
+
+    def awaited_peers(self) -> list[int]:
+        return [self._awaited[row] for row in self._program.pending() if row in self._awaited]
+
+    def close(self, abandoned: bool) -> None:
+        self._closed = True
+        self._program.stop()
+        if abandoned and self._program.pending():
+            for ready in self._readers:
+                self._transport.signal(ready, _WITHDRAWN)
+        # Dropping the program lets go of the arrays.
+        self._program = core.Program(np.empty(0, np.int64), [], self._doorbell, None)
+        super().close(abandoned)
+
+    def _finish_slowly(self, timeout: float, began: float) -> None:
+        def left() -> float:
+            return max(began + timeout - time.monotonic(), 0)
+
+        if not self._transport.block(lambda: self._program.wait(left()), left(), self):
+            raise self._expired(timeout, self.awaited_peers())
+        if self._closed:
+            raise ClosedError(f"{self} was closed during the wait for it")

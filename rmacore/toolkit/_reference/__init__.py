@@ -1,0 +1,1 @@
+"""The reference version of a transport's optional methods."""

@@ -1,0 +1,1 @@
+"""From an exchange to steps, and the executor of steps in Python."""
