@@ -134,9 +134,13 @@ def conformance(session: nox.Session, target: str) -> None:
             session.run(*standin, "conformance", target, "-q", *cases, *session.posargs)
     elif target == "socket":
         install(session)
-        plugin = shutil.copytree(ROOT / "examples" / "socket_backend", Path("plugin").absolute())
-        session.install("--no-deps", str(plugin))
-        conform(session, target, f"--xfails={plugin / 'xfails.txt'}", *SHORT)
+        example = ROOT / "examples" / "socket_backend"
+        # The example and the released plugin, in one run for as long as they are the same.
+        folders = example, TESTS / "released" / "socket_backend"
+        for folder in {(f / "rmacore_socket.py").read_bytes(): f for f in folders}.values():
+            plugin = shutil.copytree(folder, fresh_folder("plugin"), dirs_exist_ok=True)
+            session.install("--no-deps", "--force-reinstall", str(plugin))
+            conform(session, target, f"--xfails={example / 'xfails.txt'}", *SHORT)
     elif target == "sim":
         install(session)
         # Odd seeds also land operations early; tests/sim has the even ones.

@@ -2,6 +2,7 @@
 
 import pathlib as _pathlib
 
+from rmacore import _moved as _moved
 from rmacore import api
 from rmacore._datatypes import Datatype
 from rmacore._errors import (

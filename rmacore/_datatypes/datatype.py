@@ -13,6 +13,7 @@ from rmacore._datatypes import fingerprint
 from rmacore._datatypes.elements import DType, plain_dtype
 from rmacore._datatypes.signature import Signature
 from rmacore._datatypes.typemap import Typemap, joined
+from rmacore._errors.pickles import public
 from rmacore._memory.arrays import describe
 from rmacore._memory.forms import Form, Int64s
 
@@ -28,6 +29,7 @@ _LEVELS_SHOWN = 4
 
 
 @final
+@public
 class Datatype:
     """An immutable description of bytes in memory, with the bounds that MPI defines.
 
@@ -52,12 +54,14 @@ class Datatype:
         raise TypeError("make a Datatype with one of its constructors, such as Datatype.vector")
 
     @staticmethod
+    @public
     def contiguous(count: SupportsIndex, base: Base) -> Datatype:
         """``count`` copies of ``base``, one extent apart."""
         count, (base, element) = _count(count, "count"), _base(base)
         return _made("contiguous", (count, base), _block(count, element))
 
     @staticmethod
+    @public
     def vector(
         count: SupportsIndex, blocklength: SupportsIndex, stride: SupportsIndex, base: Base
     ) -> Datatype:
@@ -65,6 +69,7 @@ class Datatype:
         return _vector("vector", count, blocklength, stride, base)
 
     @staticmethod
+    @public
     def hvector(
         count: SupportsIndex, blocklength: SupportsIndex, stride: SupportsIndex, base: Base
     ) -> Datatype:
@@ -72,16 +77,19 @@ class Datatype:
         return _vector("hvector", count, blocklength, stride, base)
 
     @staticmethod
+    @public
     def indexed(blocklengths: Integers, displacements: Integers, base: Base) -> Datatype:
         """Blocks of copies of ``base``, each at its displacement, counted in extents."""
         return _indexed("indexed", blocklengths, displacements, base)
 
     @staticmethod
+    @public
     def hindexed(blocklengths: Integers, displacements: Integers, base: Base) -> Datatype:
         """``indexed``, with ``displacements`` in bytes."""
         return _indexed("hindexed", blocklengths, displacements, base)
 
     @staticmethod
+    @public
     def struct(blocklengths: Integers, displacements: Integers, bases: Iterable[Base]) -> Datatype:
         """``hindexed``, with a base for each block. The extent is padded as a C struct's is."""
         if isinstance(bases, str | np.dtype) or not isinstance(bases, Iterable):
@@ -95,6 +103,7 @@ class Datatype:
         return _made("struct", (lengths, places, tuple(base for base, _ in members)), typemap)
 
     @staticmethod
+    @public
     def subarray(
         sizes: Integers,
         subsizes: Integers,
@@ -124,6 +133,7 @@ class Datatype:
         return _made("subarray", (whole, part, corner, base, order), typemap.resized(0, step))
 
     @staticmethod
+    @public
     def resized(base: Base, lb: SupportsIndex, extent: SupportsIndex) -> Datatype:
         """The bytes of ``base`` with new bounds, which hold in every type built from it."""
         (base, element), lb, extent = _base(base), _integer(lb, "lb"), _integer(extent, "extent")

@@ -1,13 +1,17 @@
-"""The errors that are not a wrong argument's TypeError, ValueError or IndexError."""
+"""Every error of rmacore's own. A wrong argument is a TypeError, ValueError or IndexError."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from rmacore._errors.pickles import public
 
+
+@public
 class RmaError(RuntimeError):
     """The base of rmacore's own errors. Raised itself for a call made at the wrong time."""
 
 
+@public
 class WaitTimeout(RmaError, TimeoutError):
     """A wait expired. The message names the rank, what it waited for and what it saw."""
 
@@ -21,26 +25,32 @@ class _AboutRank(RmaError):
         return type(self), (self.args[0], self.rank), self.__dict__
 
 
+@public
 class PeerError(_AboutRank):
     """A peer died or abandoned the team; ``rank`` says which."""
 
 
+@public
 class RankError(_AboutRank):
     """A rank of ``run`` failed; ``rank`` says which, and ``__cause__`` is its exception."""
 
 
+@public
 class MismatchError(RmaError):
     """The ranks made different collective calls, or disagree on a dtype or layout."""
 
 
+@public
 class ClosedError(RmaError):
     """The object is closed, its team is broken, or it was inherited through ``fork``."""
 
 
+@public
 class BackendUnavailable(RmaError):
     """The backend cannot run here. The message gives the cause and the remedy."""
 
 
+@public
 class CapacityError(RmaError, ValueError):
     """A rank has too few slots; ``needed`` lists the slots that each rank needs."""
 
@@ -52,9 +62,26 @@ class CapacityError(RmaError, ValueError):
         return type(self), (self.args[0], self.needed), self.__dict__
 
 
+@public
 class RaceError(RmaError):
     """The ``sim`` backend saw two accesses to the same bytes that nothing orders."""
 
 
+@public
 class DeadlockError(RmaError):
     """The ``sim`` backend saw that no rank or stream can go on."""
+
+
+# These are private: users catch them by either base. Pickles name them here, so they must stay.
+
+
+class OutOfRange(OverflowError, ValueError):
+    """A number that its type cannot hold. NumPy raises the first base; it is also a bad value."""
+
+
+class OutsideBuffer(IndexError, ValueError):
+    """A datatype that reaches outside its buffer: out of bounds, though no index was given."""
+
+
+class StaleFlag(ClosedError, ValueError):
+    """The id of a private flag that has been closed, which is also a wrong argument."""

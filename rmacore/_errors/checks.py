@@ -5,11 +5,9 @@ import numbers
 import operator
 from typing import Any, Literal
 
+from rmacore._errors import OutOfRange
+
 Op = Literal["sum", "min", "max"]
-
-
-class OutOfRange(OverflowError, ValueError):
-    """A number that its type cannot hold. NumPy raises the first base; it is also a bad value."""
 
 
 def integer(value: Any, what: str) -> int:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, SupportsIndex, TypeAlias, overload
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rmacore._errors.pickles import public
 from rmacore._layouts.arguments import Integers, integer, integer_array, integer_per_axis, integers
 from rmacore._layouts.axes import Span
 from rmacore._layouts.pictures import layout_svg
@@ -20,6 +21,7 @@ Part: TypeAlias = tuple[Span, ...]
 """What a rank owns: the product of one span per axis."""
 
 
+@public
 class Layout(ABC):
     """Which rank owns which elements of a global array. It is immutable, and needs no team."""
 
@@ -82,6 +84,15 @@ class Layout(ABC):
     def __hash__(self) -> int:
         return hash(self._key())
 
+    def __reduce_ex__(self, protocol: SupportsIndex) -> str | tuple[Any, ...]:
+        # An application's subclass may take other arguments, so it is pickled by its attributes.
+        if "_arguments" not in vars(type(self)):
+            return super().__reduce_ex__(protocol)
+        positional, named = self._arguments()
+        named = {name: value for name, value in named.items() if value is not None}
+        added = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return partial(type(self), **named) if named else type(self), positional, added or None
+
     @cached_property
     def _fingerprint(self) -> str:
         """A short text that only equal layouts share, for ranks to compare."""
@@ -109,6 +120,10 @@ class Layout(ABC):
                 f"index {array[outside][0]} is out of bounds for axis {axis} with size {length}"
             )
         return np.where(array < 0, array + length, array)
+
+    @abstractmethod
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        """The positional and keyword arguments that construct an equal layout."""
 
     @abstractmethod
     def _key(self) -> tuple[Any, ...]:

@@ -8,12 +8,14 @@ from typing import Any, SupportsIndex
 
 import numpy as np
 
+from rmacore._errors.pickles import public
 from rmacore._layouts.arguments import Integers, abridged, is_sequence, one_per_axis
 from rmacore._layouts.axes import Span
 from rmacore._layouts.base import Layout, Part
 from rmacore._memory.forms import Int64s
 
 
+@public
 class Boxes(Layout):
     """Any box for each rank. Boxes may overlap, which is replication, and may leave gaps.
 
@@ -51,6 +53,9 @@ class Boxes(Layout):
     def slices(self, rank: SupportsIndex) -> tuple[slice, ...]:
         """A rank's part as an index: it is ``whole[layout.slices(rank)]``."""
         return tuple(slice(span.start, span.stop) for span in self._spans(rank))
+
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self._shape, self.boxes), {}
 
     def _key(self) -> tuple[Any, ...]:
         return "Boxes", self._shape, self._parts

@@ -9,6 +9,7 @@ from typing import Any, SupportsIndex
 import numpy as np
 from numpy.typing import ArrayLike
 
+from rmacore._errors.pickles import public
 from rmacore._layouts.arguments import (
     Integers,
     abridged,
@@ -87,6 +88,7 @@ class GridLayout(Layout):
         return "" if self._ranks is None else f", ranks={abridged(self._ranks)}"
 
 
+@public
 class Block(GridLayout):
     """Slabs and pencils: each rank has one interval of every axis.
 
@@ -131,6 +133,11 @@ class Block(GridLayout):
         """A rank's part as an index: it is ``whole[layout.slices(rank)]``."""
         return tuple(slice(span.start, span.stop) for span in self._spans(rank))
 
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        counts = [axis.counts for axis in self._axes]
+        named = {"counts": counts if any(counts) else None, "ranks": self._ranks}
+        return (self._shape, self._grid), named
+
     def _key(self) -> tuple[Any, ...]:
         counts = tuple(axis.counts for axis in self._axes)
         return "Block", self._shape, self._grid, counts, self._ranks
@@ -143,6 +150,7 @@ class Block(GridLayout):
         return f"Block({self._shape}, {self._grid}{counts}{self._ranks_as_argument()})"
 
 
+@public
 class BlockCyclic(GridLayout):
     """ScaLAPACK's distribution, in any number of dimensions: blocks are dealt out in turn.
 
@@ -169,6 +177,9 @@ class BlockCyclic(GridLayout):
     def block(self) -> tuple[int, ...]:
         """The length of a block on each axis."""
         return self._block
+
+    def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        return (self._shape, self._grid, self._block), {"ranks": self._ranks}
 
     def _key(self) -> tuple[Any, ...]:
         return "BlockCyclic", self._shape, self._grid, self._block, self._ranks

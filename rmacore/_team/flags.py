@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from rmacore._errors import ClosedError, PeerError, WaitTimeout, checks
+from rmacore._errors import PeerError, StaleFlag, WaitTimeout, checks
 from rmacore._native import core
 from rmacore._team.group import Group, Member
 from rmacore._team.streams import operations
@@ -193,10 +193,6 @@ def counter_of(group: Group, flag: object, rank: int, what: str) -> Counter | No
     if _make_id(group, counter) != number:
         raise StaleFlag(f"{what}={number} is stale: rank {rank} has closed that private flag")
     return counter
-
-
-class StaleFlag(ClosedError, ValueError):
-    """An id that was good once: a closed flag, and a wrong argument."""
 
 
 def _tag(group: Group) -> int:

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from rmacore._errors.checks import OutOfRange
+from rmacore._errors import OutOfRange
 
 # The kinds of value that each kind of dtype takes.
 _TAKES = {

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmacore._datatypes import Datatype
-from rmacore._errors import checks
+from rmacore._errors import OutsideBuffer, checks
 from rmacore._memory.forms import Form
 from rmacore._team.regions import operands
 from rmacore._team.regions.region import Region, copy_here
@@ -41,10 +41,6 @@ def typed(where: Any, datatype: Any, count: int = 1, offset: int = 0) -> Region:
     selection = operands.TypedSelection(form.shifted(memory.offset), signature, datatype)
     region: Region = Region._make(base._port, selection)
     return region
-
-
-class OutsideBuffer(IndexError, ValueError):
-    """Out of bounds, as an index would be, though no index was given."""
 
 
 def pack(typed: Any) -> NDArray[np.uint8]:
