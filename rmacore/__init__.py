@@ -1,10 +1,9 @@
 """One-sided communication for NumPy and CuPy, on shared memory, MPI and CUDA."""
 
-import pathlib as _pathlib
+import importlib as _importlib
+import os as _os
+import typing as _typing
 
-from rmacore import _moved as _moved
-from rmacore import api
-from rmacore._datatypes import Datatype
 from rmacore._errors import (
     BackendUnavailable,
     CapacityError,
@@ -17,22 +16,50 @@ from rmacore._errors import (
     RmaError,
     WaitTimeout,
 )
-from rmacore._launch import init, run
-from rmacore._layouts import Block, BlockCyclic, Boxes, Layout, balanced_grid
-from rmacore._plans.blocks import plan_blocks
-from rmacore._plans.blocks_schedule import BlockSchedule
-from rmacore._plans.exchange import plan_exchange
-from rmacore._plans.ghosts import plan_ghosts
-from rmacore._plans.halo import plan_halo
-from rmacore._plans.reshard import plan_reshard
-from rmacore._team.flags import Flag, wait_all, wait_any, wait_some
-from rmacore._team.regions.region import Region, local
-from rmacore._team.regions.typed import pack, typed, unpack
-from rmacore._team.schedules import Schedule
-from rmacore._team.streams import Stream
-from rmacore._team.team import Team
-from rmacore._team.windows import Window
-from rmacore.api import Capabilities
+
+if _typing.TYPE_CHECKING:
+    from rmacore import _moved as _moved
+    from rmacore import api
+    from rmacore._datatypes import Datatype
+    from rmacore._launch.joining import init
+    from rmacore._launch.running import run
+    from rmacore._layouts import Block, BlockCyclic, Boxes, Layout, balanced_grid
+    from rmacore._plans.blocks import plan_blocks
+    from rmacore._plans.blocks_schedule import BlockSchedule
+    from rmacore._plans.exchange import plan_exchange
+    from rmacore._plans.ghosts import plan_ghosts
+    from rmacore._plans.halo import plan_halo
+    from rmacore._plans.reshard import plan_reshard
+    from rmacore._team.flags import Flag, wait_all, wait_any, wait_some
+    from rmacore._team.regions.region import Region, local
+    from rmacore._team.regions.typed import pack, typed, unpack
+    from rmacore._team.schedules import Schedule
+    from rmacore._team.streams import Stream
+    from rmacore._team.team import Team
+    from rmacore._team.windows import Window
+    from rmacore.api import Capabilities
+
+# The same names, by module. Each is imported on first use, so that the launcher loads no NumPy.
+_LAZY_NAMES = {
+    "_datatypes": ("Datatype",),
+    "_launch.joining": ("init",),
+    "_launch.running": ("run",),
+    "_layouts": ("Block", "BlockCyclic", "Boxes", "Layout", "balanced_grid"),
+    "_plans.blocks": ("plan_blocks",),
+    "_plans.blocks_schedule": ("BlockSchedule",),
+    "_plans.exchange": ("plan_exchange",),
+    "_plans.ghosts": ("plan_ghosts",),
+    "_plans.halo": ("plan_halo",),
+    "_plans.reshard": ("plan_reshard",),
+    "_team.flags": ("Flag", "wait_all", "wait_any", "wait_some"),
+    "_team.regions.region": ("Region", "local"),
+    "_team.regions.typed": ("pack", "typed", "unpack"),
+    "_team.schedules": ("Schedule",),
+    "_team.streams": ("Stream",),
+    "_team.team": ("Team",),
+    "_team.windows": ("Window",),
+    "api": ("Capabilities",),
+}
 
 __version__ = "0.1.0"
 
@@ -82,4 +109,19 @@ __all__ = [
 
 def get_include() -> str:
     """The folder of ``rmacore.h``, by which C and CUDA kernels write and await a word."""
-    return str(_pathlib.Path(__file__).with_name("include"))
+    return _os.path.join(_os.path.dirname(__file__), "include")
+
+
+if not _typing.TYPE_CHECKING:
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+    def __getattr__(name: str) -> object:
+        if name in ("api", "toolkit"):
+            return _importlib.import_module(f"rmacore.{name}")
+        for module, names in _LAZY_NAMES.items():
+            if name in names:
+                globals()[name] = getattr(_importlib.import_module(f"rmacore.{module}"), name)
+                return globals()[name]
+        raise AttributeError(f"module 'rmacore' has no attribute {name!r}")

@@ -12,13 +12,14 @@ They may be empty. Times are in seconds; ``0`` polls and ``math.inf`` never expi
 
 from __future__ import annotations
 
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from importlib import import_module
 from types import ModuleType
-from typing import Any, Literal, NamedTuple, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self, TypeAlias, cast
 
-import numpy as np
 import pluggy
 
 from rmacore._errors import (
@@ -31,7 +32,30 @@ from rmacore._errors import (
     RmaError,
     WaitTimeout,
 )
-from rmacore._memory.forms import Form, Runs, Stride
+
+# The launcher loads backends, and so this module, and must not wait for NumPy to load.
+if TYPE_CHECKING:
+    import numpy as np
+
+    from rmacore._memory.forms import Form, Runs, Stride
+else:
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
+    def __getattr__(name: str) -> Any:
+        if name not in ("Form", "Runs", "Stride"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        globals()[name] = getattr(import_module("rmacore._memory.forms"), name)
+        return globals()[name]
+
+
+class _LazyNumPy:
+    """A class attribute whose value is the module ``numpy``."""
+
+    def __get__(self, instance: object, owner: type) -> ModuleType:
+        return sys.modules.get("numpy") or import_module("numpy")
+
 
 __all__ = [
     "API_VERSION",
@@ -437,7 +461,7 @@ class Transport(Operations):
     capabilities: Capabilities
     timeout: float
     """The limit of each wait inside a method that takes none."""
-    xp: ModuleType = np
+    xp: ModuleType = cast(ModuleType, _LazyNumPy())
 
     @abstractmethod
     def allgather(self, data: bytes) -> list[bytes]:

@@ -12,13 +12,13 @@ from mpi4py import MPI
 from rmacore import api
 from rmacore_mpi import _group, _library, _node
 from rmacore_mpi._node import OneNode, Place
-from rmacore_mpi._options import Options
+from rmacore_mpi._options import MpiOptions
 from rmacore_mpi._spread import Topology
 from rmacore_mpi._tasks import LOCK
 from rmacore_mpi._transport import SpreadTransport
 
 
-def join(request: api.Request, options: Options) -> api.Transport:
+def join(request: api.Request, options: MpiOptions) -> api.Transport:
     """Collective over the request's communicator."""
     comm = _communicator(request)
     rank, size = comm.Get_rank(), comm.Get_size()

@@ -19,7 +19,7 @@ MEANINGS = {
 _TRUTH = {"1": True, "true": True, "yes": True, "0": False, "false": False, "no": False}
 
 
-class Options(NamedTuple):
+class MpiOptions(NamedTuple):
     """The options of one team. None leaves the choice to the backend."""
 
     route: str | None
@@ -29,7 +29,7 @@ class Options(NamedTuple):
     launcher: str | None
 
 
-def parse(variant: str | None, given: Mapping[str, Any]) -> Options:
+def parse(variant: str | None, given: Mapping[str, Any]) -> MpiOptions:
     """Checks the options. Each may be text, as it comes from a command line."""
     route = given.get("route", "auto")
     if route not in ("auto", *ROUTES):
@@ -43,7 +43,7 @@ def parse(variant: str | None, given: Mapping[str, Any]) -> Options:
     if launcher is not None and not isinstance(launcher, str | os.PathLike):
         raise TypeError(f"the option launcher is {launcher!r}; wanted the path of a program")
     ranks_per_node = _integer(given, "ranks_per_node", 1, 2**31)
-    return Options(
+    return MpiOptions(
         route=variant or (None if route == "auto" else route),
         progress_thread=_TRUTH[str(thread).lower()],
         staging=_integer(given, "staging", 64, 2**30),

@@ -20,7 +20,7 @@ from rmacore_mpi._group import Group
 from rmacore_mpi._messages import Messages
 from rmacore_mpi._node import Node
 from rmacore_mpi._onesided import OneSided
-from rmacore_mpi._options import Options
+from rmacore_mpi._options import MpiOptions
 from rmacore_mpi._route import Route
 from rmacore_mpi._tasks import ACTIVITY, LOCK, Task, Work
 
@@ -47,7 +47,7 @@ class Topology(NamedTuple):
     nodes: Sequence[int]
     """For each rank, a number that it shares with the ranks that it maps."""
     crowded: bool
-    options: Options
+    options: MpiOptions
 
 
 class _Started(Protocol):

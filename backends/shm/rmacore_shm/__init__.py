@@ -3,7 +3,6 @@
 from types import MappingProxyType
 
 from rmacore import api
-from rmacore.toolkit import MappedTransport
 
 __all__ = ["rmacore_backend"]
 
@@ -18,12 +17,14 @@ class _SharedMemory(api.Backend):
     )
 
     def probe(self, variant: str | None) -> api.Capabilities:
-        return MappedTransport.capabilities
+        return api.Capabilities(async_progress=True, detects_peer_failure=True)
 
     def describe(self, variant: str | None) -> str:
         return "direct stores to mapped memory, between processes of one machine"
 
     def join(self, request: api.Request) -> api.Transport:
+        from rmacore.toolkit import MappedTransport  # It loads NumPy, which the launcher skips.
+
         return MappedTransport(request)
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from rmacore import api
-from rmacore_sim._options import MEANINGS, Options
+from rmacore_sim._options import MEANINGS, SimOptions
 from rmacore_sim._transport import CAPABILITIES, SimTransport
 from rmacore_sim._world import World
 
@@ -22,7 +22,7 @@ class _Simulation(api.Backend):
         return "as late as the rules allow, between threads that take turns in a seeded order"
 
     def launch(self, job: api.Job) -> None:
-        World(job.size, Options.parse(job.options)).run(job)
+        World(job.size, SimOptions.parse(job.options)).run(job)
 
     def join(self, request: api.Request) -> api.Transport:
         world, process = World.of_this_thread(request)

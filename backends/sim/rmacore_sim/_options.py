@@ -14,7 +14,7 @@ MEANINGS = {
 
 
 @dataclass(frozen=True)
-class Options:
+class SimOptions:
     seed: int = 0
     races: bool = True
     watch_bytes: int = 16 << 20

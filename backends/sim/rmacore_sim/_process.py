@@ -14,7 +14,7 @@ from rmacore_sim._actors import Actor, Cancelled, State
 from rmacore_sim._clocks import Clocks, Strand
 from rmacore_sim._history import STORE, Access, Operation
 from rmacore_sim._memory import Memory, changed_bytes, packed
-from rmacore_sim._options import Options
+from rmacore_sim._options import SimOptions
 from rmacore_sim._scheduler import Scheduler
 from rmacore_sim._sites import PROGRAM_END, Site, calling_site
 
@@ -41,7 +41,9 @@ class QueuedSource:
 
 
 class Process:
-    def __init__(self, rank: int, scheduler: Scheduler, clocks: Clocks, options: Options) -> None:
+    def __init__(
+        self, rank: int, scheduler: Scheduler, clocks: Clocks, options: SimOptions
+    ) -> None:
         self.rank, self.scheduler, self.clocks, self.options = rank, scheduler, clocks, options
         self.engine = toolkit.Engine()
         self.strand = Strand(clocks, f"rank {rank}")
@@ -77,13 +79,13 @@ class Process:
             if actor.wait:
                 actor.wake()
 
-    def call(self, *, quiet: bool = False, steady: bool = False) -> Call:
+    def call(self, *, quiet: bool = False, steady: bool = False) -> SimCall:
         """Encloses each call from the core, which may begin by giving way to another actor.
 
         A ``steady`` one does not, since no order would change by it. A ``quiet`` one does not
         either, nor does it look for stores or raise.
         """
-        return Call(self, quiet, steady)
+        return SimCall(self, quiet, steady)
 
     def come_back(self, actor: Actor) -> None:
         """Gets the turn, if the actor has lost it."""
@@ -185,7 +187,7 @@ class Process:
                 source.change = (store, changed, strand.component, strand.step()) if sure else None
 
 
-class Call:
+class SimCall:
     """One stay of a thread in the simulation."""
 
     __slots__ = ("_actor", "_process", "_quiet", "_steady")

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from rmacore import api
 from rmacore_sim._actors import Actor, Cancelled, SimulatedThread
 from rmacore_sim._clocks import Clocks
-from rmacore_sim._options import Options
+from rmacore_sim._options import SimOptions
 from rmacore_sim._process import Process, current_process
 from rmacore_sim._scheduler import Scheduler
 from rmacore_sim._teams import SharedTeam
@@ -27,7 +27,7 @@ _this_thread = threading.local()
 
 
 class World:
-    def __init__(self, size: int, options: Options) -> None:
+    def __init__(self, size: int, options: SimOptions) -> None:
         self._scheduler = Scheduler(options.seed)
         self._clocks = Clocks()
         self.processes = [
@@ -43,7 +43,7 @@ class World:
     @classmethod
     def of_this_thread(cls, request: api.Request) -> tuple[World, Process]:
         """The job that launched this thread, or else one in which it is the only rank."""
-        options = Options.parse(request.options)
+        options = SimOptions.parse(request.options)
         world: World | None = getattr(_this_thread, "world", None)
         process = current_process()
         if not (world and process and world._pid == os.getpid()):
