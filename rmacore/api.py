@@ -202,8 +202,13 @@ class MappedCounter(NamedTuple):
 class Reduction(NamedTuple):
     """How arriving elements combine with their targets, which are aligned and may repeat."""
 
-    op: Literal["sum", "min", "max"]
+    op: Literal["sum", "min", "max", "prod", "and", "or", "xor"]
+    """A plugin is handed only the first three, and no timedelta. The core does the rest."""
     dtype: np.dtype[Any]
+
+    @property
+    def _is_atomic(self) -> bool:
+        return True
 
 
 class Condition(NamedTuple):

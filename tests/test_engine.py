@@ -10,6 +10,7 @@ import rmacore as rma
 from rmacore import toolkit
 from rmacore._memory import overlap
 from rmacore.api import Form, Local, Reduction
+from rmacore.toolkit._memory import NonAtomicReduction
 
 
 def byte_offsets(form):
@@ -102,10 +103,12 @@ def test_long_runs_at_every_alignment():
 
 
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("kind", [Reduction, NonAtomicReduction])
 @pytest.mark.parametrize(
-    ("op", "ufunc"), [("sum", np.add), ("min", np.minimum), ("max", np.maximum)]
+    ("op", "ufunc"),
+    [("sum", np.add), ("min", np.minimum), ("max", np.maximum), ("prod", np.multiply)],
 )
-def test_every_16_bit_float_reduces_as_in_numpy(dtype, op, ufunc):
+def test_every_16_bit_float_reduces_as_in_numpy(dtype, kind, op, ufunc):
     rng = np.random.default_rng(2)
     every = np.arange(2**16, dtype="u2")
     near = every + rng.integers(-3000, 3000, every.size).astype("u2")
@@ -114,7 +117,7 @@ def test_every_16_bit_float_reduces_as_in_numpy(dtype, op, ufunc):
         with np.errstate(all="ignore"):
             expected = ufunc(target, source).astype("f4")
             sides = (toolkit.local_bytes(array.view("u2")) for array in (source, target))
-            toolkit.copy(*sides, Reduction(op, np.dtype(dtype)))
+            toolkit.copy(*sides, kind(op, np.dtype(dtype)))
             assert np.array_equal(target.astype("f4"), expected, equal_nan=True)
 
 

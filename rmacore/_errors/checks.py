@@ -3,11 +3,14 @@
 import math
 import numbers
 import operator
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from rmacore._errors import OutOfRange
 
-Op = Literal["sum", "min", "max"]
+Op = Literal["sum", "min", "max", "prod", "and", "or", "xor"]
+OPS: tuple[Op, ...] = get_args(Op)
+BASIC_OPS = OPS[:3]
+"""The ops that every backend knows."""
 
 
 def integer(value: Any, what: str) -> int:
@@ -49,9 +52,9 @@ def timeout(value: Any, default: float) -> float:
     return seconds
 
 
-def op(value: Any) -> Op:
-    known: tuple[Op, ...] = ("sum", "min", "max")
-    for name in known:
-        if isinstance(value, str) and value == name:
-            return name
-    raise ValueError(f"op must be 'sum', 'min' or 'max', not {value!r}")
+def op(value: Any, known: tuple[Op, ...] = OPS) -> Op:
+    if isinstance(value, str) and value in known:
+        return known[known.index(value)]
+    raise ValueError(
+        f"op must be {', '.join(map(repr, known[:-1]))} or {known[-1]!r}, not {value!r}"
+    )

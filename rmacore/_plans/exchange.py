@@ -43,7 +43,7 @@ def plan_exchange(
 
     def check() -> list[_Transfer]:
         if op is not None:
-            checks.op(op)
+            checks.op(op, checks.BASIC_OPS)
         return [_checked(team, pair, op is not None) for pair in transfers]
 
     checked = team._together(_NAME, check, lambda _: {"op": op})

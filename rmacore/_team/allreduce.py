@@ -42,7 +42,7 @@ def allreduce(group: Group, value: Any, op: str) -> Any:
 
 def _allreduce_anything(group: Group, value: Any, op: str) -> Any:
     def check() -> tuple[Any, object]:
-        name = checks.op(op)
+        name = checks.op(op, checks.BASIC_OPS)
         own = _number(value, name) if _is_number(value) else _host_array(group, value, name)
         if not isinstance(own, np.ndarray):
             return own, (name, "a number", own)

@@ -13,11 +13,23 @@ from rmacore.toolkit._capacity import require_memory
 LINE = 64
 
 # In the order of _native/engine/reduce.h.
-_OPS = ("", "sum", "min", "max")
-_TYPES = (
-    *("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
-    *("float16", "bfloat16", "float32", "float64", "float128"),
-)
+_OPS = ("", "sum", "min", "max", "prod", "and", "or", "xor")
+_INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+_REALS = ("float16", "bfloat16", "float32", "float64", "float128")
+_COMPLEX = ("complex64", "complex128", "complex256")
+_TYPES = (*_INTEGERS, *_REALS, *_COMPLEX, "timedelta64")
+_NOT_ATOMIC = 0x1000
+
+_ON_BOOLEANS = {"sum": "max", "or": "max", "prod": "min", "and": "min"}
+_BITWISE = _INTEGERS, "integers or booleans"
+_ORDERED = (*_INTEGERS, *_REALS, "timedelta64"), "real numbers or timedeltas"
+# The types that each op takes, and how to say so.
+_OPERANDS = {
+    "sum": (_TYPES, "numbers or timedeltas"),
+    "prod": ((*_INTEGERS, *_REALS, *_COMPLEX), "numbers"),
+    **dict.fromkeys(("min", "max"), _ORDERED),
+    **dict.fromkeys(("and", "or", "xor"), _BITWISE),
+}
 _RUNS_AT_ONCE = 1 << 14
 
 atomic = core.atomic
@@ -29,23 +41,45 @@ def round_up(nbytes: int, unit: int = LINE) -> int:
     return -(-nbytes // unit) * unit
 
 
+class NonAtomicReduction(Reduction):
+    """A reduction into targets that nobody else touches meanwhile. It is as quick as a copy."""
+
+    __slots__ = ()
+
+    @property
+    def _is_atomic(self) -> bool:
+        return False
+
+    # Caches must tell it from the atomic one.
+    def __eq__(self, other: object) -> bool:
+        return type(other) is NonAtomicReduction and tuple(self) == tuple(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = Reduction.__hash__
+
+
 @functools.lru_cache(maxsize=128)
 def reduction_code(reduction: Reduction | None) -> int:
     """The engine's number for a reduction. Raises ``TypeError`` if it has none."""
     if reduction is None:
         return 0
-    op, dtype = reduction
-    name = dtype.name
+    op: str = reduction.op
+    dtype = reduction.dtype
+    name = "timedelta64" if dtype.kind == "m" else dtype.name
     if dtype.kind == "b":
-        name, op = "uint8", "min" if op == "min" else "max"
-    elif dtype.kind == "c" and op == "sum":
-        name = f"float{dtype.itemsize * 4}"
-    if name not in _TYPES or not dtype.isnative:
+        name, op = "uint8", _ON_BOOLEANS.get(op, op)
+    types, needed = _OPERANDS[op]
+    if name not in types or not dtype.isnative:
         raise TypeError(
-            f"cannot take the {op} of dtype {dtype}: that needs real numbers (or complex ones, "
-            "for a sum) in this machine's byte order"
+            f"cannot take the {op} of dtype {dtype}: that needs {needed} in this machine's "
+            "byte order"
         )
-    return _TYPES.index(name) * len(_OPS) + _OPS.index(op)
+    if dtype.kind == "c" and op == "sum":
+        name = f"float{dtype.itemsize * 4}"
+    code = _TYPES.index(name) * len(_OPS) + _OPS.index(op)
+    return code if reduction._is_atomic else code + _NOT_ATOMIC
 
 
 def transfer_arguments(source: Local, target: Local, reduction: Reduction | None) -> Any:

@@ -12,7 +12,7 @@ import rmacore as rma
 from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read
 from rmacore_device import _exchanges, _lanes
 
-UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
+UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
 
 
 def test_large_copies_between_any_orders_of_axes(team, rng):

@@ -23,7 +23,7 @@ struct Transfer {
 
 struct Single {
     u64 status;
-    i64 op, type;  // Of a reduction.
+    i64 op, type, atomic;  // Of a reduction.
     Transfer transfer;
     i64 source_code[INLINE_WORDS], target_code[INLINE_WORDS];
 };

@@ -6,7 +6,7 @@ import itertools
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 
@@ -69,7 +69,7 @@ class Mover(ABC):
     def reduce_into(self, source: api.Local, target: api.Remote, reduction: api.Reduction) -> None:
         """Accumulates in a window."""
         _transfers.element(reduction)
-        with self._exclusive(target.rank):
+        with self._exclusive(target.rank) if reduction._is_atomic else nullcontext():
             self.move(source, self._rank.segments.local(target), reduction)
 
     @contextmanager

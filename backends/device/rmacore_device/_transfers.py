@@ -17,13 +17,13 @@ INLINE_WORDS = 48
 TRANSFER_WORDS = 9
 _THREADS = 256
 _TILE = 4 * _THREADS
-_OPS = ("sum", "min", "max")
+_OPS = ("sum", "min", "max", "prod", "and", "or", "xor")
 _TYPES = (
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-    *("float16", "bfloat16", "float32", "float64"),
+    *("float16", "bfloat16", "float32", "float64", "complex64", "complex128", "timedelta64"),
 )
-# A sum with more repeats of one target than this is left to a single thread.
+# A reduction with more repeats of one target than this is left to a single thread.
 _MOST_PASSES = 64
 
 
@@ -42,18 +42,25 @@ def element(reduction: api.Reduction) -> np.dtype[np.generic]:
     dtype = reduction.dtype
     if dtype.kind == "c" and reduction.op == "sum":
         dtype = np.empty(0, dtype).real.dtype
-    if dtype.name not in _TYPES or not dtype.isnative:
+    if _name(dtype) not in _TYPES or not dtype.isnative:
         raise TypeError(
             f"the GPU cannot take the {reduction.op} of {reduction.dtype}: it reduces booleans, "
-            "integers and floats of up to 64 bits in native byte order, and sums complex numbers"
+            "timedeltas, and numbers whose parts have up to 64 bits, in native byte order"
         )
     return dtype
+
+
+def _name(dtype: np.dtype[np.generic]) -> str:
+    return "timedelta64" if dtype.kind == "m" else dtype.name
 
 
 def parts(transfer: Transfer) -> list[Transfer]:
     """The transfer, in the shape in which the GPU does it best."""
     if transfer.reduction:
-        return [transfer]
+        # An element that no atomic can update must not meet its repeats in other threads.
+        return (
+            list(repeatable(transfer)) if element(transfer.reduction).itemsize > 8 else [transfer]
+        )
     return [Transfer(*pair) for pair in arranged(transfer.source, transfer.target)]
 
 
@@ -67,10 +74,12 @@ def single(transfer: Transfer, code_at: Callable[[api.Form], int]) -> Launch:
     if reduction := transfer.reduction:
         dtype = element(reduction)
         kernel, unit, tile = "reduce", dtype.itemsize, _THREADS
-        words = [_OPS.index(reduction.op), _TYPES.index(dtype.name)]
+        # Threads may meet in a repeated target, even if no other rank does.
+        atomic = reduction._is_atomic or not _nested(transfer.target.form)
+        words = [_OPS.index(reduction.op), _TYPES.index(_name(dtype)), int(atomic)]
     else:
         kernel, unit, tile = "copy", width(transfer.source, transfer.target), _TILE
-        words = [0, 0]
+        words = [0, 0, 0]
     words += _words(transfer, places, unit, 0)
     for place, code in zip(places, codes, strict=True):
         inline = [] if place else code.tolist()
@@ -110,7 +119,8 @@ def repeatable(transfer: Transfer) -> Iterator[Transfer]:
     """
     assert transfer.reduction
     dtype = transfer.reduction.dtype
-    if dtype.kind in "biu" or transfer.reduction.op != "sum" or _nested(transfer.target.form):
+    rounds = dtype.kind not in "bium" and transfer.reduction.op in ("sum", "prod")
+    if not rounds or transfer.serial or _nested(transfer.target.form):
         yield transfer
         return
     targets = _element_offsets(transfer.target, dtype.itemsize)

@@ -32,6 +32,7 @@ class DeviceTransport(toolkit.BaseTransport):
     """Its own operations follow CuPy's current stream, and are complete on return."""
 
     xp = _cupy.xp
+    _takes_extended_ops = True
 
     def __init__(self, request: api.Request, gpu_count: int) -> None:
         self._host = toolkit.MappedTransport(request)

@@ -59,6 +59,7 @@ class OneNode(toolkit.MappedTransport):
 
     # The launcher ends the job when a rank dies, perhaps before a survivor has noticed.
     capabilities = replace(toolkit.MappedTransport.capabilities, detects_peer_failure=False)
+    _takes_extended_ops = True
 
     def progress(self, pause: float) -> None:
         super().progress(pause)

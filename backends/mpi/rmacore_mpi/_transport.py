@@ -27,6 +27,8 @@ _BURSTS = range(4)
 class SpreadTransport(SpreadBase):
     """Every operation ends with its local buffers free, so ``done`` is raised at once."""
 
+    _takes_extended_ops = True
+
     def open(self) -> None:
         super().open()
         self.switch_route(self.topology.options.route or self._faster_route())

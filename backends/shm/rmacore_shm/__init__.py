@@ -25,7 +25,9 @@ class _SharedMemory(api.Backend):
     def join(self, request: api.Request) -> api.Transport:
         from rmacore.toolkit import MappedTransport  # It loads NumPy, which the launcher skips.
 
-        return MappedTransport(request)
+        transport = MappedTransport(request)
+        transport._takes_extended_ops = True
+        return transport
 
 
 @api.hookimpl

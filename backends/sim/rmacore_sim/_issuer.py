@@ -65,7 +65,7 @@ class Issuer:
             self._team.members[target.rank].process.wake()
 
         if data:
-            kind = self._kind(reduction.op, reduction.dtype) if reduction else WRITE
+            kind = self._kind_of(reduction)
             witnesses = channel.component, channel.component
             self._record(memory, Transferred(target), kind, name, witnesses, time)
         may_hurry = memory.overwritten and not (channel.flights or reading)
@@ -96,7 +96,7 @@ class Issuer:
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
         self._touch_now(source, READ, "the reading of the source of a copy")
-        kind = self._kind(reduction.op, reduction.dtype) if reduction else WRITE
+        kind = self._kind_of(reduction)
         self._touch_now(target, kind, f"a reduction({reduction.op!r})" if reduction else "a copy")
         self._copy(source, target, reduction)
 
@@ -225,10 +225,16 @@ class Issuer:
             toolkit.copy(source, target, reduction)
             self._process.accept(target)
 
-    def _kind(self, op: str, dtype: np.dtype[Any]) -> Hashable:
-        """Equal for updates that are atomic with each other. Narrow ones are from one sender."""
-        family = "i" if dtype.kind == "u" and op == "sum" else dtype.kind
-        return op, family, dtype.itemsize, self._strand if dtype.itemsize < 4 else None
+    def _kind_of(self, reduction: Reduction | None) -> Hashable:
+        if reduction is None:
+            return WRITE
+        return self._kind(reduction.op, reduction.dtype, reduction._is_atomic)
+
+    def _kind(self, op: str, dtype: np.dtype[Any], atomic: bool = True) -> Hashable:
+        """Equal for updates that are atomic with each other. The rest must be from one sender."""
+        family = "i" if dtype.kind == "u" and op not in ("min", "max") else dtype.kind
+        atomic = atomic and dtype.itemsize >= 4 and not (op == "prod" and dtype.itemsize > 8)
+        return op, family, dtype.itemsize, None if atomic else self._strand
 
     def _touch_now(self, side: Local, kind: Hashable, name: str) -> None:
         own = self._strand.component

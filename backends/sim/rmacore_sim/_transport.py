@@ -28,6 +28,8 @@ _POLLS_AFTER_A_LOSS = 32
 
 
 class SimTransport(toolkit.BaseTransport):
+    _takes_extended_ops = True
+
     def __init__(
         self, world: World, processes: Sequence[Process], rank: int, name: str, timeout: float
     ) -> None:

@@ -6,15 +6,20 @@ import numpy as np
 import pytest
 
 import rmacore as rma
-from rmacore._conformance.helpers import own, read, write
+from rmacore._conformance.helpers import filled, own, read, write
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 NUMBERS = ["f8", "i4", "u1", "c16", "f4", "i8", "u4", "u8", "i1", "i2", "u2", "f2", "c8"]
+BITWISE = {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+ALL_UFUNCS = {**UFUNCS, "prod": np.multiply, **BITWISE}
 WORDS = ["i4", "u4", "i8", "u8"]
 HOST_ONLY = pytest.mark.needs("host_memory")
 
 
-@pytest.mark.parametrize("dtype", [*NUMBERS, pytest.param("bfloat16", marks=HOST_ONLY)])
+@pytest.mark.parametrize(
+    "dtype",
+    [*NUMBERS, "?", *(pytest.param(name, marks=HOST_ONLY) for name in ("bfloat16", "m8[s]"))],
+)
 def test_accumulate_is_what_numpy_does(team, rng, dtype):
     window, arrived = team.window((5, 6), dtype), team.flag()
     left, right, count = (team.rank - 1) % team.size, (team.rank + 1) % team.size, 0
@@ -28,9 +33,14 @@ def test_accumulate_is_what_numpy_does(team, rng, dtype):
 
     def numbers(*shape):
         values = rng.integers(-20, 20, (team.size, *shape))
-        return (values * (1 + 2j) if dtype[0] == "c" else values).astype(window.local.dtype)
+        if dtype == "?":
+            return values > 0
+        if op == "prod" and window.dtype.kind not in "iu":
+            values = rng.choice([-2, -1, 1, 2], values.shape)  # No product of these is rounded.
+        return (values * (1 + 2j) if dtype[0] == "c" else values).astype(window.dtype)
 
-    for op in ["sum"] if dtype[0] == "c" else UFUNCS:
+    ops = {"c": ["sum", "prod"], "m": UFUNCS, **dict.fromkeys("fV", (*UFUNCS, "prod"))}
+    for op in ops.get(window.dtype.kind, ALL_UFUNCS):
         expected = numbers(5, 6)[team.rank]
         write(window, expected)
         team.barrier()
@@ -39,7 +49,7 @@ def test_accumulate_is_what_numpy_does(team, rng, dtype):
             values = numbers(*expected[index].shape)
             window.at(right)[index].accumulate(own(team, values[team.rank]), op, flag=arrived)
             places = np.arange(30).reshape(5, 6)[index]
-            UFUNCS[op].at(expected.reshape(-1), places, values[left])
+            ALL_UFUNCS[op].at(expected.reshape(-1), places, values[left])
         count += len(indices)
         arrived.wait(count)
         assert np.array_equal(read(window), expected), op
@@ -94,6 +104,28 @@ def test_concurrent_accumulates_lose_nothing(team, dtype):
         region.accumulate(ones)
     team.barrier()
     assert (read(window) == rounds * team.size * (team.rank == 0)).all()
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "operand"), [("prod", "u8", 3), ("xor", "i4", 5), ("prod", "c8", 1j)]
+)
+def test_concurrent_products_and_bit_flips_lose_nothing(team, op, dtype, operand):
+    window, stream, rounds = filled(team, np.ones(3, dtype)), team.stream(), 7
+    for turn in range(rounds):
+        window.at(0).accumulate(operand, op, stream=stream if turn % 2 else None)
+    stream.synchronize()
+    team.barrier()
+    terms = np.array([1] + [operand] * rounds * team.size * (team.rank == 0), dtype)
+    assert (read(window) == ALL_UFUNCS[op].reduce(terms, dtype=dtype)).all()
+
+
+@HOST_ONLY
+@pytest.mark.parametrize("op", UFUNCS)
+def test_not_a_time_wins_from_either_side(team, op):
+    window = filled(team, np.array(["NaT", 1, 1], "m8[s]"))
+    window.at(0).accumulate(np.array([1, "NaT", 1], "m8[s]"), op)
+    team.barrier()
+    assert np.isnat(read(window)).tolist() == [True, team.rank == 0, False]
 
 
 @pytest.mark.parametrize("dtype", WORDS)
@@ -160,7 +192,8 @@ def test_bad_atomics_are_refused_with_nothing_written(team):
         (ValueError, "align", lambda: askew.fetch_add(1)),
         (ValueError, "align", lambda: askew.compare_swap(0, 1)),
         (ValueError, "align", lambda: askew.accumulate(own(team, np.ones(1, "u8")), flag=flag)),
-        (ValueError, "prod", lambda: real.accumulate(1, "prod", flag=flag)),
+        (ValueError, "mean", lambda: real.accumulate(1, "mean", flag=flag)),
+        (TypeError, "integers or booleans", lambda: real.accumulate(1, "xor", flag=flag)),
         (TypeError, "complex128", lambda: complex_.accumulate(1, "max", flag=flag)),
         (TypeError, "int32", lambda: narrow.accumulate(1.5, flag=flag)),
         (TypeError, "float32", lambda: real.accumulate(own(team, np.ones(2, "f4")), flag=flag)),

@@ -26,7 +26,7 @@ static size_t label_bytes(const Label *label)
 static int read_op(PyObject *op)
 {
     static const char *const names[] = {[OP_SUM] = "sum", [OP_MIN] = "min", [OP_MAX] = "max"};
-    for (int number = OP_SUM; PyUnicode_CheckExact(op) && number < OP_COUNT; number++)
+    for (int number = OP_SUM; PyUnicode_CheckExact(op) && number <= OP_MAX; number++)
         if (!PyUnicode_CompareWithASCIIString(op, names[number]))
             return number;
     return OP_NONE;

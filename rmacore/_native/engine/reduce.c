@@ -43,25 +43,50 @@ static inline float from_half(uint16_t bits)
     return bits & 0x8000 ? -value : value;
 }
 
-/* Sums of halves are multiples of the least half, so a subnormal result is exact. */
+/* Floats near 0.5 are as far apart as subnormal halves, so adding 0.5 rounds to one of those. */
 static inline uint16_t to_half(float value)
 {
     float size = fabsf(value);
     uint32_t magnitude = isnan(value)      ? 0x7e00
                          : size >= 0x1p16f ? 0x7c00
-                         : size < 0x1p-14f ? (uint32_t)(size * 0x1p24f)
+                         : size < 0x1p-14f ? float_to_bits(size + 0.5f) - float_to_bits(0.5f)
                                            : round_off(float_to_bits(size) - (112u << 23), 13);
     return (uint16_t)(magnitude | (signbit(value) ? 0x8000 : 0));
 }
 
-#define SAME(value) (value)
+/* Not C's own complex product, which treats infinities specially. `volatile` keeps the compiler from
+ * fusing a multiplication with an addition, which would give other bits on other machines. */
+#define DEFINE_COMPLEX(Complex, Real, multiply)                                                    \
+    typedef struct {                                                                               \
+        Real real, imag;                                                                           \
+    } Complex;                                                                                     \
+    static inline Complex multiply(Complex a, Complex b)                                           \
+    {                                                                                              \
+        volatile Real rr = a.real * b.real, ii = a.imag * b.imag;                                  \
+        volatile Real ri = a.real * b.imag, ir = a.imag * b.real;                                  \
+        return (Complex){rr - ii, ri + ir};                                                        \
+    }
 
-/* As in NumPy, a NaN on either side wins. */
-#define COMBINE(op, old, given)                                                                    \
-    ((op) == OP_SUM        ? (old) + (given)                                                       \
-     : (given) != (given)  ? (given)                                                               \
-     : (op) == OP_MIN      ? ((given) < (old) ? (given) : (old))                                   \
-                           : ((given) > (old) ? (given) : (old)))
+DEFINE_COMPLEX(Complex64, float, multiply_complex64)
+DEFINE_COMPLEX(Complex128, double, multiply_complex128)
+DEFINE_COMPLEX(ComplexLong, long double, multiply_complex_long)
+
+/* The same on the 64 bits of each number, which can be swapped atomically. */
+static inline uint64_t multiply_complex64_bits(uint64_t a, uint64_t b)
+{
+    union {
+        uint64_t bits;
+        Complex64 value;
+    } first = {a}, second = {b};
+    first.value = multiply_complex64(first.value, second.value);
+    return first.bits;
+}
+
+#define SAME(value) (value)
+#define NOT_A_TIME INT64_MIN
+#define EITHER_IS_NOT_A_TIME ((old == NOT_A_TIME) | (given == NOT_A_TIME))
+
+/* The loops. RESULT is an expression in `old`, the target's element, and `given`, the source's. */
 
 #define FOR_EACH_ELEMENT(Stored, BODY)                                                             \
     for (int64_t i = 0; i < count; i++) {                                                          \
@@ -74,63 +99,122 @@ static inline uint16_t to_half(float value)
         }                                                                                          \
     }
 
-/* Relaxed is enough: the signal that follows a reduction orders it. */
-#define REDUCE(Stored, WIDEN, NARROW)                                                              \
+#define PLAIN(Stored, RESULT)                                                                      \
     FOR_EACH_ELEMENT(Stored, {                                                                     \
-        if (!shared) {                                                                             \
-            Stored *own = (Stored *)(to + done);                                                   \
-            *own = (Stored)NARROW(COMBINE(op, WIDEN(*own), WIDEN(given)));                         \
-            continue;                                                                              \
-        }                                                                                          \
-        _Atomic Stored *element = (_Atomic Stored *)(to + done);                                   \
-        Stored old = atomic_load_explicit(element, memory_order_relaxed);                          \
-        while (!atomic_compare_exchange_weak_explicit(                                             \
-            element, &old, (Stored)NARROW(COMBINE(op, WIDEN(old), WIDEN(given))),                  \
-            memory_order_relaxed, memory_order_relaxed)) {                                         \
-        }                                                                                          \
+        Stored old;                                                                                \
+        memcpy(&old, to + done, sizeof old);                                                       \
+        old = RESULT;                                                                              \
+        memcpy(to + done, &old, sizeof old);                                                       \
     })
 
-INLINE void reduce(Row target, Row source, int64_t count, int64_t length, int type, int op,
-                   bool shared)
+/* Relaxed is enough: the signal that follows a reduction orders it. */
+#define BY_COMPARE_SWAP(Stored, RESULT)                                                            \
+    if (atomic)                                                                                    \
+        FOR_EACH_ELEMENT(Stored, {                                                                 \
+            _Atomic Stored *element = (_Atomic Stored *)(to + done);                               \
+            Stored old = atomic_load_explicit(element, memory_order_relaxed);                      \
+            while (!atomic_compare_exchange_weak_explicit(                                         \
+                element, &old, (Stored)(RESULT), memory_order_relaxed, memory_order_relaxed)) {    \
+            }                                                                                      \
+        })                                                                                         \
+    else                                                                                           \
+        PLAIN(Stored, (Stored)(RESULT))
+
+/* For the operators that have an atomic instruction of their own. */
+#define BY_INSTRUCTION(Stored, name, OPERATOR)                                                     \
+    if (atomic)                                                                                    \
+        FOR_EACH_ELEMENT(Stored, {                                                                 \
+            atomic_fetch_##name##_explicit((_Atomic Stored *)(to + done), given,                   \
+                                           memory_order_relaxed);                                  \
+        })                                                                                         \
+    else                                                                                           \
+        PLAIN(Stored, (Stored)(old OPERATOR given))
+
+#define ORDER_INTEGERS(Integer)                                                                    \
+    if (op == OP_MIN) {                                                                            \
+        BY_COMPARE_SWAP(Integer, given < old ? given : old)                                        \
+    } else {                                                                                       \
+        BY_COMPARE_SWAP(Integer, given > old ? given : old)                                        \
+    }
+
+/* `1u` keeps narrow factors from becoming signed ints, whose product could overflow. */
+#define REDUCE_UNSIGNED(Integer)                                                                   \
+    switch (op) {                                                                                  \
+    case OP_SUM:  BY_INSTRUCTION(Integer, add, +) break;                                           \
+    case OP_AND:  BY_INSTRUCTION(Integer, and, &) break;                                           \
+    case OP_OR:   BY_INSTRUCTION(Integer, or, |) break;                                            \
+    case OP_XOR:  BY_INSTRUCTION(Integer, xor, ^) break;                                           \
+    case OP_PROD: BY_COMPARE_SWAP(Integer, 1u * old * given) break;                                \
+    default:      ORDER_INTEGERS(Integer)                                                          \
+    }
+
+/* As in NumPy, a NaN on either side wins a minimum or a maximum. */
+#define PICK(WIDEN, BEATS)                                                                         \
+    ((WIDEN(given) != WIDEN(given)) | (WIDEN(given) BEATS WIDEN(old)) ? given : old)
+
+#define REDUCE_REALS(LOOP, Stored, WIDEN, NARROW)                                                  \
+    switch (op) {                                                                                  \
+    case OP_SUM:  LOOP(Stored, NARROW(WIDEN(old) + WIDEN(given))) break;                           \
+    case OP_PROD: LOOP(Stored, NARROW(WIDEN(old) * WIDEN(given))) break;                           \
+    case OP_MIN:  LOOP(Stored, PICK(WIDEN, <)) break;                                              \
+    default:      LOOP(Stored, PICK(WIDEN, >))                                                     \
+    }
+
+INLINE void reduce(Row target, Row source, int64_t count, int64_t length, int reduction, bool atomic)
 {
-    /* Signed sums wrap, which C promises only of unsigned ones. */
-    if (op == OP_SUM && type <= TYPE_I64)
+    int type = reduction / OP_COUNT, op = reduction % OP_COUNT;
+    /* Only order depends on the sign. The rest wraps, which C promises of unsigned types alone. */
+    if (type <= TYPE_I64 && op != OP_MIN && op != OP_MAX)
         type += TYPE_U8;
 
     switch (type) {
-    case TYPE_I8:   REDUCE(int8_t, SAME, SAME) break;
-    case TYPE_I16:  REDUCE(int16_t, SAME, SAME) break;
-    case TYPE_I32:  REDUCE(int32_t, SAME, SAME) break;
-    case TYPE_I64:  REDUCE(int64_t, SAME, SAME) break;
-    case TYPE_U8:   REDUCE(uint8_t, SAME, SAME) break;
-    case TYPE_U16:  REDUCE(uint16_t, SAME, SAME) break;
-    case TYPE_U32:  REDUCE(uint32_t, SAME, SAME) break;
-    case TYPE_U64:  REDUCE(uint64_t, SAME, SAME) break;
-    case TYPE_F16:  REDUCE(uint16_t, from_half, to_half) break;
-    case TYPE_BF16: REDUCE(uint16_t, from_bfloat, to_bfloat) break;
-    case TYPE_F32:  REDUCE(float, SAME, SAME) break;
-    case TYPE_F64:  REDUCE(double, SAME, SAME) break;
-    case TYPE_LONG_DOUBLE:
-        FOR_EACH_ELEMENT(long double, {
-            long double *element = (long double *)(to + done);
-            *element = COMBINE(op, *element, given);
-        })
+    case TYPE_I8:   ORDER_INTEGERS(int8_t) break;
+    case TYPE_I16:  ORDER_INTEGERS(int16_t) break;
+    case TYPE_I32:  ORDER_INTEGERS(int32_t) break;
+    case TYPE_I64:  ORDER_INTEGERS(int64_t) break;
+    case TYPE_U8:   REDUCE_UNSIGNED(uint8_t) break;
+    case TYPE_U16:  REDUCE_UNSIGNED(uint16_t) break;
+    case TYPE_U32:  REDUCE_UNSIGNED(uint32_t) break;
+    case TYPE_U64:  REDUCE_UNSIGNED(uint64_t) break;
+    case TYPE_F16:  REDUCE_REALS(BY_COMPARE_SWAP, uint16_t, from_half, to_half) break;
+    case TYPE_BF16: REDUCE_REALS(BY_COMPARE_SWAP, uint16_t, from_bfloat, to_bfloat) break;
+    case TYPE_F32:  REDUCE_REALS(BY_COMPARE_SWAP, float, SAME, SAME) break;
+    case TYPE_F64:  REDUCE_REALS(BY_COMPARE_SWAP, double, SAME, SAME) break;
+    case TYPE_LONG_DOUBLE: REDUCE_REALS(PLAIN, long double, SAME, SAME) break;
+    case TYPE_C64:  BY_COMPARE_SWAP(uint64_t, multiply_complex64_bits(old, given)) break;
+    case TYPE_C128: PLAIN(Complex128, multiply_complex128(old, given)) break;
+    case TYPE_COMPLEX_LONG_DOUBLE: PLAIN(ComplexLong, multiply_complex_long(old, given)) break;
+    case TYPE_TIMEDELTA:
+        BY_COMPARE_SWAP(int64_t, EITHER_IS_NOT_A_TIME ? NOT_A_TIME
+                                 : op == OP_SUM       ? (int64_t)((uint64_t)old + (uint64_t)given)
+                                 : (op == OP_MIN) == (given < old) ? given : old)
         break;
     }
 }
 
+#if defined(__x86_64__)
+/* The same loops, for the compiler to turn into vectors twice as wide. */
+__attribute__((target("avx2"))) static void reduce_by_avx2(Row target, Row source, int64_t count,
+                                                           int64_t length, int reduction)
+{
+    reduce(target, source, count, length, reduction, false);
+}
+#endif
+
 void reduce_rows(Row target, Row source, int64_t count, int64_t length, int reduction)
 {
-    reduce(target, source, count, length, reduction / OP_COUNT, reduction % OP_COUNT, true);
+    if (!(reduction & NOT_ATOMIC))
+        reduce(target, source, count, length, reduction, true);
+#if defined(__x86_64__)
+    else if (__builtin_cpu_supports("avx2"))
+        reduce_by_avx2(target, source, count, length, reduction - NOT_ATOMIC);
+#endif
+    else
+        reduce(target, source, count, length, reduction - NOT_ATOMIC, false);
 }
 
 void fold_run(char *target, const char *source, int64_t length, int reduction)
 {
     Row to = {target, 0, NULL}, from = {(char *)source, 0, NULL};
-    int type = reduction / OP_COUNT, op = reduction % OP_COUNT;
-    /* Apart, so that the compiler turns sums into vector loops. */
-    if (op == OP_SUM)
-        reduce(to, from, 1, length, type, OP_SUM, false);
-    else
-        reduce(to, from, 1, length, type, op, false);
+    reduce_rows(to, from, 1, length, reduction | NOT_ATOMIC);
 }

@@ -188,7 +188,10 @@ def reduction_into(target: Local, dtype: np.dtype[Any] | None, op: Any) -> Reduc
         raise TypeError(f"cannot take the {op} of mixed types: all must have one dtype")
     reduction = Reduction(op, dtype)
     reduction_code(reduction)
-    width = dtype.itemsize // (2 if dtype.kind == "c" else 1)
+    # A complex number is updated a half at a time, but for a product that fits in one word.
+    width = dtype.itemsize // (
+        2 if dtype.kind == "c" and (op, dtype.itemsize) != ("prod", 8) else 1
+    )
     grain = overlap.grain_of(target.form) | target.address + target.form.offset
     if target.nbytes and grain % width:
         raise ValueError(f"misaligned: {dtype} elements must lie on multiples of {width} bytes")

@@ -6,7 +6,7 @@ itself. Everything else comes to ``_put`` here, which checks it and calls the ba
 
 from __future__ import annotations
 
-from typing import Any, Literal, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from rmacore._errors import checks
 from rmacore._memory import overlap
 from rmacore._memory.arrays import describe
 from rmacore._team.flags import Flag, counter_of
-from rmacore._team.regions import operands
+from rmacore._team.regions import operands, reductions
 from rmacore._team.regions.ports import ArrayPort
 from rmacore._team.regions.scalars import converted
 from rmacore._team.regions.selection import Selection
@@ -70,7 +70,7 @@ class Region(WordOperations):
     def accumulate(
         self,
         source: Any,
-        op: Literal["sum", "min", "max"] = "sum",
+        op: checks.Op = "sum",
         *,
         flag: Flag | int | None = None,
         local_flag: Flag | int | None = None,
@@ -149,7 +149,8 @@ class Region(WordOperations):
         if port.here and overlap.may_overlap(data, port.local(form)):
             data = self._copy_aside(ops, data)
         if reduction:
-            ops.accumulate(data, port.remote(form), reduction, signal, done)
+            transport = port.group.transport
+            reductions.accumulate(transport, ops, data, port.remote(form), reduction, signal, done)
         else:
             ops.put(data, port.remote(form), signal, done)
 

@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from rmacore._memory.forms import Int64s
 from rmacore.api import Form, Local, Reduction, Remote, Segment, Transport
-from rmacore.toolkit._memory import copy, local_bytes, runs, view
+from rmacore.toolkit._memory import NonAtomicReduction, copy, local_bytes, runs, view
 
 _BUFFER_BYTES = 1 << 20
 
@@ -27,24 +28,28 @@ def get(transport: Transport, source: Remote, target: Local) -> None:
 
 def accumulate(transport: Transport, source: Local, target: Remote, reduction: Reduction) -> None:
     """Reads, reduces and writes back. The caller keeps other updates away meanwhile."""
-    itemsize = reduction.dtype.itemsize
+    itemsize, reduction = reduction.dtype.itemsize, NonAtomicReduction(*reduction)
+    element = Form.run(itemsize)
+    for here, offsets in elements(source, target, itemsize):
+        # Each element is fetched once, however often it is named.
+        distinct, which = np.unique(offsets, return_inverse=True)
+        remote = Remote(element.placed(distinct), target.segment, target.rank)
+        values = _buffer(remote.nbytes)
+        get(transport, remote, values)
+        copy(here, Local(element.placed(which * itemsize), values.address, values.owner), reduction)
+        put(transport, values, remote)
+        transport.flush(target.rank)
+
+
+def elements(here: Local, there: Remote, itemsize: int) -> Iterator[tuple[Local, Int64s]]:
+    """Bounded pieces of ``here``, each with the offset of every element's place in ``there``."""
     done = 0
-    for _, there in _pieces(source, target):
-        for offsets, lengths in runs(there):
-            counts = lengths // itemsize
-            within = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
-            elements = np.repeat(offsets, counts) + within * itemsize
-            # Each element is fetched once, however often it is named.
-            distinct, which = np.unique(elements, return_inverse=True)
-            element = Form.run(itemsize)
-            remote = Remote(element.placed(distinct), target.segment, target.rank)
-            values = _buffer(remote.nbytes)
-            get(transport, remote, values)
-            updated = Local(element.placed(which * itemsize), values.address, values.owner)
-            copy(source.cut(done, updated.nbytes), updated, reduction)
-            put(transport, values, remote)
-            transport.flush(target.rank)
-            done += updated.nbytes
+    for _, piece in _pieces(here, there):
+        for offsets, lengths in runs(piece):
+            nbytes = int(lengths.sum())
+            shifts = np.repeat(offsets - lengths.cumsum() + lengths, lengths // itemsize)
+            yield here.cut(done, nbytes), shifts + np.arange(0, nbytes, itemsize)
+            done += nbytes
 
 
 def _pieces(here: Local, there: Remote) -> Iterator[tuple[Local, Remote]]:

@@ -34,6 +34,8 @@ class BaseTransport(api.Transport):
     """
 
     _longest_pause = _POLL_SECONDS
+    _takes_extended_ops: bool
+    """Set by a backend that takes what API version 1 lacks: see _team/regions/reductions.py."""
 
     def __init__(
         self,

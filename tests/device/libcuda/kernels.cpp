@@ -45,6 +45,12 @@ static unsigned short narrow_to_half(float value) {
     return __builtin_bit_cast(unsigned short, (_Float16)value);
 }
 
+template <typename Real>
+Real rounded_product(Real a, Real b) {
+    volatile Real product = a * b;
+    return product;
+}
+
 static u64 nanoseconds_now() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
