@@ -4,13 +4,17 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rmacore._memory import dlpack
+from rmacore._native import core
+
+# Bits of ``ndarray.flags.num``.
+_WRITEABLE, _WARN_ON_WRITE = 1 << 10, 1 << 31
 
 
 class Held(NamedTuple):
@@ -62,10 +66,29 @@ def describe(obj: Any) -> Array | None:
         return array
 
 
+def refuse_masks(values: Any) -> None:
+    """Raises ``TypeError`` if nested sequences hold a masked array, whose mask NumPy would drop."""
+    if "numpy.ma" not in sys.modules:
+        return
+    if isinstance(values, np.ma.MaskedArray):
+        raise _masked(values)
+    if is_sequence(values) and not set(map(type, values)) <= {int, float}:
+        for item in values:
+            refuse_masks(item)
+
+
+def is_sequence(value: Any) -> bool:
+    """Whether NumPy takes it for an axis, as it does a list."""
+    return isinstance(value, Sequence) and not isinstance(
+        value, str | bytes | bytearray | memoryview
+    )
+
+
 def _from_ndarray(array: NDArray[Any], owner: Any) -> Array:
-    address, read_only = array.__array_interface__["data"]
-    dtype = _plain(array.dtype)
-    return Array(address, array.shape, array.strides, dtype, not read_only, False, owner)
+    address, dtype = core.address_of(array), _plain(array.dtype)
+    # Reading ``flags.writeable`` of what ``np.broadcast_arrays`` gives would warn.
+    writable = array.flags.num & (_WRITEABLE | _WARN_ON_WRITE) == _WRITEABLE
+    return Array(address, array.shape, array.strides, dtype, writable, False, owner)
 
 
 def _from_dlpack(obj: Any) -> Array:

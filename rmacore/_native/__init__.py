@@ -6,7 +6,7 @@ import sys
 # Python started in a clone finds these sources first, and the extension only in the installed copy.
 __path__ += [os.path.join(entry, "rmacore", "_native") for entry in sys.path]
 
-_INTERFACE = 2
+_INTERFACE = 3
 _REMEDY = "install rmacore from these sources first, with `pip install .`"
 
 try:

@@ -1,7 +1,7 @@
 # Addresses are raw and trusted. "One slice" is a wait of at most 50 ms, after which Python
 # looks for signals and dead peers.
 
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
@@ -42,6 +42,17 @@ def meets_marks(
 ) -> bool: ...
 def load(address: int, /) -> int: ...
 def atomic(address: int, width: int, op: str, operand: int, expected: int = 0, /) -> int: ...
+def atomics(
+    target: int,
+    code: NDArray[Any],
+    start: int,
+    nbytes: int,
+    width: int,
+    op: str,
+    values: int,
+    expected: int,
+    /,
+) -> None: ...
 def ring(doorbell: int, count: int = 1, step: int = 0, /) -> None: ...
 def arm(doorbell: int, /) -> int: ...
 def sleep_on(doorbell: int, ticket: int, seconds: float, /) -> None: ...
@@ -117,6 +128,7 @@ class PortBase:
     team_number: int
     rank: int
     mapped_address: int
+    doorbell: int
     here: bool
     writable: bool
     closed: bool
@@ -125,7 +137,8 @@ class RegionBase:
     _port: Any
     _element: Any
     _known_selection: Any
-    _is_native: int
+    _lacks_code: bool
+    _checked: dict[Any, Any] | None
     _distinct: bool
     _sender: tuple[Any, Any]
     def __new__(cls, port: PortBase, element: Any, selection: Any, dense: bool, /) -> Self: ...
@@ -138,11 +151,32 @@ class RegionBase:
         local_flag: FlagBase | int | None = None,
         stream: Any = None,
     ) -> None: ...
-    def _try_get(self, out: Any, flag: Any, local_flag: Any, /) -> bool: ...
+    def get(
+        self,
+        out: Any = None,
+        *,
+        flag: FlagBase | int | None = None,
+        local_flag: FlagBase | int | None = None,
+        stream: Any = None,
+    ) -> Any: ...
+    def accumulate(
+        self,
+        source: Any,
+        op: Literal["sum", "min", "max", "prod", "and", "or", "xor"] = "sum",
+        *,
+        flag: FlagBase | int | None = None,
+        local_flag: FlagBase | int | None = None,
+        stream: Any = None,
+        atomic: bool = True,
+    ) -> None: ...
+    def fetch_add(self, n: Any) -> Any: ...
+    def swap(self, new: Any) -> Any: ...
+    def compare_swap(self, expected: Any, new: Any) -> Any: ...
     def _set_strides(
         self, shape: tuple[int, ...], strides: tuple[int, ...], offset: int, /
     ) -> None: ...
-    def _get_strides(self) -> tuple[tuple[int, ...], tuple[int, ...], int]: ...
+    # The arguments of its Selection.
+    def _describe(self) -> tuple[Any, Any, int, Any, Any]: ...
     def _set_code(
-        self, shape: tuple[int, ...] | None, code: NDArray[Any], low: int, high: int, /
+        self, shape: tuple[int, ...] | None, code: NDArray[Any], low: int, high: int, grain: int, /
     ) -> None: ...

@@ -56,6 +56,14 @@ class Window(Member):
         self._check_open()
         return self._local
 
+    @local.setter
+    def local(self, value: Any) -> None:
+        # ``window.local += 1`` ends by assigning the same array back.
+        if value is not self.local:
+            raise AttributeError(
+                "window.local cannot be replaced: write window.local[...] = values to fill it"
+            )
+
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of this rank's part."""

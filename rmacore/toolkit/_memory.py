@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -11,6 +11,8 @@ from rmacore.api import Form, Local, Reduction, Remote, Runs, Segment
 from rmacore.toolkit._capacity import require_memory
 
 LINE = 64
+
+FetchOp: TypeAlias = Literal["add", "swap", "cas"]
 
 # In the order of _native/engine/reduce.h.
 _OPS = ("", "sum", "min", "max", "prod", "and", "or", "xor")
@@ -102,6 +104,17 @@ def copier(source: Local, target: Local, reduction: Reduction | None = None) -> 
     call = functools.partial(core.transfer, *transfer_arguments(source, target, reduction))
     call.__dict__["sides"] = source, target
     return call
+
+
+def atomics(target: Local, width: int, op: FetchOp, values: Local, expected: Local | None) -> None:
+    """``atomic`` on each element, in order. ``values``, one run, has the operands and then the old
+    values. ``expected`` is another run, for a compare-and-swap."""
+    operands = (
+        run.address + run.form.offset + run.start if run else 0 for run in (values, expected)
+    )
+    core.atomics(
+        target.address, target.form.code, target.start, target.nbytes, width, op, *operands
+    )
 
 
 def local_bytes(buffer: Any) -> Local:

@@ -120,6 +120,22 @@ def reductions_too_narrow_to_be_atomic(team, fixed):
     team.window(3, "i4" if fixed else "i2").at(0).accumulate(1)  # !
 
 
+@pair("accumulate('sum')")
+def reductions_that_promise_to_be_alone(team, fixed):
+    team.window(3, "f8").at(0)[team.rank if fixed else 0].accumulate(1, atomic=False)  # !
+
+
+@pair("a swap by rank", "a fetch_add by rank 0")
+def swaps_beside_sums(team, fixed):
+    words = team.window(3, "i8").at(0)[[2, 0]]
+    if team.rank:
+        words.swap(1)  # !
+    elif fixed:
+        words.compare_swap(1, 2)
+    else:
+        words.fetch_add(1)  # !
+
+
 @pair("a fetch_add by rank", "a put by rank 0")
 def counter_reset_under_atomics(team, fixed):
     word = team.window(1, "i8").at(0)[0]

@@ -6,11 +6,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from rmacore import api
-from rmacore_device import _interop
+from rmacore import api, toolkit
+from rmacore_device import _interop, _transfers
 from rmacore_device._driver import cu, finished
-from rmacore_device._lanes import RESULT
-from rmacore_device._movers import HostStep, Mover
+from rmacore_device._lanes import CHANGES, RESULT
+from rmacore_device._movers import HostStep, Mover, on_gpu
 from rmacore_device._rank import Rank
 
 # Most kernels end sooner than a sleeping thread would wake.
@@ -64,6 +64,25 @@ class Call(Mover):
                 self._lane.update(address, width, change, operand, expected)
         drain(self._rank, self._lane.handle)
         return int(self._lane.words[RESULT])
+
+    def fetch_elements(
+        self,
+        target: api.Remote,
+        width: int,
+        change: str,
+        values: api.Local,
+        expected: api.Local | None,
+    ) -> None:
+        """Changes each element. Its operand in ``values``, on the GPU, becomes its old value."""
+        there, links = self._rank.segments.local(target), None
+        if (table := _transfers.chains(there, width)) is not None:
+            links = on_gpu(self._rank.gpu.memory.take(table.nbytes), table.nbytes)
+            self.move(toolkit.local_bytes(table), links)
+        operands = values, expected, links
+        self._lane.held += there, operands
+        launch = _transfers.fetch(there, width, CHANGES[change], operands, self._code_at)
+        with self._exclusive(target.rank):
+            self._lane.launch(launch)
 
     def await_word(self, word: api.Word, condition: api.Condition, timeout: float) -> None:
         """Waits by reading the word again and again, so that no wait stays on the GPU."""

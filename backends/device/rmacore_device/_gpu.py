@@ -27,7 +27,15 @@ PATIENCE = 30.0
 """How long an allocation lets pending waits finish before it gives up, in seconds."""
 _SPARE_STREAMS = 16
 # Each kernel, with the size in words of its one argument.
-_KERNELS = {"copy": 109, "copy_batch": 4, "reduce": 109, "signal": 20, "wait": 44, "update": 7}
+_KERNELS = {
+    "copy": 109,
+    "copy_batch": 4,
+    "reduce": 109,
+    "signal": 20,
+    "wait": 44,
+    "update": 7,
+    "fetch": 58,
+}
 
 _gpus: dict[int, Gpu] = {}
 _gpus_lock = threading.Lock()

@@ -15,7 +15,7 @@ from rmacore_device._gpu import Gpu, Launch
 
 # These follow _words.cuh. The comparisons have the driver's codes too.
 COMPARISONS = {"geq": 0, "eq": 1, "and": 2, "nor": 3}
-_CHANGES = {"load": 0, "store": 1, "add": 2, "swap": 3, "cas": 4}
+CHANGES = {"load": 0, "store": 1, "add": 2, "swap": 3, "cas": 4}
 _MOST_SIGNALS, _MOST_CONDITIONS = 16, 8
 ABORTED = 1
 FLUSH = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_FLUSH)
@@ -89,7 +89,7 @@ class Lane:
     ) -> None:
         """Changes a word atomically. Unless it is a store, the old value goes to ``RESULT``."""
         operands = [_signed(operand), _signed(expected), self.word(RESULT).address]
-        self.launch(Launch("update", [address, width, _CHANGES[change], *operands]))
+        self.launch(Launch("update", [address, width, CHANGES[change], *operands]))
 
     def write(self, address: int, value: int) -> None:
         """Stores a word, after everything before it is visible."""

@@ -1,4 +1,4 @@
-"""Turns transfers into launches of the copy and reduce kernels. _copy.cuh has the structures."""
+"""Turns transfers into launches of the copy, reduce and fetch kernels."""
 
 from __future__ import annotations
 
@@ -87,6 +87,36 @@ def single(transfer: Transfer, code_at: Callable[[api.Form], int]) -> Launch:
     if transfer.serial:
         return Launch(kernel, words)
     return Launch(kernel, words, -(-transfer.source.nbytes // (unit * tile)), _THREADS)
+
+
+def chains(target: api.Local, width: int) -> NDArray[np.int64] | None:
+    """The ``links`` of _fetch.cuh; None if no element is repeated."""
+    if _nested(target.form):
+        return None
+    offsets = _element_offsets(target, width)
+    order = np.argsort(offsets, kind="stable")
+    repeats = offsets[order[1:]] == offsets[order[:-1]]
+    following = np.full(order.size, -1)
+    following[order[:-1][repeats]] = order[1:][repeats]
+    return np.r_[order[np.r_[True, ~repeats]], following] if repeats.any() else None
+
+
+def fetch(
+    target: api.Local,
+    width: int,
+    change: int,
+    operands: Sequence[api.Local | None],
+    code_at: Callable[[api.Form], int],
+) -> Launch:
+    """A launch of atomics. ``operands`` are its ``values``, ``expected`` and ``links``."""
+    count, links, code = target.nbytes // width, operands[-1], target.form.code
+    if links:
+        count = links.nbytes // 8 - count
+    words = [change, width, count]
+    words += [run.address + run.form.offset + run.start if run else 0 for run in operands]
+    place = code_at(target.form) if code.size > INLINE_WORDS else 0
+    words += [target.address, place, target.start, *([] if place else code.tolist())]
+    return Launch("fetch", words, -(-count // _THREADS), _THREADS)
 
 
 def batch(

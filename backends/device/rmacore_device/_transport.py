@@ -249,6 +249,12 @@ class DeviceTransport(toolkit.BaseTransport):
         with self._calls() as call:
             return call.update(word, width, op, operand, expected)
 
+    def _fetch_elements(
+        self, target: api.Remote, width: int, op: str, values: api.Local, expected: api.Local | None
+    ) -> None:
+        with self._calls() as call:
+            call.fetch_elements(target, width, op, values, expected)
+
     def signal(self, counter: api.Counter, amount: int) -> None:
         if queue := self._here.thread.launching:
             return queue.signal(counter, amount)

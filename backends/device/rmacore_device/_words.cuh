@@ -94,11 +94,11 @@ struct Update {
 };
 
 template <typename Word>
-__device__ __forceinline__ Word change_word(const Update &update) {
-    Word *word = at<Word>(update.address), operand = update.operand;
-    if (update.change == ADD) return atomicAdd_system(word, operand);
-    if (update.change == SWAP) return atomicExch_system(word, operand);
-    return atomicCAS_system(word, (Word)update.expected, operand);
+__device__ __forceinline__ Word change_word(u64 address, i64 change, Word operand, Word expected) {
+    Word *word = at<Word>(address);
+    if (change == ADD) return atomicAdd_system(word, operand);
+    if (change == SWAP) return atomicExch_system(word, operand);
+    return atomicCAS_system(word, expected, operand);
 }
 
 extern "C" __global__ void rmacore_update(const __grid_constant__ Update update) {
@@ -108,8 +108,9 @@ extern "C" __global__ void rmacore_update(const __grid_constant__ Update update)
         store_release(at<u64>(update.address), update.operand);
         return;
     }
-    u64 old = update.change == LOAD ? load_relaxed(at<u64>(update.address))
-              : update.width == 8   ? change_word<u64>(update)
-                                    : change_word<unsigned>(update);
+    u64 address = update.address, operand = update.operand, expected = update.expected;
+    u64 old = update.change == LOAD ? load_relaxed(at<u64>(address))
+              : update.width == 8   ? change_word<u64>(address, update.change, operand, expected)
+                                    : change_word<unsigned>(address, update.change, operand, expected);
     store_release(at<u64>(update.result), old);
 }

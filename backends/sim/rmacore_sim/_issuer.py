@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from functools import partial
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -18,6 +18,9 @@ from rmacore_sim._memory import Memory, changed_bytes, packed
 from rmacore_sim._network import Cell, Channel, Flight
 from rmacore_sim._sites import Site
 from rmacore_sim._teams import SharedTeam
+
+FetchOp: TypeAlias = Literal["add", "swap", "cas"]
+_FETCHES = {"add": "a fetch_add", "swap": "a swap", "cas": "a compare_swap"}
 
 
 class Issuer:
@@ -127,19 +130,31 @@ class Issuer:
         else:
             self._maybe_hurry(flight, may_hurry)
 
-    def fetch(
-        self, word: Word, width: int, op: Literal["add", "swap", "cas"], operand: int, expected: int
-    ) -> int:
-        memory, cell = self._team.memory(word), self._team.cell(word)
-        place, own = _bytes_of(word, width), self._strand.component
-        kind = self._kind("sum" if op == "add" else op, np.dtype(f"i{width}"))
-        name = "a fetch_add" if op == "add" else "a compare_swap"
-        self._record(memory, Transferred(place), kind, name, (own, own), self._strand.step())
-        old = toolkit.atomic(memory.segment.address + word.offset, width, op, operand, expected)
-        memory.accept(memory.local(place))
+    def fetch(self, word: Word, width: int, op: FetchOp, operand: int, expected: int) -> int:
+        place = _bytes_of(word, width)
+        return self.fetch_elements(place, width, op, [operand], [expected])[0]
+
+    def fetch_elements(
+        self, target: Remote, width: int, op: FetchOp, operands: list[int], expected: list[int]
+    ) -> list[int]:
+        memory, own = self._team.memory(target), self._strand.component
+        kind = self._kind("sum" if op == "add" else "swap", np.dtype(f"i{width}"))
+        self._record(
+            memory, Transferred(target), kind, _FETCHES[op], (own, own), self._strand.step()
+        )
+        words, address = list(words_of(target, width)), memory.segment.address
+        old = [
+            toolkit.atomic(address + word.offset, width, op, operand, wanted)
+            for word, operand, wanted in zip(words, operands, expected, strict=True)
+        ]
+        memory.accept(memory.local(target))
         # Locks and tickets are built from these, so each is ordered after the one before.
-        cell.teach(self._strand)
-        cell.arrive(self.peek(word, width), None, self._strand.stamp())
+        cells = {self._team.cell(word): word for word in words}
+        for cell in cells:
+            cell.teach(self._strand)
+        stamp = self._strand.stamp()
+        for cell, word in cells.items():
+            cell.arrive(self.peek(word, width), None, stamp)
         return old
 
     def peek(self, place: Counter | Word, width: int = 8) -> int:
@@ -260,6 +275,14 @@ class Issuer:
         operation = Operation(name, self._strand.name, self._site)
         access = Access(operation, footprint, kind, witnesses, time)
         self._process.record(memory, access, self._strand)
+
+
+def words_of(place: Remote, width: int) -> Iterator[Word]:
+    """Each element, in order."""
+    for offsets, lengths in toolkit.runs(place):
+        for first, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
+            for offset in range(first, first + length, width):
+                yield Word(place.segment, place.rank, offset)
 
 
 def _bytes_of(word: Word, width: int) -> Remote:

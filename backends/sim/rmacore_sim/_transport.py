@@ -13,8 +13,8 @@ from rmacore.api import Condition, Counter, Form, Local, Reduction, Remote, Segm
 from rmacore_sim import _waiting
 from rmacore_sim._actors import Actor, Wait
 from rmacore_sim._clocks import Strand
-from rmacore_sim._issuer import Issuer
-from rmacore_sim._memory import Memory
+from rmacore_sim._issuer import FetchOp, Issuer, words_of
+from rmacore_sim._memory import Memory, packed
 from rmacore_sim._process import Process
 from rmacore_sim._queue import SimQueue
 from rmacore_sim._runs import SimRun
@@ -240,6 +240,20 @@ class SimTransport(toolkit.BaseTransport):
             old = issuer.fetch(word, width, op, operand, expected)
             actor.interest[self._team.cell(word)] = None
             return old
+
+    def _fetch_elements(
+        self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
+    ) -> None:
+        operands, wanted = (
+            np.frombuffer(packed(side), f"u{width}").tolist()
+            for side in (values, expected or values)
+        )
+        with self.process.call(steady=True) as actor:
+            issuer, seen = self._issuer(actor), packed(self._team.memory(target).local(target))
+            self._look(actor, (target.segment, target.rank, target.form.low, hash(bytes(seen))))
+            old = issuer.fetch_elements(target, width, op, operands, wanted)
+            actor.interest.update(dict.fromkeys(map(self._team.cell, words_of(target, width))))
+        toolkit.copy(toolkit.local_bytes(np.array(old, f"u{width}")), values)
 
     def atomic(
         self, word: Word, op: Literal["add", "swap", "cas"], operand: int, expected: int = 0

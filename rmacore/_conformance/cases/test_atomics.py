@@ -1,12 +1,13 @@
-"""``accumulate``, ``fetch_add``, ``compare_swap``, and schedules that reduce."""
+"""``accumulate``, ``fetch_add``, ``swap``, ``compare_swap``, and schedules that reduce."""
 
+import itertools
 import time
 
 import numpy as np
 import pytest
 
 import rmacore as rma
-from rmacore._conformance.helpers import filled, own, read, write
+from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read, write
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 NUMBERS = ["f8", "i4", "u1", "c16", "f4", "i8", "u4", "u8", "i1", "i2", "u2", "f2", "c8"]
@@ -44,10 +45,11 @@ def test_accumulate_is_what_numpy_does(team, rng, dtype):
         expected = numbers(5, 6)[team.rank]
         write(window, expected)
         team.barrier()
-        # One operation throughout, so that the order of arrival cannot matter.
         for index in indices:
             values = numbers(*expected[index].shape)
-            window.at(right)[index].accumulate(own(team, values[team.rank]), op, flag=arrived)
+            source, atomic = own(team, values[team.rank]), bool(rng.integers(2))
+            window.at(right)[index].accumulate(source, op, flag=arrived, atomic=atomic)
+            team.flush()
             places = np.arange(30).reshape(5, 6)[index]
             ALL_UFUNCS[op].at(expected.reshape(-1), places, values[left])
         count += len(indices)
@@ -172,6 +174,96 @@ def test_compare_swap_has_one_winner(team, dtype):
         assert np.array_equal(read(window), winners)
 
 
+@pytest.mark.parametrize("dtype", WORDS)
+def test_atomics_on_many_elements_take_effect_in_order(team, rng, dtype):
+    _, right = neighbours(team)
+    everyone = rng.integers(0, 3, (team.size, 4, 5)).astype(dtype)
+    window, model = filled(team, everyone[team.rank]), everyone[right].reshape(-1)
+    repeats = rng.integers(-4, 4, (2, 9))
+    indices = [..., np.s_[::-2, 1:], np.s_[1, 2:3], np.s_[:0], np.s_[:, [4, 0, 4]], tuple(repeats)]
+    for index, call in itertools.product(indices, ["fetch_add", "swap", "compare_swap"]):
+        places = np.arange(20).reshape(4, 5)[index]
+        # An operand of every element, or one of the last axis, which is broadcast.
+        wanted, new = (
+            rng.integers(0, 3, places.shape[-rng.integers(2) :]).astype(dtype) for _ in range(2)
+        )
+        operands = [own(team, wanted), own(team, new)][call != "compare_swap" :]
+        old = getattr(window.at(right)[index], call)(*operands)
+        expected = []
+        for place, before, after in np.broadcast(places, wanted, new):
+            expected.append(model[place])
+            if call != "compare_swap" or model[place] == before:
+                model[place] = after + model[place] * (call == "fetch_add")
+        assert isinstance(old, team.xp.ndarray)
+        assert_holds(old, np.array(expected, dtype).reshape(places.shape), (call, index))
+    assert_holds(window.at(right).get(), model.reshape(4, 5))
+
+
+@pytest.mark.parametrize("dtype", WORDS)
+def test_one_element_and_scalars_give_an_int_and_all_else_an_array(team, dtype):
+    window, most = team.window((3, 2), dtype), int(np.iinfo(dtype).max)
+    table, row = window.at(neighbours(team)[1]), np.uint8(1)
+    ones = table[row, np.int64(-1)], table[1:2, 1:], table[[1], 1], table[1, 1, ...]
+    for number, one in enumerate(ones):
+        olds = (
+            one.swap(new=most),
+            one.fetch_add(n=np.int16(-2)),
+            one.compare_swap(most - 2, number + 1),
+        )
+        assert olds == (number, most, most - 2)
+        assert {type(old) for old in olds} == {int}
+    assert_holds(table[1, 1:].swap([9]), np.array([4], dtype))
+    assert_holds(table[1].fetch_add(2), np.array([0, 9], dtype))
+    assert_holds(table[1].fetch_add([-1, 1]), np.array([2, 11], dtype))
+    assert_holds(table[1].fetch_add(-1), np.array([1, 12], dtype))
+    assert_holds(table[1].compare_swap(new=most, expected=0), np.array([0, 11], dtype))
+    assert_holds(rma.typed(table, dtype, 2, 2 * window.dtype.itemsize).swap(0), [most, 11])
+
+
+def test_an_atomic_reads_an_overlapping_operand_first(team):
+    window = filled(team, np.arange(6))
+    assert_holds(window.at(team.rank)[1:].swap(window.local[:-1]), [1, 2, 3, 4, 5])
+    assert_holds(window, [0, 0, 1, 2, 3, 4])
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u4"])
+def test_fetch_adds_on_many_elements_hand_out_each_number_once(team, dtype):
+    window, rounds = team.window(3, dtype), 8
+    region = window.at(0)[[2, 0, 2]]
+    team.barrier()
+    mine = [read(region.fetch_add(1)).tolist() for _ in range(rounds)]
+    mine += [[region[0].fetch_add(1), region[1].fetch_add(1), region[2].fetch_add(1)]]
+    tickets, count = np.concatenate(team.allgather(mine)), (rounds + 1) * team.size
+    assert sorted(tickets[:, 1]) == list(range(count))
+    assert sorted(tickets[:, ::2].flat) == list(range(2 * count))
+    assert (tickets[:, 0] < tickets[:, 2]).all()
+
+
+@pytest.mark.parametrize("dtype", ["i8", "u4"])
+def test_swaps_and_compare_swaps_lose_no_token(team, dtype):
+    window, held = filled(team, np.array([1, 2], dtype)), np.array([3, 4], dtype) + 2 * team.rank
+    region = window.at(0)
+    for turn in range(12):
+        if (turn + team.rank) % 3 == 0:
+            held = read(region.swap(own(team, held)))
+        elif (turn + team.rank) % 3 == 1:
+            held[0] = region[1].swap(held[0])
+        else:
+            seen = read(region.compare_swap(0, 0))
+            old = read(region.compare_swap(own(team, seen), own(team, held)))
+            held = np.where(old == seen, old, held)
+    tokens = [token for each in team.allgather(held.tolist()) for token in each]
+    assert sorted(tokens + read(region.get()).tolist()) == list(range(1, 2 * team.size + 3))
+
+
+@pytest.mark.slow
+def test_an_atomic_on_more_elements_than_a_message_holds(team, rng):
+    window, places = team.window(50, "i8"), rng.integers(50, size=40_000)
+    old = window.at(neighbours(team)[1])[places].compare_swap(0, own(team, np.arange(1, 40_001)))
+    firsts = np.unique(places, return_index=True)[1] + 1
+    assert_holds(old, np.where(firsts[places] == np.arange(1, 40_001), 0, firsts[places]))
+
+
 def test_bad_atomics_are_refused_with_nothing_written(team):
     right, flag = (team.rank + 1) % team.size, team.flag()
     windows = [team.window(2, dtype) for dtype in ("i4", "u8", "i2", "f8", "c16")]
@@ -182,8 +274,19 @@ def test_bad_atomics_are_refused_with_nothing_written(team):
     for error, words, call in [
         (TypeError, "int16", lambda: short[0].fetch_add(1)),
         (TypeError, "float64", lambda: real[0].compare_swap(0, 1)),
-        (ValueError, "one ", lambda: narrow.fetch_add(1)),
-        (ValueError, "one ", lambda: narrow[:0].compare_swap(0, 1)),
+        (TypeError, "float64", lambda: real.swap(0)),
+        (ValueError, "shape", lambda: narrow.fetch_add([1, 2, 3])),
+        (ValueError, "shape", lambda: narrow.compare_swap([0, 0, 0], 1)),
+        (TypeError, "int64", lambda: narrow.swap(own(team, np.ones(2, "i8")))),
+        (TypeError, "int32", lambda: narrow.compare_swap(0, [1.0, 2.0])),
+        (TypeError, "mask", lambda: narrow.swap(np.ma.array([1, 2], "i4", mask=[0, 1]))),
+        (TypeError, "integer", lambda: narrow.swap(True)),
+        (TypeError, "compare_swap", lambda: narrow.compare_swap(1)),
+        (ValueError, "2147483647", lambda: narrow.swap(2**31)),
+        (ValueError, "2147483647", lambda: narrow.fetch_add([1, 2**31])),
+        (ValueError, "not -1", lambda: unsigned.swap(np.int8(-1))),
+        (TypeError, "window", lambda: rma.local(np.zeros(2, "i8")).fetch_add(1)),
+        (TypeError, "atomic", lambda: real.accumulate(1, atomic=None)),
         (TypeError, "integer", lambda: narrow[0].fetch_add(1.0)),
         (TypeError, "integer", lambda: narrow[0].compare_swap(0, 1.5)),
         (ValueError, "2147483647", lambda: narrow[0].fetch_add(2**32 + 1)),

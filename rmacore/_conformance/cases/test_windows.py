@@ -121,3 +121,11 @@ def test_different_dtypes_are_a_mismatch(team):
     with pytest.raises(rma.MismatchError, match="dtype"):
         team.window(2, "f8" if team.rank else "i8")
     assert team.allreduce(1) == team.size
+
+
+def test_local_takes_an_update_in_place_and_no_other_array(team):
+    window = team.window(3, "i8")
+    window.local += 1
+    with pytest.raises(AttributeError, match=r"local\[\.\.\.\] ="):
+        window.local = window.local + 1
+    assert_holds(window.at(team.rank).get(), [1, 1, 1])

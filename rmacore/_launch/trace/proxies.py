@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from rmacore import api
 from rmacore._launch.trace.events import Recorder
+from rmacore._team.regions import extensions
 
 
 def traced(backend: api.Backend, recorder: Recorder) -> api.Backend:
@@ -132,6 +133,10 @@ class _Transport(_Operations):
     def fetch(self, word: api.Word, *rest: Any, **named: Any) -> Any:
         with self._span("atomic", "atomic", target=word.rank):
             return self._inner.fetch(word, *rest, **named)
+
+    def _fetch_elements(self, target: api.Remote, *rest: Any) -> None:
+        with self._span("atomic", "atomic", target=target.rank, bytes=target.nbytes):
+            extensions.fetch_elements(self._inner, target, *rest)
 
     def flush(self, rank: int | None = None) -> None:
         with self._span("wait", "flush"):

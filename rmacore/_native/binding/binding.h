@@ -11,6 +11,7 @@
 #define NO_IMPORT_ARRAY
 #endif
 #include <numpy/arrayobject.h>
+#include <numpy/arrayscalars.h>
 
 #include "engine/wait.h"
 
@@ -18,6 +19,19 @@
 #define SLICE_SECONDS 0.05
 /* A shorter copy ends before another thread could have taken the GIL. */
 #define GIL_BYTES (64 << 10)
+
+#define SHARING_GIL(nbytes, WORK)                                                                  \
+    do {                                                                                           \
+        PyThreadState *saved = (nbytes) < GIL_BYTES ? NULL : PyEval_SaveThread();                  \
+        WORK;                                                                                      \
+        if (saved)                                                                                 \
+            PyEval_RestoreThread(saved);                                                           \
+    } while (0)
+
+static inline void transfer_sharing_gil(const Transfer *transfer)
+{
+    SHARING_GIL(transfer->nbytes, transfer_all(transfer));
+}
 
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define AS_POINTER(address) ((void *)(uintptr_t)(address))
@@ -41,7 +55,8 @@ typedef struct {
     PyObject_HEAD
     long long team; /* 0 for the application's array */
     long long rank;
-    long long address; /* 0 unless the engine may reach it now */
+    long long address;  /* 0 unless the engine may reach it now */
+    long long doorbell; /* the owner's; 0 unless the engine may also do its atomics */
     char here, writable, closed;
 } PortBase;
 
@@ -54,9 +69,15 @@ typedef struct {
     int64_t shape[REGION_MAX_AXES], strides[REGION_MAX_AXES];
 } Axes;
 
+typedef struct {
+    int64_t low, high; /* the least offset, and one past the greatest */
+    int64_t grain;     /* every element's offset is a multiple of its lowest set bit */
+} Bounds;
+
 typedef enum {
     REGION_OPAQUE,  /* only Python knows it */
     REGION_STRIDED, /* `axes` says all, and elements have no gaps */
+    REGION_INDEXED, /* the same, but one axis goes by `table`; `table_code` holds its form */
     REGION_CODED,   /* `code` is its form, and `axes` has its shape */
     REGION_TYPED,   /* `code` is its form, and any shape fits */
 } RegionKind;
@@ -68,11 +89,20 @@ typedef struct {
     PyObject *selection; /* Python's description; None until it is needed */
     PyObject *code;
     PyObject *sender; /* the latest put's flag and the backend's short way for it, if any */
+    PyObject *checked; /* what Python's checks came to, by operation; NULL until there are any */
     RegionKind kind;
     bool dense;    /* elements have no gaps, so an array of them can be copied whole */
     bool distinct; /* it is known to name no byte twice */
-    int64_t low, high;
     Axes axes;
+    /* Unless it is opaque or strided: */
+    const int64_t *words; /* its form */
+    Bounds bounds;
+    /* If it was indexed by arrays: */
+    int64_t *table_code;
+    const int64_t *table; /* an offset for each place on `table_axis` */
+    int table_axis;
+    bool may_be_distinct; /* it is distinct if the offsets are */
+    int64_t uses;         /* in offsets */
 } RegionBase;
 
 extern PyTypeObject *flag_type, *port_type, *region_type;
@@ -88,19 +118,20 @@ static inline double one_slice(double seconds)
     return python_servers ? 0 : seconds < SLICE_SECONDS ? seconds : SLICE_SECONDS;
 }
 
-/* Fills `values` by position or by name, leaving None elsewhere. Names are interned strings.
- * False, with no error set, for anything unusual: the Python fallback then explains it. */
-static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
-                                 PyObject *const *names, Py_ssize_t total, PyObject **values)
+/* Fills in the `values` that were given, the first `positional` by position or by name, and the
+ * rest by name. Names are interned strings. False, with no error set, for anything unusual: the
+ * Python fallback then explains it. */
+static inline bool parse_arguments(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                                   PyObject *const *names, Py_ssize_t positional, Py_ssize_t total,
+                                   PyObject **values)
 {
-    if (count != 1)
+    if (count > positional)
         return false;
-    values[0] = args[0];
-    for (Py_ssize_t i = 1; i < total; i++)
-        values[i] = Py_None;
+    for (Py_ssize_t i = 0; i < count; i++)
+        values[i] = args[i];
     for (Py_ssize_t given = keywords ? Py_SIZE(keywords) : 0; given--;) {
         PyObject *name = PyTuple_GetItem(keywords, given);
-        Py_ssize_t i = 1;
+        Py_ssize_t i = count;
         while (i < total && names[i] != name)
             i++;
         if (i == total)
@@ -110,16 +141,33 @@ static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObje
     return true;
 }
 
+/* The same for one argument by position, and others that are None by default. */
+static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObject *keywords,
+                                 PyObject *const *names, Py_ssize_t total, PyObject **values)
+{
+    for (Py_ssize_t i = 1; i < total; i++)
+        values[i] = Py_None;
+    return count == 1 && parse_arguments(args, count, keywords, names, 1, total, values);
+}
+
 /* Calls self.<name> with the same arguments. */
 PyObject *fall_back(PyObject *self, const char *name, PyObject *const *args, Py_ssize_t count,
                     PyObject *keywords);
 void free_instance(PyObject *self);
 
-extern PyObject *flag_wait_names[3], *region_put_names[4];
+extern PyObject *flag_wait_names[3];
+extern PyObject *region_put_names[4], *region_get_names[4], *region_accumulate_names[6];
+extern PyObject *region_fetch_names[3];
 
-/* Applies integers, slices, `...` and None. False, with no error set, for anything else. */
-bool index_axes(const Axes *axes, PyObject *index, Axes *result);
-PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
-PyObject *region_try_get(PyObject *self, PyObject *const *args, Py_ssize_t count);
+/* Describes `region[index]` in `part`. False, perhaps with an error set, if Python must. */
+bool index_region(RegionBase *part, const RegionBase *region, PyObject *index);
+/* Whether an indexed region is sure to name no byte twice. */
+bool table_is_distinct(const RegionBase *region);
+/* An array of the region's shape and dtype. */
+PyObject *new_array_like(const RegionBase *region);
+
+typedef PyObject *Method(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
+Method region_put, region_get, region_accumulate, region_fetch_add, region_swap, region_compare_swap;
+
 PyObject *allreduce_entry(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -1,5 +1,22 @@
-/* NumPy's basic indexing, on shapes and strides alone. */
-#include "binding.h"
+/* NumPy's indexing of a strided region: integers, slices, `...`, None, and integer arrays or lists
+ * of one axis and one length. Python does every other index, and explains a wrong one. */
+#include "operands.h"
+
+#define MAX_ITEMS (2 * REGION_MAX_AXES + 1)
+
+/* An index as it is applied, from left to right. */
+typedef struct {
+    const Axes *from;
+    int next;  /* the axis of `from` that the next item is for */
+    Axes axes; /* those of the result, but for the one that the arrays make together */
+    int array_count;
+    struct {
+        PyArrayObject *positions; /* of int64 */
+        int64_t length, stride;   /* of the axis that they pick from */
+    } arrays[REGION_MAX_AXES];
+    /* Where the arrays' axis goes: in their place if they and the integers are adjacent, else first. */
+    int table_axis, groups;
+} Indexing;
 
 static bool append(Axes *axes, int64_t length, int64_t stride)
 {
@@ -10,75 +27,222 @@ static bool append(Axes *axes, int64_t length, int64_t stride)
     return true;
 }
 
-static bool apply_slice(PyObject *slice, int64_t length, int64_t stride, Axes *result)
+static bool apply_slice(Indexing *indexing, PyObject *slice, int64_t length, int64_t stride)
 {
     Py_ssize_t start, stop, step;
-    if (PySlice_Unpack(slice, &start, &stop, &step) < 0) {
-        PyErr_Clear();
+    if (PySlice_Unpack(slice, &start, &stop, &step) < 0)
         return false;
-    }
     Py_ssize_t count = PySlice_AdjustIndices(length, &start, &stop, step);
     if (count)
-        result->offset += start * stride;
-    return append(result, count, count > 1 ? step * stride : stride);
+        indexing->axes.offset += start * stride;
+    return append(&indexing->axes, count, count > 1 ? step * stride : stride);
 }
 
-static bool apply_integer(PyObject *integer, int64_t length, int64_t stride, Axes *result)
+static bool apply_integer(Indexing *indexing, PyObject *integer, int64_t length, int64_t stride)
 {
     int overflow;
     long long position = PyLong_AsLongLongAndOverflow(integer, &overflow);
-    if (overflow || position < -length || position >= length)
+    if (overflow || (position == -1 && PyErr_Occurred()) || position < -length || position >= length)
         return false;
-    result->offset += (position < 0 ? position + length : position) * stride;
+    indexing->axes.offset += (position < 0 ? position + length : position) * stride;
     return true;
 }
 
-static bool keep_axes(const Axes *axes, int *next, int end, Axes *result)
+/* A new reference to the item as adjacent int64, or NULL. */
+static PyArrayObject *positions_in(PyObject *item)
 {
-    for (; *next < end; ++*next)
-        if (!append(result, axes->shape[*next], axes->strides[*next]))
+    PyArrayObject *array =
+        (PyArrayObject *)(PyArray_CheckExact(item) ? Py_NewRef(item) : PyArray_FROM_O(item));
+    if (!array || PyArray_NDIM(array) != 1 || !PyArray_ISINTEGER(array)) {
+        Py_XDECREF((PyObject *)array);
+        return NULL;
+    }
+    if (PyArray_TYPE(array) == NPY_INT64 && PyArray_ISCARRAY_RO(array))
+        return array;
+    PyArrayObject *cast = (PyArrayObject *)PyArray_FROM_OTF(
+        (PyObject *)array, NPY_INT64, NPY_ARRAY_CARRAY_RO | NPY_ARRAY_FORCECAST);
+    /* A huge unsigned position must not pass for a negative one. */
+    for (npy_intp i = 0; cast && PyArray_ISUNSIGNED(array) && i < PyArray_DIM(cast, 0); i++)
+        if (((int64_t *)PyArray_DATA(cast))[i] < 0)
+            Py_CLEAR(cast);
+    Py_DECREF((PyObject *)array);
+    return cast;
+}
+
+static bool apply_array(Indexing *indexing, PyObject *item, int64_t length, int64_t stride)
+{
+    PyArrayObject *positions = positions_in(item);
+    if (!positions)
+        return false;
+    int i = indexing->array_count++;
+    indexing->arrays[i].positions = positions;
+    indexing->arrays[i].length = length;
+    indexing->arrays[i].stride = stride;
+    return PyArray_DIM(positions, 0) == PyArray_DIM(indexing->arrays[0].positions, 0);
+}
+
+static bool keep_axes(Indexing *indexing, int end)
+{
+    for (const Axes *from = indexing->from; indexing->next < end; indexing->next++)
+        if (!append(&indexing->axes, from->shape[indexing->next], from->strides[indexing->next]))
             return false;
     return true;
 }
 
-bool index_axes(const Axes *axes, PyObject *index, Axes *result)
+static bool apply_index(Indexing *indexing, PyObject *index)
 {
-    enum { MAX_ITEMS = 2 * REGION_MAX_AXES + 1 };
     PyObject *items[MAX_ITEMS];
     bool is_tuple = PyTuple_CheckExact(index);
-    Py_ssize_t count = is_tuple ? PyTuple_Size(index) : 1;
+    Py_ssize_t count = is_tuple ? Py_SIZE(index) : 1;
     if (count > MAX_ITEMS)
         return false;
-
-    int named = 0, ellipses = 0;
+    int unnamed = indexing->from->count, ellipses = 0;
     for (Py_ssize_t i = 0; i < count; i++) {
         items[i] = is_tuple ? PyTuple_GetItem(index, i) : index;
-        if (PySlice_Check(items[i]) || PyLong_CheckExact(items[i]))
-            named++;
-        else if (items[i] == Py_Ellipsis)
-            ellipses++;
-        else if (items[i] != Py_None)
-            return false;
+        ellipses += items[i] == Py_Ellipsis;
+        unnamed -= items[i] != Py_Ellipsis && items[i] != Py_None;
     }
-    if (named > axes->count || ellipses > 1)
+    if (unnamed < 0 || ellipses > 1)
         return false;
 
-    int next = 0;
-    result->count = 0;
-    result->offset = axes->offset;
+    bool in_group = false;
     for (Py_ssize_t i = 0; i < count; i++) {
-        bool applied;
-        if (items[i] == Py_None) {
-            applied = append(result, 1, 0);
-        } else if (items[i] == Py_Ellipsis) {
-            applied = keep_axes(axes, &next, next + axes->count - named, result);
+        PyObject *item = items[i];
+        bool applied, picks = item != Py_None && item != Py_Ellipsis && !PySlice_Check(item);
+        if (picks && !in_group)
+            indexing->table_axis = indexing->groups++ ? 0 : indexing->axes.count;
+        in_group = picks;
+        if (item == Py_None) {
+            applied = append(&indexing->axes, 1, 0);
+        } else if (item == Py_Ellipsis) {
+            applied = keep_axes(indexing, indexing->next + unnamed);
         } else {
-            applied = (PySlice_Check(items[i]) ? apply_slice : apply_integer)(
-                items[i], axes->shape[next], axes->strides[next], result);
-            next++;
+            int64_t length = indexing->from->shape[indexing->next];
+            int64_t stride = indexing->from->strides[indexing->next++];
+            if (!picks)
+                applied = apply_slice(indexing, item, length, stride);
+            else if (PyArray_CheckExact(item) || PyList_CheckExact(item))
+                applied = apply_array(indexing, item, length, stride);
+            else
+                applied = is_integer(item) && apply_integer(indexing, item, length, stride);
         }
         if (!applied)
             return false;
     }
-    return keep_axes(axes, &next, axes->count, result);
+    return keep_axes(indexing, indexing->from->count);
+}
+
+/* Sums what the arrays pick into `table`, and widens `bounds` by it. False if one is out of bounds. */
+static bool fill_table(int64_t *table, int64_t count, const Indexing *indexing, Bounds *bounds)
+{
+    for (int a = 0; a < indexing->array_count; a++) {
+        const int64_t *positions = PyArray_DATA(indexing->arrays[a].positions);
+        int64_t length = indexing->arrays[a].length, stride = indexing->arrays[a].stride;
+        int64_t least = INT64_MAX, greatest = INT64_MIN;
+        for (int64_t i = 0; i < count; i++) {
+            int64_t position = positions[i] + (positions[i] < 0 ? length : 0);
+            if ((uint64_t)position >= (uint64_t)length)
+                return false;
+            least = min64(least, position);
+            greatest = position > greatest ? position : greatest;
+            table[i] = (a ? table[i] : 0) + position * stride;
+        }
+        bounds->low += (stride < 0 ? greatest : least) * stride;
+        bounds->high += (stride < 0 ? least : greatest) * stride;
+        bounds->grain |= stride;
+    }
+    return true;
+}
+
+/* Gives `part` the arrays' axis, and a form with a list of offsets for it. */
+static bool add_table(RegionBase *part, const Indexing *indexing)
+{
+    Axes *axes = &part->axes;
+    int64_t count = PyArray_DIM(indexing->arrays[0].positions, 0);
+    int at = part->table_axis = indexing->table_axis;
+    if (!append(axes, 0, 0))
+        return false;
+    for (int i = axes->count; --i > at;) {
+        axes->shape[i] = axes->shape[i - 1];
+        axes->strides[i] = axes->strides[i - 1];
+    }
+    axes->shape[at] = count;
+    axes->strides[at] = 0;
+    int64_t nbytes = element_bytes(part->element);
+    for (int i = 0; i < axes->count; i++)
+        if (!axes->shape[i] || __builtin_mul_overflow(nbytes, axes->shape[i], &nbytes))
+            return false;
+
+    int64_t words = STRIDED_CODE_WORDS + count;
+    if (!(part->table_code = PyMem_Malloc((size_t)words * sizeof(int64_t))))
+        return false;
+    int64_t *node = encode_element(part->table_code + words, axes->offset,
+                                   element_bytes(part->element), &part->bounds);
+    node = encode_axes(node, axes, at + 1, axes->count, &part->bounds);
+    int64_t each = node[NODE_BYTES];
+    node -= NODE_DATA + count;
+    node[NODE_KIND] = NODE_OFFSETS;
+    node[NODE_BYTES] = each * count;
+    node[NODE_COUNT] = count;
+    part->table = node + NODE_DATA;
+    if (!fill_table(node + NODE_DATA, count, indexing, &part->bounds))
+        return false;
+    node = encode_axes(node, axes, 0, at, &part->bounds);
+    *--node = axes->offset;
+    part->words = node;
+    return true;
+}
+
+bool index_region(RegionBase *part, const RegionBase *region, PyObject *index)
+{
+    Indexing indexing;
+    indexing.from = &region->axes;
+    indexing.next = indexing.array_count = indexing.groups = indexing.axes.count = 0;
+    indexing.axes.offset = region->axes.offset;
+    bool done = apply_index(&indexing, index);
+    part->axes = indexing.axes;
+    part->dense = true;
+    if (indexing.array_count) {
+        part->kind = REGION_INDEXED;
+        part->may_be_distinct = region->distinct;
+        done = done && add_table(part, &indexing);
+    } else {
+        part->kind = REGION_STRIDED;
+        part->distinct = region->distinct;
+    }
+    while (indexing.array_count--)
+        Py_DECREF((PyObject *)indexing.arrays[indexing.array_count].positions);
+    return done;
+}
+
+/* By a hash set of places in the table. It is sparse, so that a probe seldom meets another. */
+bool table_is_distinct(const RegionBase *region)
+{
+    enum { SLOTS_ON_STACK = 4096 };
+    const int64_t *table = region->table;
+    int64_t count = region->axes.shape[region->table_axis], ascending = 1;
+    if (!region->may_be_distinct || count >= INT32_MAX / 4)
+        return false;
+    while (ascending < count && table[ascending - 1] < table[ascending])
+        ascending++;
+    if (ascending == count)
+        return true;
+
+    int64_t wanted = 16 * count <= SLOTS_ON_STACK ? 16 * count : 4 * count;
+    int shift = __builtin_clzll((uint64_t)wanted - 1);
+    uint64_t mask = UINT64_MAX >> shift;
+    uint32_t on_stack[SLOTS_ON_STACK];
+    uint32_t *slots = mask < SLOTS_ON_STACK ? memset(on_stack, 0, (mask + 1) * sizeof *slots)
+                                            : PyMem_Calloc(mask + 1, sizeof *slots);
+    bool distinct = slots != NULL;
+    for (int64_t i = 0; distinct && i < count; i++) {
+        uint64_t slot = (uint64_t)table[i] * UINT64_C(0x9e3779b97f4a7c15) >> shift;
+        while (slots[slot] && table[slots[slot] - 1] != table[i])
+            slot = (slot + 1) & mask;
+        distinct = !slots[slot];
+        slots[slot] = (uint32_t)i + 1;
+    }
+    if (slots != on_stack)
+        PyMem_Free(slots);
+    return distinct;
 }

@@ -3,8 +3,10 @@
 #define RMACORE_IMPORTS_NUMPY
 #include "binding.h"
 
+#include "engine/fetch.h"
+
 /* rmacore/_native/__init__.py refuses an extension built from other sources. */
-#define INTERFACE 2
+#define INTERFACE 3
 
 PyTypeObject *flag_type, *port_type, *region_type;
 long python_servers;
@@ -50,13 +52,7 @@ static PyObject *transfer(PyObject *Py_UNUSED(module), PyObject *args)
     if (!PyArg_ParseTuple(args, PLACE_FORMAT PLACE_FORMAT "LL", PLACE_FIELDS(job.target),
                           PLACE_FIELDS(job.source), &job.nbytes, &job.reduction))
         return NULL;
-    if (job.nbytes < GIL_BYTES) {
-        transfer_all(&job);
-    } else {
-        Py_BEGIN_ALLOW_THREADS
-        transfer_all(&job);
-        Py_END_ALLOW_THREADS
-    }
+    transfer_sharing_gil(&job);
     Py_RETURN_NONE;
 }
 
@@ -93,20 +89,6 @@ static PyObject *load(PyObject *Py_UNUSED(module), PyObject *address)
     return to_pointer(address, &word) ? PyLong_FromUnsignedLongLong(atomic_load(word)) : NULL;
 }
 
-/* `op` is the first letter of add, swap or cas. */
-#define UPDATE(Integer)                                                                            \
-    do {                                                                                           \
-        _Atomic Integer *word = address;                                                           \
-        Integer old = (Integer)expected;                                                           \
-        if (*op == 'a')                                                                            \
-            old = atomic_fetch_add(word, (Integer)operand);                                        \
-        else if (*op == 's')                                                                       \
-            old = atomic_exchange(word, (Integer)operand);                                         \
-        else                                                                                       \
-            atomic_compare_exchange_strong(word, &old, (Integer)operand);                          \
-        return PyLong_FromUnsignedLongLong(old);                                                   \
-    } while (0)
-
 static PyObject *atomic(PyObject *Py_UNUSED(module), PyObject *args)
 {
     void *address;
@@ -115,9 +97,21 @@ static PyObject *atomic(PyObject *Py_UNUSED(module), PyObject *args)
     unsigned long long operand, expected = 0;
     if (!PyArg_ParseTuple(args, "O&isK|K", to_pointer, &address, &width, &op, &operand, &expected))
         return NULL;
-    if (width == 4)
-        UPDATE(uint32_t);
-    UPDATE(uint64_t);
+    return PyLong_FromUnsignedLongLong(fetch_word(address, width, (FetchOp)*op, operand, expected));
+}
+
+static PyObject *atomics(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Place target;
+    long long nbytes;
+    int width;
+    const char *op;
+    void *values, *expected;
+    if (!PyArg_ParseTuple(args, PLACE_FORMAT "LisO&O&", PLACE_FIELDS(target), &nbytes, &width, &op,
+                          to_pointer, &values, to_pointer, &expected))
+        return NULL;
+    SHARING_GIL(nbytes, fetch_elements(target, nbytes, width, (FetchOp)*op, values, expected));
+    Py_RETURN_NONE;
 }
 
 static PyObject *ring(PyObject *Py_UNUSED(module), PyObject *args)
@@ -235,6 +229,7 @@ static PyMethodDef functions[] = {
     {"meets_marks", meets_marks, METH_VARARGS, NULL},
     {"load", load, METH_O, NULL},
     {"atomic", atomic, METH_VARARGS, NULL},
+    {"atomics", atomics, METH_VARARGS, NULL},
     {"ring", ring, METH_VARARGS, NULL},
     {"arm", arm, METH_O, NULL},
     {"sleep_on", sleep_on, METH_VARARGS, NULL},
@@ -279,6 +274,10 @@ PyMODINIT_FUNC PyInit__core(void)
         add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
         PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&
+        intern_all(region_get_names, (const char *[]){"out", "flag", "local_flag", "stream", NULL}) &&
+        intern_all(region_accumulate_names,
+                   (const char *[]){"source", "op", "flag", "local_flag", "stream", "atomic", NULL}) &&
+        intern_all(region_fetch_names, (const char *[]){"n", "expected", "new", NULL}) &&
         intern_all(region_put_names, (const char *[]){"source", "flag", "local_flag", "stream", NULL});
     if (!ready)
         Py_CLEAR(module);

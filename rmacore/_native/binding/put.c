@@ -1,133 +1,11 @@
-/* A whole put or get to mapped memory in one call.
- *
- * This path takes only what is plainly right. Whatever it declines, wrong arguments included,
- * goes to the Python one, which handles or explains it. */
-#include "binding.h"
+/* A whole put, get or accumulate on mapped memory in one call. What it declines goes to Python. */
+#include "operands.h"
 
-#include <string.h>
+#include "engine/reduce.h"
 
 #define SMALL_BYTES 4096
 
-PyObject *region_put_names[4];
-
-/* One end of a copy: an array or a region. */
-typedef struct {
-    char *base;
-    PyObject *element;
-    const int64_t *code;
-    int64_t low, high;
-    bool any_shape;
-    Axes axes;
-    int64_t own_code[1 + 4 * REGION_MAX_AXES + 2];
-} End;
-
-static bool read_array(End *end, PyArrayObject *array, bool written)
-{
-    int count = PyArray_NDIM(array);
-    if (count > REGION_MAX_AXES || (written && !PyArray_ISWRITEABLE(array)))
-        return false;
-    end->base = PyArray_DATA(array);
-    end->element = (PyObject *)PyArray_DESCR(array);
-    end->code = NULL;
-    end->any_shape = false;
-    end->axes.count = count;
-    end->axes.offset = 0;
-    for (int i = 0; i < count; i++) {
-        end->axes.shape[i] = PyArray_DIM(array, i);
-        end->axes.strides[i] = PyArray_STRIDE(array, i);
-        if (written && !end->axes.strides[i] && end->axes.shape[i] > 1)
-            return false;
-    }
-    return true;
-}
-
-static bool read_region(End *end, const RegionBase *region, bool written)
-{
-    if (region->kind == REGION_OPAQUE || !region->port->address ||
-        (written && !(region->port->writable && region->distinct)))
-        return false;
-    end->base = AS_POINTER(region->port->address);
-    end->element = region->element;
-    end->code = region->kind == REGION_STRIDED ? NULL : PyArray_DATA((PyArrayObject *)region->code);
-    end->low = region->low;
-    end->high = region->high;
-    end->any_shape = region->kind == REGION_TYPED;
-    end->axes = region->axes;
-    return true;
-}
-
-/* The application's side of a put or get to `region`. */
-static bool read_local(End *end, PyObject *object, const RegionBase *region, bool written)
-{
-    if (PyArray_CheckExact(object))
-        return region->dense && read_array(end, (PyArrayObject *)object, written);
-    return PyObject_TypeCheck(object, region_type) && read_region(end, (RegionBase *)object, written) &&
-           ((RegionBase *)object)->port->here;
-}
-
-static bool same_element(PyObject *one, PyObject *other)
-{
-    if (one == other)
-        return true;
-    int equal = Py_TYPE(one) == Py_TYPE(other) ? PyObject_RichCompareBool(one, other, Py_EQ) : 0;
-    if (equal < 0)
-        PyErr_Clear();
-    return equal > 0;
-}
-
-static bool same_shape(const Axes *one, const Axes *other)
-{
-    if (one->count != other->count)
-        return false;
-    for (int i = 0; i < one->count; i++)
-        if (one->shape[i] != other->shape[i])
-            return false;
-    return true;
-}
-
-static bool broadcast(Axes *axes, const Axes *wanted)
-{
-    int added = wanted->count - axes->count;
-    if (added < 0)
-        return false;
-    for (int i = wanted->count; i--;) {
-        int64_t length = i < added ? 1 : axes->shape[i - added];
-        if (length != wanted->shape[i] && length != 1)
-            return false;
-        axes->strides[i] = length == 1 ? 0 : axes->strides[i - added];
-        axes->shape[i] = wanted->shape[i];
-    }
-    axes->count = wanted->count;
-    return true;
-}
-
-/* Writes the normal form of a strided end, from its innermost node outwards. */
-static void encode(End *end)
-{
-    if (end->code)
-        return;
-    int64_t nbytes = PyDataType_ELSIZE((PyArray_Descr *)end->element);
-    int64_t *node = end->own_code + sizeof end->own_code / sizeof *end->own_code - 2;
-    node[NODE_KIND] = NODE_RUN;
-    node[NODE_BYTES] = nbytes;
-    end->low = end->axes.offset;
-    end->high = end->low + nbytes;
-    for (int i = end->axes.count; i--;) {
-        int64_t count = end->axes.shape[i], step = end->axes.strides[i];
-        if (count == 1)
-            continue;
-        if (node[NODE_KIND] != NODE_RUN || step != nbytes) {
-            node -= NODE_DATA + 1;
-            node[NODE_KIND] = NODE_STRIDE;
-            node[NODE_COUNT] = count;
-            node[NODE_DATA] = step;
-        }
-        node[NODE_BYTES] = nbytes *= count;
-        *(step < 0 ? &end->low : &end->high) += (count - 1) * step;
-    }
-    *--node = end->axes.offset;
-    end->code = node;
-}
+PyObject *region_put_names[4], *region_get_names[4], *region_accumulate_names[6];
 
 /* Nearly always of the same class as last time, which spares a walk through its bases. */
 static bool is_flag(PyObject *object)
@@ -145,7 +23,7 @@ static bool is_flag(PyObject *object)
 /* Finds a flag's counter on a rank. None is found, as no counter. */
 static bool find_counter(MappedCounter *found, PyObject *object, const PortBase *port, bool own)
 {
-    found->counter = NULL;
+    *found = (MappedCounter){NULL, NULL};
     if (object == Py_None)
         return true;
     const FlagBase *flag = (FlagBase *)object;
@@ -155,40 +33,27 @@ static bool find_counter(MappedCounter *found, PyObject *object, const PortBase 
     return found->counter != NULL;
 }
 
-static bool copy_and_signal(End *target, End *source, const PortBase *port, PyObject *flag,
-                            PyObject *local_flag)
+/* With a `reduction`, the target must be aligned. */
+static bool transfer_and_signal(End *target, End *source, int reduction, const PortBase *port,
+                                PyObject *flag, PyObject *local_flag)
 {
     MappedCounter signal, done;
-    if (!same_element(target->element, source->element) ||
-        !find_counter(&signal, flag, port, false) || !find_counter(&done, local_flag, port, true))
+    if (!find_counter(&signal, flag, port, false) || !find_counter(&done, local_flag, port, true))
         return false;
-    encode(target);
-    encode(source);
-    int64_t nbytes = form_bytes(target->code);
-    bool may_overlap = target->base + target->low < source->base + source->high &&
-                       source->base + source->low < target->base + target->high;
-    if (nbytes != form_bytes(source->code) || (nbytes && may_overlap))
+    int64_t nbytes = encode(target);
+    if (nbytes != encode(source) || (reduction && !is_aligned(target)))
+        return false;
+    bool may_overlap = target->base + target->bounds.low < source->base + source->bounds.high &&
+                       source->base + source->bounds.low < target->base + target->bounds.high;
+    if (nbytes && may_overlap)
         return false;
 
-    Transfer transfer = {
-        {target->base, target->code, 0}, {source->base, source->code, 0}, nbytes, 0};
-    if (nbytes < GIL_BYTES) {
-        transfer_all(&transfer);
-    } else {
-        Py_BEGIN_ALLOW_THREADS
-        transfer_all(&transfer);
-        Py_END_ALLOW_THREADS
-    }
+    transfer_sharing_gil(&(Transfer){start_of(target), start_of(source), nbytes, reduction});
     if (signal.counter)
         counter_add(signal.counter, 1, signal.bell);
     if (done.counter)
         counter_add(done.counter, 1, done.bell);
     return true;
-}
-
-static bool shapes_fit(const End *target, const End *source)
-{
-    return target->any_shape || source->any_shape || same_shape(&target->axes, &source->axes);
 }
 
 /* A few adjacent elements to as many: latency is all that counts, so no form is built. */
@@ -247,20 +112,78 @@ PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
         Py_DECREF(sender);
         return result;
     }
-    if (read_region(&target, region, true) && read_local(&source, given[SOURCE], region, false) &&
-        (shapes_fit(&target, &source) || (!source.code && broadcast(&source.axes, &target.axes))) &&
-        copy_and_signal(&target, &source, region->port, given[FLAG], given[LOCAL_FLAG]))
+    if (read_region(&target, region, TO_OVERWRITE) &&
+        read_source(&source, given[SOURCE], region, &target, false) &&
+        transfer_and_signal(&target, &source, 0, region->port, given[FLAG], given[LOCAL_FLAG]))
         Py_RETURN_NONE;
     return fall_back(self, "_put", args, count, keywords);
 }
 
-PyObject *region_try_get(PyObject *self, PyObject *const *args, Py_ssize_t count)
+PyObject *new_array_like(const RegionBase *region)
 {
-    enum { OUT, FLAG, LOCAL_FLAG, TOTAL };
+    return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(region->element),
+                                region->axes.count, (const npy_intp *)region->axes.shape, NULL, NULL,
+                                0, NULL);
+}
+
+PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    enum { OUT, FLAG, LOCAL_FLAG, STREAM, TOTAL };
     RegionBase *region = (RegionBase *)self;
+    PyObject *given[TOTAL] = {Py_None, Py_None, Py_None, Py_None};
     End target, source;
-    return PyBool_FromLong(
-        count == TOTAL && read_region(&source, region, false) &&
-        read_local(&target, args[OUT], region, true) && shapes_fit(&target, &source) &&
-        copy_and_signal(&target, &source, region->port, args[FLAG], args[LOCAL_FLAG]));
+    if (!parse_arguments(args, count, keywords, region_get_names, 1, TOTAL, given) ||
+        given[STREAM] != Py_None || !read_region(&source, region, TO_READ) ||
+        (given[OUT] == Py_None && (!region->dense || source.any_shape)))
+        return fall_back(self, "_get", args, count, keywords);
+    PyObject *out = given[OUT] == Py_None ? new_array_like(region) : Py_NewRef(given[OUT]);
+    if (!out)
+        return NULL;
+    if (read_local(&target, out, region, TO_OVERWRITE) && shapes_fit(&target, &source) &&
+        transfer_and_signal(&target, &source, 0, region->port, given[FLAG], given[LOCAL_FLAG]))
+        /* As in NumPy, one element is a scalar. */
+        return given[OUT] == Py_None && given[LOCAL_FLAG] == Py_None
+                   ? PyArray_Return((PyArrayObject *)out)
+                   : out;
+    Py_DECREF(out);
+    return fall_back(self, "_get", args, count, keywords);
+}
+
+/* The engine's number for an op on integers, float32 or float64; else 0. NULL is a sum. */
+static int read_reduction(PyObject *op, PyObject *dtype)
+{
+    static const char *const names[OP_COUNT] = {"", "sum", "min", "max", "prod", "and", "or", "xor"};
+    int number = OP_SUM, type = native_type(dtype);
+    while (op && number < OP_COUNT &&
+           (!PyUnicode_CheckExact(op) || PyUnicode_CompareWithASCIIString(op, names[number])))
+        number++;
+    if (PyTypeNum_ISINTEGER(type) && number < OP_COUNT) {
+        int first = PyTypeNum_ISSIGNED(type) ? TYPE_I8 : TYPE_U8;
+        return (first + __builtin_ctz((unsigned)element_bytes(dtype))) * OP_COUNT + number;
+    }
+    if ((type == NPY_FLOAT || type == NPY_DOUBLE) && number <= OP_PROD)
+        return (type == NPY_FLOAT ? TYPE_F32 : TYPE_F64) * OP_COUNT + number;
+    return 0;
+}
+
+PyObject *region_accumulate(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+{
+    enum { SOURCE, OP, FLAG, LOCAL_FLAG, STREAM, ATOMIC, TOTAL };
+    RegionBase *region = (RegionBase *)self;
+    const PortBase *port = region->port;
+    PyObject *given[TOTAL] = {NULL, NULL, Py_None, Py_None, Py_None, Py_True};
+    End target, source;
+    if (parse_arguments(args, count, keywords, region_accumulate_names, 2, TOTAL, given) &&
+        given[SOURCE] && given[STREAM] == Py_None && region->dense) {
+        /* The atomics on a window are the backend's, unless it has left them to the engine. */
+        bool atomic = given[ATOMIC] == Py_True && (port->doorbell || !port->team);
+        int reduction = read_reduction(given[OP], region->element);
+        if (reduction && (atomic || given[ATOMIC] == Py_False) &&
+            read_region(&target, region, TO_UPDATE) &&
+            read_source(&source, given[SOURCE], region, &target, false) &&
+            transfer_and_signal(&target, &source, atomic ? reduction : reduction + NOT_ATOMIC, port,
+                                given[FLAG], given[LOCAL_FLAG]))
+            Py_RETURN_NONE;
+    }
+    return fall_back(self, "_accumulate", args, count, keywords);
 }

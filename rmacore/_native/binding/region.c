@@ -1,10 +1,13 @@
 /* The bases of rmacore's Region and of the port that it lies in. */
 #include "binding.h"
 
+#include <string.h>
+
 static PyMemberDef port_members[] = {
     {"team_number", T_LONGLONG, offsetof(PortBase, team), 0, NULL},
     {"rank", T_LONGLONG, offsetof(PortBase, rank), 0, NULL},
     {"mapped_address", T_LONGLONG, offsetof(PortBase, address), 0, NULL},
+    {"doorbell", T_LONGLONG, offsetof(PortBase, doorbell), 0, NULL},
     {"here", T_BOOL, offsetof(PortBase, here), 0, NULL},
     {"writable", T_BOOL, offsetof(PortBase, writable), 0, NULL},
     {"closed", T_BOOL, offsetof(PortBase, closed), 0, NULL},
@@ -48,6 +51,7 @@ static int region_traverse(PyObject *self, visitproc visit, void *arg)
     Py_VISIT(region->port);
     Py_VISIT(region->selection);
     Py_VISIT(region->sender);
+    Py_VISIT(region->checked);
     return 0;
 }
 
@@ -60,23 +64,25 @@ static void region_dealloc(PyObject *self)
     Py_XDECREF(region->selection);
     Py_XDECREF(region->code);
     Py_XDECREF(region->sender);
+    Py_XDECREF(region->checked);
+    if (region->table_code)
+        PyMem_Free(region->table_code);
     free_instance(self);
 }
 
 static PyObject *region_subscript(PyObject *self, PyObject *index)
 {
     RegionBase *region = (RegionBase *)self;
-    Axes axes;
-    if (region->kind != REGION_STRIDED || !index_axes(&region->axes, index, &axes))
-        return fall_back(self, "_index", &index, 1, NULL);
-    RegionBase *part = new_region(Py_TYPE(self), (PyObject *)region->port, region->element, Py_None);
-    if (part) {
-        part->kind = REGION_STRIDED;
-        part->dense = true;
-        part->distinct = region->distinct;
-        part->axes = axes;
+    if (region->kind == REGION_STRIDED) {
+        RegionBase *part = new_region(Py_TYPE(self), (PyObject *)region->port, region->element, Py_None);
+        if (!part || index_region(part, region, index))
+            return (PyObject *)part;
+        Py_DECREF((PyObject *)part);
+        if (PyErr_Occurred() && !PyErr_ExceptionMatches(PyExc_Exception))
+            return NULL;
+        PyErr_Clear();
     }
-    return (PyObject *)part;
+    return fall_back(self, "_index", &index, 1, NULL);
 }
 
 /* False if the tuple is too long, or on an error. */
@@ -104,19 +110,28 @@ static PyObject *region_set_strides(PyObject *self, PyObject *args)
     return none_unless_failed();
 }
 
-/* The code is set once, since a copy on another thread may be reading it. */
+static bool lacks_code(const RegionBase *region)
+{
+    return region->kind == REGION_OPAQUE || region->kind == REGION_INDEXED;
+}
+
+static PyObject *region_lacks_code(PyObject *self, void *Py_UNUSED(closure))
+{
+    return PyBool_FromLong(lacks_code((RegionBase *)self));
+}
+
+/* The code is set once, and `table_code` is kept: a copy on another thread may be reading either. */
 static PyObject *region_set_code(PyObject *self, PyObject *args)
 {
     RegionBase *region = (RegionBase *)self;
     PyObject *shape, *code;
-    long long low, high;
-    if (PyArg_ParseTuple(args, "OO!LL", &shape, &PyArray_Type, &code, &low, &high) &&
-        region->kind == REGION_OPAQUE &&
-        (shape == Py_None || read_lengths(shape, region->axes.shape))) {
+    long long low, high, grain;
+    if (PyArg_ParseTuple(args, "OO!LLL", &shape, &PyArray_Type, &code, &low, &high, &grain) &&
+        lacks_code(region) && (shape == Py_None || read_lengths(shape, region->axes.shape))) {
         region->axes.count = shape == Py_None ? 0 : (int)PyTuple_Size(shape);
         region->code = Py_NewRef(code);
-        region->low = low;
-        region->high = high;
+        region->words = PyArray_DATA((PyArrayObject *)code);
+        region->bounds = (Bounds){low, high, grain};
         region->kind = shape == Py_None ? REGION_TYPED : REGION_CODED;
     }
     return none_unless_failed();
@@ -133,12 +148,25 @@ static PyObject *as_tuple(const int64_t *values, int count)
     return tuple;
 }
 
-static PyObject *region_get_strides(PyObject *self, PyObject *unused)
+/* A copy of the table, with the region's number of axes. */
+static PyObject *table_as_array(const RegionBase *region)
 {
-    (void)unused;
-    const Axes *axes = &((RegionBase *)self)->axes;
-    return Py_BuildValue("NNL", as_tuple(axes->shape, axes->count),
-                         as_tuple(axes->strides, axes->count), (long long)axes->offset);
+    npy_intp shape[REGION_MAX_AXES];
+    for (int i = 0; i < region->axes.count; i++)
+        shape[i] = i == region->table_axis ? region->axes.shape[i] : 1;
+    PyArrayObject *array = (PyArrayObject *)PyArray_SimpleNew(region->axes.count, shape, NPY_INT64);
+    if (array)
+        memcpy(PyArray_DATA(array), region->table, (size_t)PyArray_NBYTES(array));
+    return (PyObject *)array;
+}
+
+static PyObject *region_describe(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    const RegionBase *region = (RegionBase *)self;
+    const Axes *axes = &region->axes;
+    PyObject *tables = region->table ? Py_BuildValue("(N)", table_as_array(region)) : PyTuple_New(0);
+    return Py_BuildValue("NNLON", as_tuple(axes->shape, axes->count), as_tuple(axes->strides, axes->count),
+                         (long long)axes->offset, region->element, tables);
 }
 
 PyDoc_STRVAR(
@@ -150,11 +178,51 @@ PyDoc_STRVAR(
     "there. An array's dtype is never converted (``TypeError``); shapes that do not broadcast\n"
     "and repeated target indices are a ``ValueError``.");
 
+PyDoc_STRVAR(
+    region_get_doc,
+    "get($self, /, out=None, *, flag=None, local_flag=None, stream=None)\n--\n\n"
+    "Returns what ``target[index]`` holds, in ``out`` if that is given.\n\n"
+    "The data is there on return or, with ``local_flag``, once that has grown by 1 on this\n"
+    "rank. ``flag`` grows by 1 on the owner once the region has been read.");
+
+PyDoc_STRVAR(
+    region_accumulate_doc,
+    "accumulate($self, /, source, op='sum', *, flag=None, local_flag=None, stream=None, "
+    "atomic=True)\n--\n\n"
+    "Like ``put``, but combines each element with its target; a repeated index counts again.\n\n"
+    "``op`` is ``sum``, ``prod``, ``min``, ``max`` or, for integers and booleans, ``and``, ``or``\n"
+    "or ``xor``. Concurrent updates of a 32- or 64-bit element are atomic when all use the same\n"
+    "``op``. ``atomic=False`` says that nobody else touches these elements meanwhile, and is as\n"
+    "quick as a copy.");
+
+PyDoc_STRVAR(
+    region_fetch_add_doc,
+    "fetch_add($self, /, n)\n--\n\n"
+    "Adds ``n`` to each aligned 32- or 64-bit integer, atomically, and returns the old values.\n\n"
+    "They are a new array of the region's shape or, for one element and a scalar, an ``int``. It\n"
+    "is complete at the target on return. Repeated indices take effect in order, and sums wrap.");
+
+PyDoc_STRVAR(
+    region_swap_doc,
+    "swap($self, /, new)\n--\n\n"
+    "Stores ``new`` in each integer, atomically, and returns the old values as ``fetch_add`` does.");
+
+PyDoc_STRVAR(
+    region_compare_swap_doc,
+    "compare_swap($self, /, expected, new)\n--\n\n"
+    "Like ``swap``, and atomic with it, but stores ``new`` only where the integer is ``expected``.");
+
+#define OPERATION(name) {#name, AS_METHOD(region_##name), METH_FASTCALL | METH_KEYWORDS, region_##name##_doc}
+
 static PyMethodDef region_methods[] = {
-    {"put", AS_METHOD(region_put), METH_FASTCALL | METH_KEYWORDS, region_put_doc},
-    {"_try_get", AS_METHOD(region_try_get), METH_FASTCALL, NULL},
+    OPERATION(put),
+    OPERATION(get),
+    OPERATION(accumulate),
+    OPERATION(fetch_add),
+    OPERATION(swap),
+    OPERATION(compare_swap),
     {"_set_strides", region_set_strides, METH_VARARGS, NULL},
-    {"_get_strides", region_get_strides, METH_NOARGS, NULL},
+    {"_describe", region_describe, METH_NOARGS, NULL},
     {"_set_code", region_set_code, METH_VARARGS, NULL},
     {0},
 };
@@ -163,11 +231,13 @@ static PyMemberDef region_members[] = {
     {"_port", T_OBJECT_EX, offsetof(RegionBase, port), READONLY, NULL},
     {"_element", T_OBJECT_EX, offsetof(RegionBase, element), READONLY, NULL},
     {"_known_selection", T_OBJECT_EX, offsetof(RegionBase, selection), 0, NULL},
-    {"_is_native", T_INT, offsetof(RegionBase, kind), READONLY, NULL},
+    {"_checked", T_OBJECT, offsetof(RegionBase, checked), 0, NULL},
     {"_distinct", T_BOOL, offsetof(RegionBase, distinct), 0, NULL},
     {"_sender", T_OBJECT_EX, offsetof(RegionBase, sender), 0, NULL},
     {0},
 };
+
+static PyGetSetDef region_properties[] = {{"_lacks_code", region_lacks_code, NULL, NULL, NULL}, {0}};
 
 static PyType_Slot region_slots[] = {
     {Py_tp_new, region_new},
@@ -176,6 +246,7 @@ static PyType_Slot region_slots[] = {
     {Py_mp_subscript, region_subscript},
     {Py_tp_methods, region_methods},
     {Py_tp_members, region_members},
+    {Py_tp_getset, region_properties},
     {0},
 };
 

@@ -45,7 +45,12 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
     target.start += from;
     source.start += from;
     if (transfer->reduction) {
-        walk(target, source, nbytes, (int)transfer->reduction, false);
+        int reduction = (int)transfer->reduction;
+        if (is_run(target) && is_run(source))
+            reduce_rows((Row){run_address(target), 0, NULL}, (Row){run_address(source), 0, NULL}, 1,
+                        nbytes, reduction);
+        else
+            walk(target, source, nbytes, reduction, false);
         return;
     }
 

@@ -3,160 +3,54 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from rmacore._datatypes import Datatype
-from rmacore._datatypes.elements import element_form
-from rmacore._datatypes.signature import Signature
 from rmacore._memory import overlap
 from rmacore._memory.arrays import Array, describe
 from rmacore._memory.forms import Form
-from rmacore._native import core
 from rmacore._team.group import Group
-from rmacore._team.regions.ports import ArrayPort, Port
+from rmacore._team.regions.ports import ArrayPort
 from rmacore._team.regions.scalars import converted
-from rmacore._team.regions.selection import Selection
+from rmacore._team.regions.selection import AnySelection, Selection, TypedSelection
+from rmacore._team.regions.view import View
 from rmacore.api import Local, Reduction
 from rmacore.toolkit._memory import reduction_code
 
-
-@dataclass(eq=False)
-class TypedSelection:
-    """What ``typed`` selects: values in sequence, with no shape to agree on."""
-
-    form: Form
-    signature: Signature
-    datatype: Datatype
-    senders: dict[Any, Any] = field(default_factory=dict)
-    checked: dict[str, Any] = field(default_factory=dict)
-
-    @property
-    def dtype(self) -> np.dtype[Any]:
-        """Mixed values are read as packed bytes."""
-        return np.dtype(np.uint8) if self.signature.only is None else self.signature.only
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (self.form.nbytes // self.dtype.itemsize,)
-
-
-AnySelection: TypeAlias = Selection | TypedSelection
-
-
-class Located(core.RegionBase):
-    """A selection in a port. Its base has all that the native put and index need."""
-
-    __slots__ = ()
-    _port: Port
-
-    @classmethod
-    def _make(cls, port: Port, selection: AnySelection, distinct: bool = False) -> Any:
-        element: Any = selection.dtype
-        if isinstance(selection, TypedSelection) and selection.signature.only is None:
-            element = selection.signature
-        form = element_form(selection.dtype)
-        region = cls(
-            port, element, selection, form.is_run and form.nbytes == selection.dtype.itemsize
-        )
-        region._distinct = distinct
-        if isinstance(selection, Selection) and not selection.tables:
-            region._set_strides(selection.shape, selection.strides, selection.offset)
-        return region
-
-    def _selection(self) -> AnySelection:
-        if self._known_selection is None:
-            self._known_selection = Selection(*self._get_strides(), self._element)
-        return self._known_selection  # type: ignore[no-any-return]
-
-    def _resolved(self) -> AnySelection:
-        """The selection, with its form handed to the native put for next time."""
-        self._port.check_open()
-        selection = self._selection()
-        if self._port.mapped_address and not self._is_native:
-            form = selection.form
-            shape = selection.shape if isinstance(selection, Selection) else None
-            self._set_code(shape, form.code, form.low, form.high)
-        return selection
-
-    def _check_writable(self, what: str, repeats_allowed: bool = False) -> None:
-        if not self._port.writable:
-            raise ValueError(f"{what} is read-only")
-        if not self._distinct and not repeats_allowed:
-            if overlap.repeats(self._selection().form):
-                raise ValueError(
-                    f"{what} names an element twice, by a repeated index or overlapping entries, "
-                    "so the result would be undefined; accumulate() counts each"
-                )
-            self._distinct = True
-
-
-def whole(array: Array) -> Selection:
-    return Selection(array.shape, array.strides, 0, array.dtype)
-
-
-def array_bytes(array: NDArray[Any]) -> Local:
-    """The elements of a NumPy array, in row-major order."""
-    return Local(
-        _array_form(array.shape, array.strides, array.dtype), core.address_of(array), array
-    )
-
-
-@functools.lru_cache(maxsize=256)
-def _array_form(shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> Form:
-    return Selection(shape, strides, 0, dtype).form
+_Shape = tuple[int, ...]
 
 
 def source_bytes(source: Any, target: AnySelection) -> Local:
     """The bytes that go to ``target``, one for one."""
-    plain = type(source) is np.ndarray and isinstance(target, Selection)
-    if plain and source.dtype is target.dtype and source.shape == target.shape:
-        return array_bytes(source)
-    if _is_wrapped_array(source):
-        source = np.asarray(source)
-    as_scalar = isinstance(source, bytes) and target.dtype.kind in "SV"
-    side = None if as_scalar else local_side(source, "a source")
-    if side is None:
-        if isinstance(target, TypedSelection) and target.signature.only is None:
-            raise TypeError(f"a target of {target.signature} takes an array or typed source only")
-        values = converted(source, target.dtype)
-        if values.shape == target.shape:
-            return array_bytes(values)
-        side = local_side(values, "a source")
-        assert side is not None
-        if not side._selection().shape:
-            side = side._make(side._port, _filling(side._selection(), target))
-    return matched_source(side, target)
+    if (region := _own_region(source, "a source")) is not None:
+        return matched_source(region, target)
+    array, is_scalar = _source_array(source, target)
+    if isinstance(target, TypedSelection) and not is_scalar:
+        return _local(array, _in_sequence(whole(array), target, "source"))
+    form = _array_form(array.shape, array.strides, array.dtype, target.shape, target.dtype)
+    return _local(array, form)
 
 
-def matched_source(side: Located, target: AnySelection) -> Local:
+def matched_source(side: View, target: AnySelection) -> Local:
+    """The same, for a source that is a region of this rank."""
     selection = side._resolved()
     if isinstance(selection, TypedSelection) or isinstance(target, TypedSelection):
-        _check_signatures(selection, target, "source")
-        return side._port.local(selection.form)
-    _check_dtypes(selection.dtype, target.dtype, "source")
-    fitted = selection.broadcast(target.shape)
-    if fitted is None:
-        raise ValueError(
-            f"cannot broadcast a source of shape {selection.shape} into shape {target.shape}"
-        )
-    return side._port.local(fitted.form)
+        return side._port.local(_in_sequence(selection, target, "source"))
+    return side._port.local(_broadcast(selection, target.shape, target.dtype))
 
 
 def out_bytes(out: Any, source: AnySelection) -> Local:
     """The bytes that ``source`` fills, one for one."""
     plain = type(out) is np.ndarray and isinstance(source, Selection)
     if plain and out.dtype is source.dtype and out.shape == source.shape and out.flags.carray:
-        return array_bytes(out)
+        return source_bytes(out, source)
     side = local_side(out, "out")
     if side is None:
         raise TypeError(f"out must be an array or a region of this rank, not {type(out).__name__}")
     selection = side._resolved()
     if isinstance(selection, TypedSelection) or isinstance(source, TypedSelection):
-        _check_signatures(selection, source, "out")
+        _in_sequence(selection, source, "out")
     else:
         _check_dtypes(selection.dtype, source.dtype, "out")
         if selection.shape != source.shape:
@@ -165,16 +59,23 @@ def out_bytes(out: Any, source: AnySelection) -> Local:
     return side._port.local(selection.form)
 
 
-def local_side(obj: Any, what: str) -> Located | None:
+def packed_bytes(contiguous: Any) -> Local:
+    """All the bytes of a contiguous array, in host or GPU memory."""
+    array = describe(contiguous)
+    assert array is not None
+    return _local(array, Form.run(contiguous.size * array.dtype.itemsize))
+
+
+def local_side(obj: Any, what: str) -> View | None:
     """An array, a window or a region of this rank, as a region. None for anything else."""
-    if hasattr(obj, "_own_region"):
-        obj = obj._own_region()
-    if isinstance(obj, Located):
-        if not obj._port.here:
-            raise TypeError(f"{what} must be on this rank, not in {obj._port.name}: get() it first")
-        return obj
+    if (region := _own_region(obj, what)) is not None:
+        return region
     array = describe(obj)
-    return None if array is None else Located._make(ArrayPort(array), whole(array))
+    return None if array is None else View._make(ArrayPort(array), whole(array))
+
+
+def whole(array: Array) -> Selection:
+    return Selection(array.shape, array.strides, 0, array.dtype)
 
 
 def check_reachable(group: Group, side: Local) -> None:
@@ -203,17 +104,55 @@ def reduced_dtype(selection: AnySelection) -> np.dtype[Any] | None:
     return None if mixed and selection.form.nbytes else selection.dtype
 
 
-def _is_wrapped_array(source: Any) -> bool:
-    """Whether it has a dtype to respect, but gives its elements only through NumPy."""
-    if isinstance(source, np.generic | np.ndarray | Located) or hasattr(source, "_own_region"):
-        return False
-    return (hasattr(source, "__array__") or hasattr(source, "__array_struct__")) and not describe(
-        source
-    )
+def _own_region(obj: Any, what: str) -> View | None:
+    """A window or a region, which must be on this rank, as a region. None for anything else."""
+    if type(obj) is np.ndarray:
+        return None
+    if hasattr(obj, "_own_region"):
+        obj = obj._own_region()
+    if not isinstance(obj, View):
+        return None
+    if not obj._port.here:
+        raise TypeError(f"{what} must be on this rank, not in {obj._port.name}: get() it first")
+    return obj
 
 
-def _filling(scalar: AnySelection, target: AnySelection) -> Selection:
-    return Selection(target.shape, (0,) * len(target.shape), 0, scalar.dtype)
+def _source_array(source: Any, target: AnySelection) -> tuple[Array, bool]:
+    """Where a source's elements are, once converted if need be; and whether it is a scalar."""
+    is_string = isinstance(source, bytes) and target.dtype.kind in "SV"
+    if not is_string and (array := describe(source)):
+        return array, False
+    # An object that gives its elements only through NumPy still has a dtype to respect.
+    wraps = hasattr(source, "__array__") or hasattr(source, "__array_struct__")
+    if wraps and not isinstance(source, np.generic):
+        values, is_scalar = np.asanyarray(source), False
+    elif isinstance(target, TypedSelection) and target.signature.only is None:
+        raise TypeError(f"a target of {target.signature} takes an array or typed source only")
+    else:
+        values = converted(source, target.dtype)
+        is_scalar = not values.ndim
+    array = describe(values)
+    assert array is not None
+    return array, is_scalar
+
+
+def _local(array: Array, form: Form) -> Local:
+    return Local(form, array.address, array.owner, array.on_device)
+
+
+@functools.lru_cache(maxsize=256)
+def _array_form(
+    shape: _Shape, strides: _Shape, dtype: np.dtype[Any], to_shape: _Shape, to_dtype: np.dtype[Any]
+) -> Form:
+    return _broadcast(Selection(shape, strides, 0, dtype), to_shape, to_dtype)
+
+
+def _broadcast(source: Selection, shape: _Shape, dtype: np.dtype[Any]) -> Form:
+    _check_dtypes(source.dtype, dtype, "source")
+    fitted = source.broadcast(shape)
+    if fitted is None:
+        raise ValueError(f"cannot broadcast a source of shape {source.shape} into shape {shape}")
+    return fitted.form
 
 
 def _check_dtypes(given: np.dtype[Any], wanted: np.dtype[Any], what: str) -> None:
@@ -228,10 +167,11 @@ def _check_dtypes(given: np.dtype[Any], wanted: np.dtype[Any], what: str) -> Non
         )
 
 
-def _check_signatures(given: AnySelection, wanted: AnySelection, what: str) -> None:
+def _in_sequence(given: AnySelection, wanted: AnySelection, what: str) -> Form:
+    """The form of ``given``, which must have the same sequence of basic types as ``wanted``."""
     ours, theirs = given.signature, wanted.signature
     if ours == theirs:
-        return
+        return given.form
     message = f"the {what} has {ours}, and the region {theirs}"
     if ours.repeated(theirs.count) == theirs.repeated(ours.count):
         raise ValueError(f"{message}: their sizes must be equal")

@@ -9,6 +9,7 @@ from rmacore._memory.arrays import Array
 from rmacore._memory.forms import Form
 from rmacore._native import core
 from rmacore._team.group import Group
+from rmacore._team.regions import extensions
 from rmacore.api import Local, Remote, Segment
 
 
@@ -49,7 +50,10 @@ class WindowPort(Port):
         self._closed: str | None = None
         self.team_number, self.rank = group.number, rank
         self.here, self.writable = rank == group.rank, True
-        self.mapped_address = group.transport.mapped(segment, rank) or 0
+        transport = group.transport
+        self.mapped_address = transport.mapped(segment, rank) or 0
+        if self.mapped_address:
+            self.doorbell = extensions.doorbell_for_atomics(transport, rank)
 
     def shut(self, message: str) -> None:
         # The memory stays referenced, since another thread may be copying.

@@ -12,13 +12,14 @@ import numpy as np
 
 from rmacore import toolkit
 from rmacore._errors import checks
+from rmacore._team.regions import extensions
 from rmacore.api import Counter, Form, Local, Operations, Queue, Reduction, Remote, Transport, Word
 from rmacore.toolkit._reference import piecewise
 
 
 def accepted(transport: Transport, reduction: Reduction) -> Reduction | None:
     """What to hand the transport for this reduction; None if the core must do it instead."""
-    if getattr(transport, "_takes_extended_ops", False):
+    if extensions.is_extended(transport):
         return reduction
     is_basic = reduction.op in checks.BASIC_OPS and reduction.dtype.kind != "m"
     return Reduction(*reduction) if is_basic else None
@@ -51,6 +52,11 @@ def accumulate(
 
 def _emulate(transport: Transport, source: Local, target: Remote, reduction: Reduction) -> None:
     """Reduces on this rank, and stores the results. It is complete on return."""
+    cls = extensions.definer(transport, "accumulate")
+    if cls in (toolkit.BaseTransport, toolkit.MappedTransport):
+        # The toolkit's own versions reduce by themselves, and hand the plugin only bytes.
+        vars(cls)["accumulate"](transport, source, target, reduction, None, None)
+        return
     if source.on_device:
         on_host = toolkit.local_bytes(np.empty(source.nbytes, np.uint8))
         transport.copy(source, on_host)

@@ -1,7 +1,8 @@
 """Put, get and accumulate.
 
-``Region.put`` is native (_native/binding/put.c), and does the common cases on mapped memory by
-itself. Everything else comes to ``_put`` here, which checks it and calls the backend.
+The public methods are native (_native/binding/put.c), and do the common cases on mapped memory by
+themselves. Everything else comes to the private method of the same name, which checks it and calls
+the backend.
 """
 
 from __future__ import annotations
@@ -13,20 +14,20 @@ import numpy as np
 from rmacore import toolkit
 from rmacore._errors import checks
 from rmacore._memory import overlap
-from rmacore._memory.arrays import describe
 from rmacore._team.flags import Flag, counter_of
 from rmacore._team.regions import operands, reductions
-from rmacore._team.regions.ports import ArrayPort
-from rmacore._team.regions.scalars import converted
+from rmacore._team.regions.atomics import AtomicOperations
+from rmacore._team.regions.operands import packed_bytes
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.words import WordOperations
 from rmacore._team.streams import operations
-from rmacore.api import Counter, Form, Local, Operations, Reduction
+from rmacore.api import Counter, Local, Operations, Reduction
+from rmacore.toolkit._memory import NonAtomicReduction
 
 _SENDERS_KEPT = 8
 
 
-class Region(WordOperations):
+class Region(AtomicOperations, WordOperations):
     """A place on any rank, from ``window.at(rank)``, ``local(array)`` or ``typed(...)``.
 
     It takes every NumPy index, giving another region and never a copy. It is resolved once, so
@@ -45,74 +46,55 @@ class Region(WordOperations):
         """The dtype that ``get()`` gives."""
         return self._selection().dtype
 
-    def get(
-        self,
-        out: Any = None,
-        *,
-        flag: Flag | int | None = None,
-        local_flag: Flag | int | None = None,
-        stream: Any = None,
-    ) -> Any:
-        """Returns what ``target[index]`` holds, in ``out`` if that is given.
-
-        The data is there on return or, with ``local_flag``, once that has grown by 1 on this
-        rank. ``flag`` grows by 1 on the owner once the region has been read.
-        """
-        if out is not None:
-            self._get(out, flag, local_flag, stream)
-            return out
-        selection, group = self._selection(), self._port.group
-        result = (group.transport.empty if group else np.empty)(selection.shape, selection.dtype)
-        self._get(result, flag, local_flag, stream, packed=not isinstance(selection, Selection))
-        is_there = stream is None and not local_flag and isinstance(result, np.ndarray)
-        return result[()] if is_there and not result.ndim else result
-
-    def accumulate(
-        self,
-        source: Any,
-        op: checks.Op = "sum",
-        *,
-        flag: Flag | int | None = None,
-        local_flag: Flag | int | None = None,
-        stream: Any = None,
-    ) -> None:
-        """Like ``put``, but combines each element with its target; a repeated index counts again.
-
-        Concurrent updates of a 32- or 64-bit element are atomic when all use the same ``op``.
-        """
-        selection, name = self._resolved(), checks.op(op)
-        if name not in selection.checked:
-            port, form = self._port, selection.form
-            self._check_writable("the target", repeats_allowed=True)
-            # A window starts on a cache line, so offsets alone decide alignment there.
-            place = Local(form, 0, None) if port.group else port.local(form)
-            dtype = operands.reduced_dtype(selection)
-            selection.checked[name] = operands.reduction_into(place, dtype, name)
-        data = operands.source_bytes(source, selection)
-        self._send(data, selection.checked[name], flag, local_flag, stream)
-
     def _put(
-        self,
-        source: Any,
-        *,
-        flag: Flag | int | None = None,
-        local_flag: Flag | int | None = None,
-        stream: Any = None,
+        self, source: Any, *, flag: Any = None, local_flag: Any = None, stream: Any = None
     ) -> None:
-        if isinstance(source, int | float) and isinstance(self._selection(), Selection):
-            array = converted(source, self._element)
-            self.put(array, flag=flag, local_flag=local_flag, stream=stream)
-            return
-        plain = local_flag is None and stream is None and type(source) is np.ndarray
-        if plain and not self._port.here and self._put_quickly(source, flag):
-            return
         selection = self._resolved()
+        plain = local_flag is None and stream is None and type(source) is np.ndarray
+        if plain and not self._port.here and self._put_by_sender(source, flag):
+            return
         data = operands.source_bytes(source, selection)
         self._check_writable("the target")
         self._send(data, None, flag, local_flag, stream)
 
-    def _put_quickly(self, source: Any, flag: Flag | int | None) -> bool:
-        """Uses the backend's own short way, if it has one and the source needs no thought."""
+    def _accumulate(
+        self,
+        source: Any,
+        op: Any = "sum",
+        *,
+        flag: Any = None,
+        local_flag: Any = None,
+        stream: Any = None,
+        atomic: Any = True,
+    ) -> None:
+        selection, name, cache = self._resolved(), checks.op(op), self._cache()
+        if not isinstance(atomic, bool | np.bool_):
+            raise TypeError(f"atomic must be True or False, not {atomic!r}")
+        if name not in cache:
+            port, form = self._port, selection.form
+            self._check_writable("the target", repeats_allowed=True)
+            # A window starts on a cache line, so offsets alone decide alignment there.
+            place = Local(form, 0, None) if port.group else port.local(form)
+            cache[name] = operands.reduction_into(place, operands.reduced_dtype(selection), name)
+        reduction = cache[name] if atomic else NonAtomicReduction(*cache[name])
+        self._send(operands.source_bytes(source, selection), reduction, flag, local_flag, stream)
+
+    def _get(
+        self, out: Any = None, *, flag: Any = None, local_flag: Any = None, stream: Any = None
+    ) -> Any:
+        selection, group = self._resolved(), self._port.group
+        if out is not None:
+            self._receive(operands.out_bytes(out, selection), flag, local_flag, stream)
+            return out
+        result = (group.transport.empty if group else np.empty)(selection.shape, selection.dtype)
+        has_gaps = isinstance(selection, Selection) and selection.dtype.names is not None
+        target = operands.out_bytes(result, selection) if has_gaps else packed_bytes(result)
+        self._receive(target, flag, local_flag, stream)
+        is_there = stream is None and not local_flag and isinstance(result, np.ndarray)
+        return result[()] if is_there and not result.ndim else result
+
+    def _put_by_sender(self, source: Any, flag: Any) -> bool:
+        """Uses the backend's quicker put, if it has one and the source needs no checks."""
         port, selection = self._port, self._selection()
         if not (
             self._distinct
@@ -122,16 +104,16 @@ class Region(WordOperations):
             and source.flags.c_contiguous
         ):
             return False
-        port.check_open()
-        if flag not in selection.senders:
+        senders = self._cache().setdefault("senders", {})
+        if flag not in senders:
             assert port.group is not None
             signal = counter_of(port.group, flag, port.rank, "flag")
             whole = selection.dtype.names is None
             sender = whole and port.group.transport.sender(port.remote(selection.form), signal)
-            if len(selection.senders) >= _SENDERS_KEPT:
-                selection.senders.clear()
-            selection.senders[flag] = sender
-        if sender := selection.senders.get(flag):
+            if len(senders) >= _SENDERS_KEPT:
+                senders.clear()
+            senders[flag] = sender
+        if sender := senders.get(flag):
             self._sender = flag, sender
             sender(source)
         return bool(sender)
@@ -154,11 +136,8 @@ class Region(WordOperations):
         else:
             ops.put(data, port.remote(form), signal, done)
 
-    def _get(self, out: Any, flag: Any, local_flag: Any, stream: Any, packed: bool = False) -> None:
-        if stream is None and self._try_get(out, flag, local_flag):
-            return
-        port, selection = self._port, self._resolved()
-        target = _all_of(out) if packed else operands.out_bytes(out, selection)
+    def _receive(self, target: Local, flag: Any, local_flag: Any, stream: Any) -> None:
+        port, selection = self._port, self._selection()
         signal, done = self._counters(flag, local_flag, stream)
         if port.group is None:
             copy_here(port.local(selection.form), target)
@@ -186,7 +165,7 @@ class Region(WordOperations):
     def _copy_aside(self, ops: Operations, data: Local) -> Local:
         """NumPy reads all of an overlapping source before it writes."""
         assert self._port.group is not None
-        aside = _all_of(self._port.group.transport.empty((data.nbytes,), np.dtype(np.uint8)))
+        aside = packed_bytes(self._port.group.transport.empty((data.nbytes,), np.dtype(np.uint8)))
         ops.copy(data, aside)
         return aside
 
@@ -220,6 +199,11 @@ class Region(WordOperations):
         )
 
 
+# Python's own complaints about arguments should name the method that was called.
+for _name in "put", "get", "accumulate", "fetch_add", "swap", "compare_swap":
+    getattr(Region, f"_{_name}").__qualname__ = f"Region.{_name}"
+
+
 def local(array: Any) -> Region:
     """A region over the application's own array, which it holds by reference.
 
@@ -240,13 +224,7 @@ def local(array: Any) -> Region:
 def copy_here(source: Local, target: Local, reduction: Reduction | None = None) -> None:
     """A copy between host arrays, which may overlap."""
     if overlap.may_overlap(source, target):
-        aside = _all_of(np.empty(source.nbytes, np.uint8))
+        aside = packed_bytes(np.empty(source.nbytes, np.uint8))
         toolkit.copy(source, aside)
         source = aside
     toolkit.copy(source, target, reduction)
-
-
-def _all_of(contiguous: Any) -> Local:
-    array = describe(contiguous)
-    assert array is not None
-    return ArrayPort(array).local(Form.run(operands.whole(array).size * array.dtype.itemsize))

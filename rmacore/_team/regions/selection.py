@@ -1,15 +1,16 @@
-"""NumPy's indexing, done on addresses instead of values."""
+"""Which bytes a region names: NumPy's indexing, done on addresses instead of values."""
 
 from __future__ import annotations
 
 import math
 import operator
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
+from rmacore._datatypes import Datatype
 from rmacore._datatypes.elements import element_form
 from rmacore._datatypes.signature import Signature
 from rmacore._memory.forms import EMPTY, Form, Int64s
@@ -30,10 +31,6 @@ class Selection:
     offset: int
     dtype: np.dtype[Any]
     tables: tuple[Int64s, ...] = ()
-    senders: dict[Any, Any] = field(default_factory=dict)
-    """The backend's quick puts to it, by flag."""
-    checked: dict[str, Any] = field(default_factory=dict)
-    """What the checks of an operation came to, by its name, so that they are made once."""
 
     @property
     def size(self) -> int:
@@ -82,13 +79,13 @@ class Selection:
         extra = len(self.shape) - len(shape)
         if extra > 0 and math.prod(self.shape[:extra]) != 1:
             return None
-        fitted = self.indexed((0,) * extra + (None,) * -extra)
-        if any(have not in (1, want) for have, want in zip(fitted.shape, shape, strict=True)):
+        added, kept = (1,) * -extra, slice(max(extra, 0), None)
+        lengths, steps = added + self.shape[kept], added + self.strides[kept]
+        if any(have not in (1, want) for have, want in zip(lengths, shape, strict=True)):
             return None
-        strides = (
-            0 if n == 1 else step for n, step in zip(fitted.shape, fitted.strides, strict=True)
-        )
-        return Selection(shape, tuple(strides), fitted.offset, self.dtype, fitted.tables)
+        strides = tuple(0 if n == 1 else step for n, step in zip(lengths, steps, strict=True))
+        tables = tuple(table.reshape(added + table.shape[kept]) for table in self.tables)
+        return Selection(shape, strides, self.offset, self.dtype, tables)
 
     def indexed(self, index: Any) -> Selection:
         """What ``array[index]`` selects. Raises what NumPy would."""
@@ -101,10 +98,10 @@ class Selection:
             raise IndexError("an index can have only one ellipsis ('...')")
         if named > len(self.shape):
             raise IndexError(f"too many indices: {named} for a region of shape {self.shape}")
-        walk = _Walk(self)
+        indexing = _Indexing(self)
         for item in items if ellipses else [*items, ...]:
-            walk.take(item, len(self.shape) - named)
-        selection = walk.result()
+            indexing.take(item, len(self.shape) - named)
+        selection = indexing.result()
         if len(selection.shape) > _MAX_AXES:
             raise IndexError(f"a region has at most {_MAX_AXES} axes, not {len(selection.shape)}")
         return selection
@@ -118,7 +115,28 @@ class Selection:
         return Selection(shape, strides, self.offset + offset, sample.dtype, tables)
 
 
-class _Walk:
+@dataclass(eq=False)
+class TypedSelection:
+    """What ``typed`` selects: values in sequence, with no shape to agree on."""
+
+    form: Form
+    signature: Signature
+    datatype: Datatype
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        """Mixed values are read as packed bytes."""
+        return np.dtype(np.uint8) if self.signature.only is None else self.signature.only
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.form.nbytes // self.dtype.itemsize,)
+
+
+AnySelection: TypeAlias = Selection | TypedSelection
+
+
+class _Indexing:
     """Takes an index's items from left to right. Arrays keep their axes until the end."""
 
     def __init__(self, selection: Selection) -> None:

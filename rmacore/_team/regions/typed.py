@@ -12,7 +12,7 @@ from rmacore._errors import OutsideBuffer, checks
 from rmacore._memory.forms import Form
 from rmacore._team.regions import operands
 from rmacore._team.regions.region import Region, copy_here
-from rmacore._team.regions.selection import Selection
+from rmacore._team.regions.selection import AnySelection, Selection, TypedSelection
 from rmacore.api import Local
 from rmacore.toolkit import local_bytes
 
@@ -38,7 +38,7 @@ def typed(where: Any, datatype: Any, count: int = 1, offset: int = 0) -> Region:
             f"which is outside the {memory.nbytes} bytes of {base._port.name}"
         )
     signature = datatype._signature.repeated(count)
-    selection = operands.TypedSelection(form.shifted(memory.offset), signature, datatype)
+    selection = TypedSelection(form.shifted(memory.offset), signature, datatype)
     region: Region = Region._make(base._port, selection)
     return region
 
@@ -69,7 +69,7 @@ def _bytes_of(obj: Any, call: str, written: bool = False) -> Local:
     return side._port.local(form)
 
 
-def _memory_of(selection: operands.AnySelection) -> Form:
+def _memory_of(selection: AnySelection) -> Form:
     """The one run of bytes that a contiguous selection covers, in either order."""
     if isinstance(selection, Selection) and not selection.tables:
         for order in (slice(None), slice(None, None, -1)):

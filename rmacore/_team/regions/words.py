@@ -1,4 +1,4 @@
-"""The operations on a region of one integer: atomics, and values to synchronise on."""
+"""Values to synchronise on: the operations on a region of one ``uint64``."""
 
 from __future__ import annotations
 
@@ -7,26 +7,16 @@ from typing import Any, Literal
 
 from rmacore._errors import PeerError, checks
 from rmacore._team.group import Group
-from rmacore._team.regions.operands import Located
+from rmacore._team.regions.atomics import integers
+from rmacore._team.regions.view import View
 from rmacore._team.streams import operations
 from rmacore.api import Condition, Word
 
 _ALL_ONES = 2**64 - 1
 
 
-class WordOperations(Located):
+class WordOperations(View):
     __slots__ = ()
-
-    def fetch_add(self, n: int) -> int:
-        """Adds ``n`` to one aligned 32- or 64-bit integer, atomically, and returns the old value.
-
-        It is complete at the target on return. The sum wraps.
-        """
-        return self._fetch("fetch_add", "add", n, 0)
-
-    def compare_swap(self, expected: int, new: int) -> int:
-        """Stores ``new`` if the integer is ``expected``, atomically, and returns the old value."""
-        return self._fetch("compare_swap", "cas", new, expected)
 
     def write_value(self, v: int, *, stream: Any = None) -> None:
         """Stores ``v`` in one ``uint64`` of any rank, after what was sent to that rank before.
@@ -72,44 +62,17 @@ class WordOperations(Located):
         _, word = self._value_word("address", own=True)
         return word.segment.address + word.offset
 
-    def _fetch(self, call: str, op: Literal["add", "cas"], operand: int, expected: int) -> int:
-        group, word = self._word(call, ("int32", "uint32", "int64", "uint64"))
-        dtype = self._selection().dtype
-        modulus = 1 << 8 * dtype.itemsize
-        greatest = (modulus // 2 if dtype.kind == "i" else modulus) - 1
-        # An unsigned count may be decremented.
-        least = -modulus // 2 if op == "add" or dtype.kind == "i" else 0
-        operand = checks.integer_within(operand, "the operand", least, greatest) % modulus
-        expected = checks.integer_within(expected, "expected", least, greatest) % modulus
-        old = group.transport.fetch(word, dtype.itemsize, op, operand, expected)
-        return old - modulus if old > greatest else old
-
     def _value_word(self, call: str, own: bool = False) -> tuple[Group, Word]:
-        group, word = self._word(call, ("uint64",))
-        if own and word.rank != group.rank:
-            raise ValueError(f"{call} is for a word of this rank, {group.rank}, not of {word.rank}")
-        return group, word
-
-    def _word(self, call: str, dtypes: tuple[str, ...]) -> tuple[Group, Word]:
-        port, selection = self._port, self._selection()
-        port.check_open()
-        if call in selection.checked:
-            return selection.checked[call]  # type: ignore[no-any-return]
-        if port.group is None:
-            raise TypeError(f"{call} is for a region of a window, not of the application's array")
-        if not any(selection.dtype == name for name in dtypes):
-            wanted = dtypes[0] if len(dtypes) == 1 else "a 32- or 64-bit integer"
-            raise TypeError(f"{call} needs {wanted}, not dtype {selection.dtype}")
-        form, width = selection.form, selection.dtype.itemsize
-        if form.nbytes != width:
-            raise ValueError(
-                f"{call} needs a region of one element, not of shape {selection.shape}"
-            )
-        if form.low % width:
-            raise ValueError(
-                f"misaligned: {call} needs its element on a multiple of {width} bytes, and this "
-                f"one is at byte {form.low}"
-            )
-        found = port.group, Word(port.remote(form).segment, port.rank, form.low)
-        selection.checked[call] = found
-        return found
+        self._port.check_open()
+        cache = self._cache()
+        if call not in cache:
+            group, place = integers(self, call, ("uint64",))
+            if place.nbytes != 8:
+                shape = self._selection().shape
+                raise ValueError(f"{call} needs a region of one element, not of shape {shape}")
+            if own and place.rank != group.rank:
+                raise ValueError(
+                    f"{call} is for a word of this rank, {group.rank}, not of {place.rank}"
+                )
+            cache[call] = group, Word(place.segment, place.rank, place.form.low)
+        return cache[call]  # type: ignore[no-any-return]

@@ -15,7 +15,7 @@ from rmacore import api
 from rmacore._native import core
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
 from rmacore.toolkit._capacity import require_memory
-from rmacore.toolkit._memory import copy, round_up
+from rmacore.toolkit._memory import FetchOp, atomics, copy, round_up
 from rmacore.toolkit._node.board import Board
 from rmacore.toolkit._node.program import NativeRun
 from rmacore.toolkit._node.sharing import MappedLowering
@@ -217,6 +217,15 @@ class MappedTransport(BaseTransport):
         self, word: Word, width: int, op: Literal["add", "cas"], operand: int, expected: int = 0
     ) -> int:
         return self._update(word, width, op, operand, expected)
+
+    def _fetch_elements(
+        self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
+    ) -> None:
+        atomics(self.reach(target), width, op, values, expected)
+        core.ring(self.doorbell(target.rank))
+
+    def _doorbell_for_atomics(self, rank: int) -> int:
+        return self.doorbell(rank)
 
     def _update(self, word: Word, width: int, op: str, operand: int, expected: int) -> int:
         old = core.atomic(self._address(word), width, op, operand, expected)

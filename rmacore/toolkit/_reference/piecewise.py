@@ -28,17 +28,28 @@ def get(transport: Transport, source: Remote, target: Local) -> None:
 
 def accumulate(transport: Transport, source: Local, target: Remote, reduction: Reduction) -> None:
     """Reads, reduces and writes back. The caller keeps other updates away meanwhile."""
-    itemsize, reduction = reduction.dtype.itemsize, NonAtomicReduction(*reduction)
+    for some, copies in working_copies(transport, source, target, reduction.dtype.itemsize):
+        copy(some, copies, NonAtomicReduction(*reduction))
+
+
+def working_copies(
+    transport: Transport, here: Local, there: Remote, itemsize: int
+) -> Iterator[tuple[Local, Local]]:
+    """Pieces of ``here``, each with a copy of its elements of ``there``. Changes go back."""
     element = Form.run(itemsize)
-    for here, offsets in elements(source, target, itemsize):
+    for some, offsets in elements(here, there, itemsize):
         # Each element is fetched once, however often it is named.
         distinct, which = np.unique(offsets, return_inverse=True)
-        remote = Remote(element.placed(distinct), target.segment, target.rank)
-        values = _buffer(remote.nbytes)
-        get(transport, remote, values)
-        copy(here, Local(element.placed(which * itemsize), values.address, values.owner), reduction)
-        put(transport, values, remote)
-        transport.flush(target.rank)
+        values = np.empty(distinct.size, f"V{itemsize}")
+        buffer = local_bytes(values)
+        get(transport, Remote(element.placed(distinct), there.segment, there.rank), buffer)
+        before = values.copy()
+        yield some, Local(element.placed(which * itemsize), buffer.address, values)
+        changed = values != before
+        if changed.any():
+            places = Remote(element.placed(distinct[changed]), there.segment, there.rank)
+            put(transport, local_bytes(values[changed]), places)
+            transport.flush(there.rank)
 
 
 def elements(here: Local, there: Remote, itemsize: int) -> Iterator[tuple[Local, Int64s]]:

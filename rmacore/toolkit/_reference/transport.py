@@ -35,7 +35,7 @@ class BaseTransport(api.Transport):
 
     _longest_pause = _POLL_SECONDS
     _takes_extended_ops: bool
-    """Set by a backend that takes what API version 1 lacks: see _team/regions/reductions.py."""
+    """Set by a backend that takes what API version 1 lacks: see _team/regions/extensions.py."""
 
     def __init__(
         self,
@@ -202,6 +202,23 @@ class BaseTransport(api.Transport):
                 self.put_bytes(*word, buffer.data.cast("B"))
                 self.flush(word.rank)
         return old
+
+    def _fetch_elements(
+        self, target: Remote, width: int, op: _memory.FetchOp, values: Local, expected: Local | None
+    ) -> None:
+        """``fetch``, or a swap, on each element of ``target``, which is not empty, in order.
+
+        ``values`` is one run that has the operands, and receives the old values. ``expected`` is
+        another, for a compare-and-swap. It is called only if ``fetch`` is of the same class.
+        """
+        with self._locked(target.rank):
+            self.flush(target.rank)
+            for some, copies in piecewise.working_copies(self, values, target, width):
+                wanted = expected and expected.cut(some.start - values.start, some.nbytes)
+                _memory.atomics(copies, width, op, some, wanted)
+
+    def _doorbell_for_atomics(self, rank: int) -> int:
+        return 0
 
     def _allocate_counters(self, nbytes: int) -> Segment:
         return allocate_together(self, nbytes)

@@ -97,6 +97,7 @@ static u64 atomicAdd(u64 *word, u64 amount) {
 #include "_copy.cuh"
 #include "_reduce.cuh"
 #include "_words.cuh"
+#include "_fetch.cuh"
 
 using namespace standin;
 
@@ -122,6 +123,7 @@ static auto &functions = *new std::map<std::string, CUfunc_st>{
     {"rmacore_signal", function_of<Signals, rmacore_signal>()},
     {"rmacore_wait", function_of<Wait, rmacore_wait>()},
     {"rmacore_update", function_of<Update, rmacore_update>()},
+    {"rmacore_fetch", function_of<Fetch, rmacore_fetch>()},
 };
 
 extern "C" size_t standin_argument_bytes(const char *name) {
