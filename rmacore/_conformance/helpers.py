@@ -7,6 +7,8 @@ from its own kind, and an ``asarray`` in the module that defines its class.
 from __future__ import annotations
 
 import sys
+from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -64,6 +66,25 @@ def assert_holds(where: Any, expected: ArrayLike, note: object = "") -> None:
             assert_holds(actual[name], np.asarray(expected)[name], f"in field {name!r} {note}")
     elif actual.tobytes() != expected.tobytes():
         raise AssertionError(f"wrong data {note}\ngot:\n{actual}\nwanted:\n{expected}")
+
+
+def interrupt(
+    call: Callable[[], object], error: type[BaseException], is_due: Callable[[FrameType, str], bool]
+) -> bool:
+    """Raises ``error`` in ``call()`` at the first profiling event that ``is_due``, if any."""
+
+    def profile(frame: FrameType, event: str, argument: object) -> None:
+        if frame.f_code is not interrupt.__code__ and is_due(frame, event):
+            raise error
+
+    sys.setprofile(profile)
+    try:
+        call()
+    except error:
+        return True
+    finally:
+        sys.setprofile(None)
+    return False
 
 
 def _array(where: Any) -> Any:

@@ -11,14 +11,12 @@ import numpy as np
 from rmacore._errors import PeerError, StaleFlag, WaitTimeout, checks
 from rmacore._native import core
 from rmacore._team.group import Group, Member
-from rmacore._team.streams import operations
+from rmacore._team.streams import expect_generation, operations, revoke, wait_while_open
 from rmacore.api import Condition, Counter
 
 # A private flag's id holds, from its high bits down: a tag of the team, never 0, the generation of
 # its slot, its rank and its slot.
 _TAGS, _GENERATIONS, _RANKS, _SLOTS = 2**8, 2**19, 2**20, 2**16
-# It takes about half the time of a NamedTuple's own constructor.
-_new_tuple = tuple.__new__
 
 
 class Flag(core.FlagBase, Member):
@@ -34,7 +32,9 @@ class Flag(core.FlagBase, Member):
         self._enrol(group, identity, None if name is None else f"flag {name!r}")
         self._counters = {rank: Counter(rank, slot) for rank, slot in slots.items()}
         self._own = self._counters[group.rank]
-        self._id = _make_id(group, self._own) if private else None
+        self._id = None
+        if private:
+            self._id = _make_id(group, self._own, group.transport.generation(self._own))
         self._last_read_alone: int | None = None
         # What the native put and wait read: the counter's address and doorbell on each rank.
         self._table = np.zeros((group.size, 2), np.int64)
@@ -97,18 +97,20 @@ class Flag(core.FlagBase, Member):
         """``wait``, where the native one does not apply."""
         group, condition = self._group, self._condition(n)
         limit = group.timeout if timeout is None else checks.timeout(timeout, 0)
-        operations(group, stream).wait(condition, limit)
+        if stream is None:
+            wait_while_open(group, condition, self._check_open, limit)
+        else:
+            operations(group, stream).wait(condition, limit)
 
     def _wait_checked(self, n: int, timeout: float) -> None:
         """``wait``, where the native one could only check the arguments."""
-        condition = _new_tuple(Condition, (self._own, "geq", n, self._label))
-        self._group.transport.wait(condition, timeout)
+        wait_while_open(self._group, (self._own, "geq", n, self._label), self._check_open, timeout)
 
     def _wait_on(self, n: int, timeout: float, waited: float) -> None:
         """The rest of a long native ``wait``."""
         condition = self._condition(n)
         try:
-            self._group.transport.wait(condition, timeout - waited)
+            wait_while_open(self._group, condition, self._check_open, timeout - waited)
         except WaitTimeout:
             raise condition.expired(self._read(), timeout) from None
 
@@ -120,13 +122,22 @@ class Flag(core.FlagBase, Member):
         return self._group.transport.read(self._own)
 
     def _holds(self, condition: Condition) -> bool:
-        return self._read() >= condition.value
+        seen = self._read()
+        self._check_open()  # After the reading, which may otherwise be of the slot's next flag.
+        return seen >= condition.value
 
     def _counter_on(self, rank: int) -> Counter:
         self._check_open()
         if rank not in self._counters:
             raise ValueError(f"{self._label} is on rank {self._own.rank} alone, not on rank {rank}")
         return self._counters[rank]
+
+    def _leave(self) -> None:
+        super()._leave()
+        revoke(self._group, self._label, self._has_counter)
+
+    def _has_counter(self, place: object) -> bool:
+        return isinstance(place, Counter) and self._counters.get(place.rank) == place
 
     def _shut(self, because: str) -> None:
         self._table_address = 0
@@ -167,8 +178,13 @@ def make_private_flag(group: Group) -> Flag:
     return Flag(group, None, {group.rank: counter.slot}, private=True)
 
 
-def counter_of(group: Group, flag: object, rank: int, what: str) -> Counter | None:
-    """The counter on ``rank`` that a ``flag=`` or ``local_flag=`` means."""
+def counter_of(
+    group: Group, flag: object, rank: int, what: str, stream: object = None
+) -> Counter | None:
+    """The counter on ``rank`` that a ``flag=`` or ``local_flag=`` means.
+
+    An id may go stale while its operation is queued, so ``stream`` checks it again in its turn.
+    """
     if flag is None:
         return None
     if isinstance(flag, Flag):
@@ -190,17 +206,24 @@ def counter_of(group: Group, flag: object, rank: int, what: str) -> Counter | No
     if owner != rank:
         raise ValueError(f"{what}={number} is a private flag of rank {owner}, not of rank {rank}")
     counter = Counter(rank, slot)
-    if _make_id(group, counter) != number:
-        raise StaleFlag(f"{what}={number} is stale: rank {rank} has closed that private flag")
+    generation = group.transport.generation(counter)
+    if _make_id(group, counter, generation) != number:
+        raise _stale(what, number, rank)
+    if stream is not None:
+        expect_generation(group, stream, counter, generation, _stale(what, number, rank))
     return counter
+
+
+def _stale(what: str, number: int, rank: int) -> StaleFlag:
+    return StaleFlag(f"{what}={number} is stale: rank {rank} has closed that private flag")
 
 
 def _tag(group: Group) -> int:
     return 1 + group.tag % (_TAGS - 1)
 
 
-def _make_id(group: Group, counter: Counter) -> int:
-    generation = group.transport.generation(counter) % _GENERATIONS
+def _make_id(group: Group, counter: Counter, generation: int) -> int:
+    generation %= _GENERATIONS
     return (
         (_tag(group) * _GENERATIONS + generation) * _RANKS + counter.rank
     ) * _SLOTS + counter.slot

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rmacore import api
-from rmacore._errors import RmaError, checks
+from rmacore._errors import RmaError, WaitTimeout, checks
 from rmacore._layouts.pictures import traffic_svg
 from rmacore._team.group import Member
 from rmacore._team.streams import operations
@@ -17,11 +18,12 @@ from rmacore._team.team import Team
 class _State(enum.Enum):
     IDLE = "idle"
     STARTED = "started"
-    WAITING = "being waited for"
+    BUSY = "in a call"
     UNFINISHED = "unfinished"  # A run() expired, and may be called again.
+    INTERRUPTED = "interrupted"  # A foreign exception ended a wait, which only wait() resumes.
 
 
-_IDLE, _STARTED, _WAITING, _UNFINISHED = _State
+_IDLE, _STARTED, _BUSY, _UNFINISHED, _INTERRUPTED = _State
 
 
 class Schedule(Member):
@@ -49,6 +51,8 @@ class Schedule(Member):
         self._cleanup = cleanup
         self._state = _IDLE
         self._streamed = self._stopped = False
+        self._broken_by: RmaError | None = None
+        self._runs_in_one_call = type(run).run is not api.Run.run
         self._routes = {peer: run.route(peer) for peer in sorted({*sent, *received})}
         self._arrays = arrays
         places = (team._locate(side) if isinstance(side, api.Local) else side for side in arrays)
@@ -59,12 +63,16 @@ class Schedule(Member):
     def run(self, *, timeout: float | None = None, stream: Any = None) -> None:
         """``start`` and ``wait`` in one call. After a ``WaitTimeout``, either resumes the run."""
         limit = self._group.timeout if timeout is None else checks.timeout(timeout, 0)
-        if self._state is _IDLE and stream is None and not (self._streamed or self._closed_because):
-            self._state = _WAITING
+        direct = stream is None and not (self._streamed or self._closed_because)
+        if self._state is _IDLE and direct and self._runs_in_one_call:
+            self._state = _BUSY
             try:
                 self._run.run(limit)
-            except BaseException:
+            except RmaError:
                 self._state = _UNFINISHED
+                raise
+            except BaseException as error:
+                self._recover(error)
                 raise
             self._state = _IDLE
             return
@@ -77,15 +85,25 @@ class Schedule(Member):
 
         It does not wait for a peer. Leave both alone until ``wait`` returns.
         """
-        self._check_open()
+        self._check_usable()
         if self._state is not _IDLE:
-            raise RmaError(f"{self._label} is already started: wait() for it first")
-        if stream is None and not self._streamed:
-            self._state = _STARTED
-            self._run.start()
-        else:
-            operations(self._group, stream).start(self._run)
-            self._state, self._streamed = _STARTED, True
+            how = "was interrupted" if self._state is _INTERRUPTED else "is already started"
+            raise RmaError(f"{self._label} {how}: wait() for it first")
+        ops = operations(self._group, stream)
+        self._streamed = self._streamed or stream is not None
+        self._state = _BUSY
+        try:
+            if self._streamed:
+                ops.start(self._run)
+            else:
+                self._run.start()
+        except BaseException as error:
+            if self._streamed and isinstance(error, RmaError):
+                self._state = _IDLE  # The backend refused it, and did nothing.
+            else:
+                self._break(error)
+            raise
+        self._state = _STARTED
 
     def wait(self, *, timeout: float | None = None, stream: Any = None) -> None:
         """Returns when this rank's targets are filled and its sources may be reused.
@@ -119,25 +137,62 @@ class Schedule(Member):
 
     _repr_svg_ = svg
 
-    def _finish(self, limit: float, stream: Any, if_cut_short: _State) -> None:
-        self._check_open()
-        if self._state is _WAITING:
-            raise RmaError(f"another thread is waiting for {self._label}")
-        # A wait that was queued may have expired there, and can be tried again.
+    def _finish(self, limit: float, stream: Any, if_expired: _State) -> None:
+        self._check_usable()
+        if self._state is _BUSY:
+            raise RmaError(f"another thread is in a call of {self._label}, or one was interrupted")
+        # Only the backend knows whether a queued wait has failed, and so may be tried again.
         if self._state is _IDLE and not self._streamed:
             raise RmaError(f"{self._label} is not started: call start() first, or run()")
         ops = operations(self._group, stream)
         self._streamed = self._streamed or stream is not None
-        self._state = _WAITING
+        self._state = _BUSY
         try:
             if self._streamed:
                 ops.finish(self._run, limit)
             else:
                 self._run.finish(limit)
-        except BaseException:
-            self._state = if_cut_short
+        except RmaError as error:
+            not_started = self._streamed and type(error) is RmaError
+            self._state = _IDLE if not_started else if_expired
+            raise
+        except BaseException as error:
+            if stream is None:
+                self._state = _INTERRUPTED
+            else:
+                self._break(error)
             raise
         self._state = _IDLE
+
+    def _recover(self, error: BaseException) -> None:
+        """Finds out whether ``wait`` can resume a run in one call that ``error`` cut short.
+
+        A run that is not under way may have ended or never begun, and the two look alike.
+        """
+        try:
+            self._run.finish(0)
+        except WaitTimeout:
+            self._state = _INTERRUPTED
+            return
+        except RmaError:
+            pass
+        self._break(error)
+
+    def _break(self, error: BaseException) -> None:
+        """Refuses every later call, since this rank may be a run ahead of its peers, or behind."""
+        self._broken_by = (
+            copy.copy(error)
+            if isinstance(error, RmaError)
+            else RmaError(
+                f"{self._label} was broken off by {type(error).__name__}: close it and plan again"
+            )
+        )
+        self._stop()
+
+    def _check_usable(self) -> None:
+        self._check_open()
+        if self._broken_by:
+            raise copy.copy(self._broken_by)
 
     def _is_running(self) -> bool:
         return self._state is not _IDLE and not self._stopped
@@ -161,7 +216,8 @@ class Schedule(Member):
         self._free()
 
     def __repr__(self) -> str:
-        state = "closed" if self._closed_because else self._state.value
+        state = "broken" if self._broken_by else self._state.value
+        state = "closed" if self._closed_because else state
         return (
             f"<rmacore.Schedule: {self._name} on rank {self._group.rank}, "
             f"{sum(self._sent.values())} bytes out, {sum(self._received.values())} in, {state}>"

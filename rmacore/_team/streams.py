@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 from rmacore import api
-from rmacore._errors import PeerError, checks
+from rmacore._errors import ClosedError, PeerError, checks
 from rmacore._team.group import Group, Member
 
 
@@ -60,12 +60,12 @@ class Stream(Member):
         self._end(abandoned=True)
 
     def _end(self, abandoned: bool) -> bool:
-        """Whether work behind a wait was lost."""
+        """Whether a wait was given up."""
         if self._closed_because:
             return False
         self._shut("is closed")
         self._group.streams.remove(self)
-        return not self._queue.close(abandoned) and self._queued - self._drained > 1
+        return not self._queue.close(abandoned) and self._is_running()
 
     def _is_running(self) -> bool:
         return self._queued != self._drained
@@ -96,17 +96,76 @@ def operations(group: Group, stream: object) -> api.Operations:
     return stream._take_queue()
 
 
+class WhileOpen(api.Condition):
+    """A thread's condition, which also holds once its flag or window is closed."""
+
+    check_open: Callable[[], None]
+
+    def holds(self, seen: int) -> bool:
+        try:
+            self.check_open()
+        except ClosedError:
+            return True
+        return super().holds(seen)
+
+
+def wait_while_open(
+    group: Group, condition: tuple[Any, ...], check_open: Callable[[], None], timeout: float
+) -> None:
+    """Waits in this thread. Raises ``ClosedError`` if another closes the place meanwhile."""
+    watched = tuple.__new__(WhileOpen, condition)
+    watched.check_open = check_open
+    try:
+        group.transport.wait(watched, timeout)
+    except Exception:
+        check_open()
+        raise
+    check_open()
+
+
+def revoke(group: Group, label: str, is_closed: Callable[[object], bool]) -> None:
+    """Tells the backend of a closed flag or window, whose counters or segment ``is_closed``.
+
+    Queued operations on it are completed, or fail with ``ClosedError`` if their stream stays
+    blocked. A backend takes part by a ``_revoke`` method on its queues, its transport or both.
+    """
+    if group.closed_because:
+        return
+    queues = [stream._queue for stream in group.streams if isinstance(stream, Stream)]
+    for holder in *queues, group.transport:
+        if tell := getattr(holder, "_revoke", None):
+            tell(
+                is_closed, ClosedError(f"{label} was closed while a stream still had a use for it")
+            )
+
+
+def expect_generation(
+    group: Group, stream: object, counter: api.Counter, generation: int, error: Exception
+) -> None:
+    """Fails the stream with ``error`` if, when it gets here, the counter has been freed."""
+
+    def check() -> None:
+        if group.transport.generation(counter) != generation:
+            raise error
+
+    queue = operations(group, stream)
+    if on_device := getattr(queue, "_expect_generation", None):
+        on_device(counter, generation, error)
+    elif group.transport.capabilities.host_memory:
+        cast(api.Queue, queue).launch(check, ())
+
+
 def warn_of_skipped_work(group: Group) -> None:
     warnings.warn(
-        f"rank {group.rank} closed a stream that was blocked in a wait, so the work behind that "
-        "was skipped: synchronize() first, to wait for slow peers",
+        f"rank {group.rank} closed a stream that was blocked in a wait, so that wait and any work "
+        "behind it were skipped: synchronize() first, to wait for slow peers",
         RuntimeWarning,
         stacklevel=3,
     )
 
 
 def close_streams(group: Group) -> bool:
-    """Whether work behind a wait was lost."""
+    """Whether a wait was given up."""
     lost = False
     for stream in list(group.streams):
         assert isinstance(stream, Stream)

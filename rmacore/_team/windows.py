@@ -17,6 +17,7 @@ from rmacore._team.regions.ports import WindowPort
 from rmacore._team.regions.region import Region
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.typed import typed
+from rmacore._team.streams import revoke
 from rmacore.api import Local, Remote, Segment
 from rmacore.toolkit._reference.pools import allocate_together
 
@@ -109,6 +110,11 @@ class Window(Member):
 
     def _own_region(self) -> Region:
         return self.at(self._group.rank)
+
+    def _leave(self) -> None:
+        super()._leave()
+        if segment := self._segment:
+            revoke(self._group, self._label, lambda place: place is segment)
 
     def _shut(self, because: str) -> None:
         if self._closed_because:

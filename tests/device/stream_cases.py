@@ -100,6 +100,20 @@ def test_the_applications_stream_serves_and_reports_at_its_next_use(team):
         arrived.wait(1, stream=stream.ptr)
 
 
+def test_closing_a_flag_fails_the_applications_stream_that_waits_on_it(team):
+    never, stream = team.flag("never"), cupy.cuda.Stream(non_blocking=True)
+    never.wait(1, stream=stream)
+    never.close()
+    with pytest.raises(rma.ClosedError, match="never"):
+        team.flush()
+
+
+def test_closing_the_team_reports_a_wait_that_it_gives_up_on_the_applications_stream(team):
+    team.flag().wait(1, stream=cupy.cuda.Stream(non_blocking=True))
+    with pytest.raises(RuntimeWarning, match="skipped"):
+        team.close()
+
+
 def test_cupy_takes_a_stream_of_the_team(team):
     window, stream = team.window(1, "i8"), team.stream()
     with cupy.cuda.Stream.from_external(stream):

@@ -46,6 +46,28 @@ def two_puts(team, fixed):
         window.at(2)[2:].put(2.0)  # !
 
 
+@pair("bytes 8:16", "a get's out", "a get by rank 0", "a local store")
+def store_to_a_pending_out(team, fixed):
+    window, filled, out = team.window(3, "i8"), team.flag(), np.zeros(3, "i8")
+    if team.rank == 0:
+        window.at(1).get(out, local_flag=filled)  # !
+        if fixed:
+            filled.wait(1)
+        out[1] = -1
+        filled.wait(1)
+
+
+@pair("bytes 8:16", "a get's out", "a get by stream 1 of rank 0", "a local store")
+def store_to_a_queued_out(team, fixed):
+    window, stream, out = team.window(3, "i8"), team.stream(), np.zeros(3, "i8")
+    if team.rank == 0:
+        window.at(1).get(out, stream=stream)  # !
+        if fixed:
+            stream.synchronize()
+        out[1] = -1
+        stream.synchronize()  # !
+
+
 @pair("a put by rank 0", "a get by rank 0")
 def get_after_own_put(team, fixed):
     window = team.window(1, "i8")

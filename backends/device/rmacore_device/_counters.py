@@ -79,10 +79,13 @@ class Counters:
         self._unused.append(counter.slot)
 
     def generation(self, counter: api.Counter) -> int:
-        return toolkit.load(self.word(counter, self._size + 1).host)
+        return toolkit.load(self.generation_word(counter).host)
+
+    def generation_word(self, counter: api.Counter) -> PinnedWord:
+        return self.word(counter, self._size + 1)
 
     def _raise_generation(self, counter: api.Counter) -> None:
-        toolkit.atomic(self.word(counter, self._size + 1).host, 8, "add", 1)
+        toolkit.atomic(self.generation_word(counter).host, 8, "add", 1)
 
     def announce_close(self) -> None:
         self._raise_generation(api.Counter(self._rank, 0))

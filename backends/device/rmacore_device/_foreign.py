@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import threading
+from collections.abc import Callable
 
 from rmacore_device import _interop
 from rmacore_device._rank import Rank
@@ -42,8 +43,18 @@ class ForeignStreams:
             queue.report()
             queue.let_go()
 
-    def close(self) -> None:
-        """Finishes what is not blocked, and raises what failed."""
+    def revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
+        for queue in tuple(self._queues.values()):
+            queue._revoke(is_closed, error)
+
+    def close(self) -> bool:
+        """Finishes what is not blocked, and returns whether that was all. Raises what failed."""
+        finished: list[bool] = []
+
+        def close(queue: Stream) -> None:
+            finished.append(queue.close(abandoned=False))
+
         with contextlib.ExitStack() as stack:
             while self._queues:
-                stack.callback(self._queues.popitem()[1].close, abandoned=False)
+                stack.callback(close, self._queues.popitem()[1])
+        return all(finished)

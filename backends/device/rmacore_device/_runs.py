@@ -12,7 +12,7 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rmacore import api
+from rmacore import api, toolkit
 from rmacore_device import _interop, _phases
 from rmacore_device._blocking import Calls, await_gpu
 from rmacore_device._driver import call, cu, finished
@@ -48,8 +48,8 @@ class DeviceRun(api.Run):
         """Gives back its counters and staging, if it is closed with no peer still writing them."""
         self.number = -1
         """Of the latest run."""
-        self.skipped = False
-        """Whether the latest start came on a stream that had failed."""
+        self.order = toolkit.BaseTransport._order_of(self)
+        """A wait counts as finished once it is submitted, until its stream is found to fail."""
         self.lock = threading.RLock()
         self._rank = rank
         self._calls = calls
@@ -117,7 +117,7 @@ class DeviceRun(api.Run):
             with self._calls() as mover:
                 for source, target in self.mirrors.downloads:
                     mover.move(source, target)
-        self._ended = True
+        self._ended, self.order.state = True, "finished"
 
     def _done(self) -> bool:
         self._serve()
@@ -169,7 +169,7 @@ class DeviceRun(api.Run):
         gpu.order(stream, self.lane.handle)
         self.number += 1
         self._next = 0
-        self._ended = self.skipped = False
+        self._ended, self.order.state = False, "started"
         if self._stages:
             gpu.started[self] = None
             self._rank.engine.add(self._serve_quietly)
@@ -234,8 +234,9 @@ class DeviceRun(api.Run):
             )
 
     def check_started(self) -> None:
-        if self.skipped and not self.in_flight:
-            raise api.RmaError(f"the start of {self.name} was skipped, since its stream had failed")
+        if self.order.state != "started":
+            self.check()
+            self.order.require_running(self)
 
     def check_hope(self, number: int) -> None:
         """Raises ``PeerError`` if that run needs a rank that has finished."""

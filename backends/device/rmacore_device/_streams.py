@@ -54,6 +54,7 @@ class Stream(Supervised, api.Queue):
         signal: api.Counter | None,
         done: api.Counter | None,
     ) -> None:
+        self._note_use(target.segment)
         self.move(source, self._rank.segments.local(target))
         self._signal(signal, done)
 
@@ -65,6 +66,7 @@ class Stream(Supervised, api.Queue):
         signal: api.Counter | None,
         done: api.Counter | None,
     ) -> None:
+        self._note_use(source.segment)
         self.move(self._rank.segments.local(source), target)
         self._signal(signal, done)
 
@@ -77,6 +79,7 @@ class Stream(Supervised, api.Queue):
         signal: api.Counter | None,
         done: api.Counter | None,
     ) -> None:
+        self._note_use(target.segment)
         self.reduce_into(source, target, reduction)
         self._signal(signal, done)
 
@@ -91,16 +94,21 @@ class Stream(Supervised, api.Queue):
         self._signal(counter, amount=amount)
 
     def _signal(self, *counters: api.Counter | None, amount: int = 1) -> None:
-        addresses = [self._rank.counters.signal_address(each) for each in counters if each]
+        addresses = []
+        for counter in filter(None, counters):
+            self._note_use(counter)
+            addresses.append(self._rank.counters.signal_address(counter))
         self._lane.signal(addresses, amount)
 
     @_queued
     def write_value(self, word: api.Word, value: int) -> None:
+        self._note_use(word.segment)
         self._lane.write(self._address(word), value)
 
     @_queued
     def wait(self, condition: api.Condition, timeout: float) -> None:
         rank, lane, place = self._rank, self._lane, condition.place
+        condition = api.Condition(*condition)  # As the GPU sees it, whatever a subclass adds.
         commit_started(rank.gpu)
         expired = partial(condition.expired, timeout=timeout)
         comparison = COMPARISONS[condition.comparison]
@@ -109,15 +117,24 @@ class Stream(Supervised, api.Queue):
             column = counters.word(place).address, counters.terms, _counters.STEP
             wait = Wait(condition, expired, lambda: condition.holds(counters.read(place)))
             lane.wait([Test(*column, comparison, condition.value)], timeout, self._ticket(wait))
+            self._note_use(place)
             return
         test = Test(self._address(place), 1, 0, comparison, condition.value)
         ticket: int = self._ticket(Wait(condition, expired, lambda: lane.words[PASSED] >= ticket))
+        self._note_use(place.segment)
         parks = rank.parks_values and (condition.comparison != "nor" or rank.gpu.has_nor)
         if parks and timeout == math.inf:
             self._park_on_value(test, ticket)
         else:
             lane.wait([test], timeout, ticket)
         lane.note(PASSED, ticket)
+
+    @_queued
+    def _expect_generation(self, counter: api.Counter, generation: int, error: Exception) -> None:
+        """Fails the stream with ``error`` if, when it gets here, the counter has been freed."""
+        address = self._rank.counters.generation_word(counter).address
+        ticket = self._ticket(Wait(counter, lambda _: error, lambda: True))
+        self._lane.wait([Test(address, 1, 0, COMPARISONS["eq"], generation)], 0, ticket)
 
     def _park_on_value(self, test: Test, ticket: int) -> None:
         flags = test.comparison | FLUSH * self._rank.flushes
@@ -129,7 +146,7 @@ class Stream(Supervised, api.Queue):
 
     def start(self, run: api.Run) -> None:
         assert isinstance(run, DeviceRun)
-        run.skipped = True
+        run.order.skip_unless_started()
         self._start(run)
 
     @_queued
@@ -147,12 +164,13 @@ class Stream(Supervised, api.Queue):
     def finish(self, run: api.Run, timeout: float) -> None:
         assert isinstance(run, DeviceRun)
         run.check_started()
-        self._join(run, timeout)
+        self._finishes[run] = run.number, self._join(run, timeout)
+        run.order.state = "finished"
         for source, target in run.mirrors.downloads:
             self.move(source, target)
 
-    def _join(self, run: DeviceRun, timeout: float) -> None:
-        """The deadline is on this stream's wait alone, so a run that is late still goes on."""
+    def _join(self, run: DeviceRun, timeout: float) -> int:
+        """Queues a wait for the run, and returns its ticket. A run that is late still goes on."""
         number = self._awaited[run] = run.number
         is_over, check_hope = partial(run.has_passed, number), partial(run.check_hope, number)
         wait = Wait(run.name, lambda _: run.expired(number, timeout), is_over, check_hope)
@@ -167,6 +185,7 @@ class Stream(Supervised, api.Queue):
         else:
             self._lane.wait([run.passed(number)], timeout, ticket)
         self._lane.signal([], upstream=run.lane.status)
+        return ticket
 
     @_queued
     def launch(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 import threading
 import time
@@ -10,6 +9,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 from rmacore import api
 from rmacore_device._blocking import await_gpu
@@ -37,7 +37,7 @@ class Wait:
     """A queued wait, as errors describe it."""
 
     what: object
-    expired: Callable[[int], api.WaitTimeout]
+    expired: Callable[[int], Exception]
     """Given the value that the wait last saw."""
     is_over: Callable[[], bool]
     check_hope: Callable[[], None] = lambda: None
@@ -57,7 +57,12 @@ class Supervised(Mover):
         self._lock = threading.RLock()
         self._error: BaseException | None = None
         self._closed = False
-        self._tickets = itertools.count(ABORTED + 1)
+        self._interrupted = False
+        self._last_ticket = ABORTED
+        self._uses: dict[api.Counter | api.Segment, int] = {}
+        """The ticket that precedes, or is, the latest operation on each counter and segment."""
+        self._finishes: dict[DeviceRun, tuple[int, int]] = {}
+        """The run's number and the ticket of the latest wait that ends each schedule."""
         self._waits: weakref.WeakValueDictionary[int, Wait] = weakref.WeakValueDictionary()
         self._steps: deque[tuple[int, HostStep, bool]] = deque()
         self._stepping = threading.Lock()
@@ -86,6 +91,8 @@ class Supervised(Mover):
 
     def _reset(self) -> None:
         with self._stepping:
+            self._uses.clear()
+            self._finishes.clear()
             self._awaited.clear()
             self._joined.clear()
             self._rescues.clear()
@@ -93,11 +100,45 @@ class Supervised(Mover):
 
     def _ticket(self, wait: Wait) -> int:
         """Numbers a wait that comes next, and has the stream say when it gets there."""
-        ticket = next(self._tickets)
+        ticket = self._last_ticket = self._last_ticket + 1
         self._waits[ticket] = wait
         self._lane.held.append(wait)
         self._lane.note(REACHED, ticket)
         return ticket
+
+    def _note_use(self, place: api.Counter | api.Segment) -> None:
+        self._uses[place] = self._last_ticket
+
+    def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
+        """Fails the stream if a wait keeps it from its uses of a closed counter or segment."""
+        with self._lock:
+            tickets = [self._uses.pop(place) for place in list(self._uses) if is_closed(place)]
+        if not tickets:
+            return
+        words, last = self._lane.words, max(tickets)
+        self._rank.gpu.enter()
+
+        def has_passed(ticket: int) -> bool:
+            return words[REACHED] > ticket or self._drained()
+
+        while not has_passed(last):
+            moved_on = partial(has_passed, words[REACHED])
+            try:
+                if await_gpu(self._rank, moved_on, _GRACE, "a stream"):
+                    continue
+            except api.PeerError:
+                return  # The watcher fails the stream.
+            if self.blocked_in():
+                self._error = self._error or error
+                self.abort()
+            return
+
+    def _reopen_runs(self, failure: int) -> None:
+        """Lets the waits for schedules that a failure ended, or skipped, be tried again."""
+        for run, (number, ticket) in tuple(self._finishes.items()):
+            if ticket >= failure and number == run.number:
+                run.order.state = "started"
+        self._finishes.clear()
 
     def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
         lane = self._lane
@@ -105,7 +146,7 @@ class Supervised(Mover):
         if its_turn and ((lane.failed and not always) or step() is not False):
             return
         # The stream says when it has come this far, and stops at a gate until the step is done.
-        ticket = next(self._tickets)
+        ticket = self._last_ticket = self._last_ticket + 1
         self._steps.append((ticket, step, always))
         lane.note(REACHED, ticket)
         if self._rank.gpu.has_memops:
@@ -187,8 +228,11 @@ class Supervised(Mover):
                 f"rank {self._rank.number} waited {timeout:g} s for a stream, which "
                 + (f"is waiting for {wait.what}" if wait else "still has work to do")
             )
+        interrupted, self._interrupted = self._interrupted, False
         if error := self._take_error():
             raise error
+        if interrupted:
+            raise api.RmaError("the stream was interrupted, and its later work was skipped")
 
     def _drain(self, timeout: float) -> bool:
         """Waits for the stream. An interruption, or a lost peer, releases it."""
@@ -201,7 +245,8 @@ class Supervised(Mover):
         self._rank.gpu.enter()
         try:
             return await_gpu(self._rank, ready, timeout, "a stream")
-        except BaseException:
+        except BaseException as error:
+            self._interrupted = not isinstance(error, api.RmaError)
             self.abort()
             self._lane.settle(self.watch)
             self._take_error()
@@ -213,6 +258,8 @@ class Supervised(Mover):
             idle = self._drained()
             failure, seen = self._lane.words[FAILURE], self._lane.words[SEEN]
             error = self._error
+            if failure:
+                self._reopen_runs(failure)
             if wait := self._waits.get(failure):
                 error = wait.expired(seen)
             elif failure and not error:
@@ -248,12 +295,15 @@ class Supervised(Mover):
     def close(self, abandoned: bool) -> bool:
         if self._closed:
             return True
+        drained = False
         try:
             drained = not abandoned and self._drain_unless_blocked()
             if drained and (error := self._take_error()):
                 raise error
             return drained
         finally:
+            if not drained:
+                self._reopen_runs(self._lane.words[FAILURE] or self._lane.words[REACHED])
             # Before the lock: another thread may hold it, stuck in a launch queue that is full.
             self.abort()
             self._rank.gpu.enter()

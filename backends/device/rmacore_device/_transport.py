@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import pickle
 import threading
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Literal, TypeVar
@@ -40,7 +41,7 @@ class DeviceTransport(toolkit.BaseTransport):
         self._options = request.options
         self._gpu_count = gpu_count
         self._watcher = Watcher(partial(self._host.progress, 0))
-        self._opened = False
+        self._opened = self._skipped_work = False
         self._late_error: Exception | None = None
 
     # Setting up and closing
@@ -109,7 +110,7 @@ class DeviceTransport(toolkit.BaseTransport):
 
     def announce_close(self) -> None:
         try:
-            self._foreign.close()
+            self._skipped_work = not self._foreign.close()
         except api.RmaError as error:
             self._late_error = error
         self._here.counters.announce_close()
@@ -126,6 +127,13 @@ class DeviceTransport(toolkit.BaseTransport):
             self._staging.clear()
         if self._late_error and not abandoned:
             raise self._late_error
+        if self._skipped_work and not abandoned:
+            warnings.warn(
+                f"rank {self.rank} closed a team while a CUDA stream was blocked in one of its "
+                "waits, so that wait and any work behind it were skipped: synchronize it first",
+                RuntimeWarning,
+                stacklevel=2,
+            )
 
     def _leave_gpu(self, abandoned: bool) -> None:
         here, gpu = self._here, self._gpu
@@ -352,6 +360,9 @@ class DeviceTransport(toolkit.BaseTransport):
 
     def finish(self, run: api.Run, timeout: float) -> None:
         run.finish(timeout)
+
+    def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
+        self._foreign.revoke(is_closed, error)
 
     def stream(self, foreign: object = None) -> api.Queue:
         self._gpu.enter()

@@ -45,6 +45,8 @@ class Wait:
     """Tests for what wakes nobody: a kernel's direct store to a word."""
     expired: bool = False
     deadlock: str | None = None
+    error: Exception | None = None
+    """Set to end the wait with it."""
 
 
 class Actor:

@@ -91,6 +91,8 @@ class Issuer:
             self._touch(target, WRITE, "the filling of a get's out", (component, component), time)
         fetching = None
         if local and done is not None:
+            if self._process.options.watches(target.nbytes) and not self._process.locate(target):
+                fetch = partial(self._fill_late, memory.local(source), target, packed(target))
             fetching = self._complete_locally(local, fetch, done, time)
         else:
             fetch()
@@ -230,10 +232,20 @@ class Issuer:
     def _read_late(self, source: Local, data: bytearray, name: str) -> None:
         if changed := changed_bytes(source, data):
             data[:] = packed(source)
-            self._process.report_changed_source(
+            self._process.report_store_during(
                 f"{changed} of a source that was changed before its local flag",
                 Operation(name, self._strand.name, self._site),
             )
+
+    def _fill_late(self, source: Local, target: Local, before: bytearray) -> None:
+        changed = changed_bytes(target, before)
+        # An earlier get of the same data into the same array is no store.
+        if changed and packed(target) != packed(source):
+            self._process.report_store_during(
+                f"{changed} of a get's out that was changed before its local flag",
+                Operation("a get", self._strand.name, self._site),
+            )
+        self._copy(source, target, None)
 
     def _copy(self, source: Local, target: Local, reduction: Reduction | None) -> None:
         if source.nbytes:

@@ -8,7 +8,7 @@ from typing import Any, Self
 MEANINGS = {
     "seed": "the integer that decides the order of a run (default: 0)",
     "races": "whether to look for races, and raise RaceError (default: True)",
-    "watch_bytes": "the largest window part or source in which local stores are found "
+    "watch_bytes": "the largest window part, source or out in which local stores are found "
     "(default: 16 MiB)",
 }
 

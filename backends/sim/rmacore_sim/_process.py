@@ -19,7 +19,7 @@ from rmacore_sim._scheduler import Scheduler
 from rmacore_sim._sites import PROGRAM_END, Site, calling_site
 
 # Each costs a comparison in every call, so only the latest few are watched.
-_MOST_QUEUED_SOURCES = 8
+_MOST_QUEUED_BUFFERS = 8
 
 _this_thread = threading.local()
 
@@ -31,8 +31,8 @@ def current_process() -> Process | None:
 
 
 @dataclass(eq=False)
-class QueuedSource:
-    """The application's own array, which a stream has yet to send."""
+class QueuedBuffer:
+    """The application's own array, which a stream has yet to send or fill."""
 
     side: Local
     content: bytearray
@@ -56,7 +56,7 @@ class Process:
         self._starts: list[int] = []
         self._memories: dict[int, Memory] = {}
         self._watched: dict[Memory, None] = {}
-        self._queued: list[QueuedSource] = []
+        self._queued: list[QueuedBuffer] = []
         self._race: api.RaceError | None = None
 
     # Threads
@@ -123,22 +123,22 @@ class Process:
                 return memory
         return None
 
-    def queue_source(self, side: Local) -> QueuedSource | None:
+    def watch_queued(self, side: Local) -> QueuedBuffer | None:
         if not self.options.watches(side.nbytes) or self.locate(side):
             return None
-        self._queued = [*self._queued[1 - _MOST_QUEUED_SOURCES :], QueuedSource(side, packed(side))]
+        self._queued = [*self._queued[1 - _MOST_QUEUED_BUFFERS :], QueuedBuffer(side, packed(side))]
         return self._queued[-1]
 
-    def unqueue_source(self, source: QueuedSource | None) -> None:
-        self._queued = [other for other in self._queued if other is not source]
+    def unwatch_queued(self, buffer: QueuedBuffer | None) -> None:
+        self._queued = [other for other in self._queued if other is not buffer]
 
     def accept(self, written: Local) -> None:
         """Notes that the simulation wrote these bytes of this rank."""
         if memory := self.locate(written):
             memory.accept(written)
         else:
-            for source in self._queued:
-                source.content = packed(source.side)
+            for buffer in self._queued:
+                buffer.content = packed(buffer.side)
 
     # Races
 
@@ -158,7 +158,7 @@ class Process:
         )
         self.wake()
 
-    def report_changed_source(self, where: str, transfer: Operation) -> None:
+    def report_store_during(self, where: str, transfer: Operation) -> None:
         if self.options.races:
             # The stream or thread that issued it is somewhere past the store.
             actor = next((a for a in self.actors if a.strand.name == transfer.who), None)
@@ -181,10 +181,10 @@ class Process:
             if (stored := memory.stores()) and sure:
                 own = strand.component
                 self.record(memory, Access(store, stored, STORE, (own, own), strand.step()), strand)
-        for source in self._queued:
-            if changed := changed_bytes(source.side, source.content):
-                source.content = packed(source.side)
-                source.change = (store, changed, strand.component, strand.step()) if sure else None
+        for buffer in self._queued:
+            if changed := changed_bytes(buffer.side, buffer.content):
+                buffer.content = packed(buffer.side)
+                buffer.change = (store, changed, strand.component, strand.step()) if sure else None
 
 
 class SimCall:

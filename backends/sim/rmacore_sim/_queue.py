@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from rmacore import api
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Word
@@ -15,7 +15,6 @@ from rmacore_sim import _waiting
 from rmacore_sim._actors import Actor, Cancelled, SimulatedThread, State, Wait
 from rmacore_sim._clocks import Stamp, Strand
 from rmacore_sim._history import Operation
-from rmacore_sim._runs import SimRun
 from rmacore_sim._sites import Site
 
 if TYPE_CHECKING:
@@ -26,15 +25,20 @@ _GRACE_SECONDS = 0.5
 # In real seconds. A kernel that sleeps is probably in the C header's wait, and a C one surely.
 _KERNEL_PATIENCE, _NATIVE_PATIENCE = 0.05, 0.001
 
+_Uses = tuple[Counter | api.Segment | None, ...]
+
 
 @dataclass(eq=False)
 class _Task:
     work: Callable[[], object]
     site: Site
     stamp: Stamp
+    uses: _Uses
     watch: _waiting.WordWatch | None
-    clean_up: Callable[[bool], None] | None
-    """Called at the end, with whether the task was skipped."""
+    at_end: Callable[[], None] | None
+    """Called whether the task was done, failed or was skipped."""
+    revoked: Exception | None = None
+    """The error to fail with, once something that it uses has been closed."""
 
 
 class SimQueue(api.Queue):
@@ -75,9 +79,9 @@ class SimQueue(api.Queue):
     ) -> None:
         def work() -> None:
             self._transport.get(source, target, signal, None)
-            self._finish_transfer(source.rank, done)
 
-        self._add(work)
+        hazard = "a get's out that was changed before its stream filled it"
+        self._add_transfer(work, "a get", hazard, target, source, signal, done)
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
         self._add(partial(self._transport.copy, source, target, reduction))
@@ -87,28 +91,29 @@ class SimQueue(api.Queue):
             self._transport.signal(counter, amount)
             self._finish_transfer(counter.rank, None)
 
-        self._add(work)
+        self._add(work, (counter,))
 
     def write_value(self, word: Word, value: int) -> None:
-        self._add(partial(self._transport.write_value, word, value))
+        self._add(partial(self._transport.write_value, word, value), (word.segment,))
 
     def wait(self, condition: Condition, timeout: float) -> None:
-        watch = self._transport.watch(condition)
-        self._add(partial(self._transport.wait, condition, timeout, watch), watch)
+        watch, place = self._transport.watch(condition), condition.place
+        uses = (place if isinstance(place, Counter) else place.segment,)
+        self._add(partial(self._transport.wait, condition, timeout, watch), uses, watch)
 
     def start(self, run: api.Run) -> None:
-        schedule = cast(SimRun, run)
+        order = self._transport._order_of(run)
         with self._process.call():
-            turn = schedule.book_turn()
-            work = partial(schedule.start_in_turn, self._actor, turn)
-            self._add(work, clean_up=partial(schedule.end_turn, turn))
+            call = order.queue_start()
+            work = partial(order.start, self._transport, run, call)
+            self._add(work, at_end=partial(order.end, call))
 
     def finish(self, run: api.Run, timeout: float) -> None:
-        schedule = cast(SimRun, run)
+        order = self._transport._order_of(run)
         with self._process.call():
-            turn = schedule.book_turn()
-            work = partial(schedule.finish_in_turn, self._actor, turn, timeout)
-            self._add(work, clean_up=lambda _: schedule.end_turn(turn))
+            call = order.queue_finish(run)
+            work = partial(order.finish, self._transport, run, timeout, call)
+            self._add(work, at_end=partial(order.end, call))
 
     def launch(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
         self._add(partial(self._run_kernel, function, args))
@@ -138,21 +143,21 @@ class SimQueue(api.Queue):
         """Whether no wait had to be released."""
         with self._process.call() as actor:
             if actor is self._actor:
-                return False
+                return len(self._tasks) == 1
             unblocked = True
             while self._tasks:
-                done, now = self._done, self._process.scheduler.now
-                wait = Wait(lambda: self._actor.strand.name, now + _GRACE_SECONDS)
-                moved = self._block(actor, partial(self._is_past, done), wait)
                 # A kernel that is not waiting in rmacore is still at work.
-                if not moved and self._actor.wait:
+                if not self._moves_on(actor) and self._actor.wait:
                     self._actor.cancelled, unblocked = True, False
                     self._actor.wake()
             self._join(actor)
             return unblocked
 
-    def _is_past(self, done: int) -> bool:
-        return self._done > done
+    def _moves_on(self, actor: Actor) -> bool:
+        """Waits a short while for the current task, and returns whether it ended."""
+        done, now = self._done, self._process.scheduler.now
+        wait = Wait(lambda: self._actor.strand.name, now + _GRACE_SECONDS)
+        return self._block(actor, lambda: self._done > done, wait)
 
     def _block(self, actor: Actor, ready: Callable[[], bool], wait: Wait) -> bool:
         # A lost peer fails the task that needs it, and that is the error to raise.
@@ -164,14 +169,30 @@ class SimQueue(api.Queue):
         if error:
             raise error
 
+    def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
+        """Fails the tasks that use a closed counter or segment, unless they get done soon."""
+        with self._process.call(quiet=True) as actor:
+            users = [task for task in self._tasks if any(map(is_closed, task.uses))]
+            try:
+                while users and users[-1] in self._tasks and actor is not self._actor:
+                    if not self._moves_on(actor):
+                        break
+            finally:
+                for task in users:
+                    task.revoked = error
+                if self._tasks and self._tasks[0].revoked and self._actor.wait:
+                    self._actor.wait.error = error
+                    self._actor.wake()
+
     def _add(
         self,
         work: Callable[[], object],
+        uses: _Uses = (),
         watch: _waiting.WordWatch | None = None,
-        clean_up: Callable[[bool], None] | None = None,
+        at_end: Callable[[], None] | None = None,
     ) -> None:
         with self._process.call() as actor:
-            self._tasks.append(_Task(work, actor.site, actor.strand.stamp(), watch, clean_up))
+            self._tasks.append(_Task(work, actor.site, actor.strand.stamp(), uses, watch, at_end))
             self._process.clocks.busy.add(self._actor.strand)
             self._actor.wake()
 
@@ -183,22 +204,40 @@ class SimQueue(api.Queue):
         signal: Counter | None,
         done: Counter | None,
     ) -> None:
+        def work() -> None:
+            issuer = self._transport.issuer(self._actor.strand, self._actor.site)
+            issuer.put(source, target, signal, None, reduction)
+
+        name = "an accumulate" if reduction else "a put"
+        hazard = "a source that was changed before its stream read it"
+        self._add_transfer(work, name, hazard, source, target, signal, done)
+
+    def _add_transfer(
+        self,
+        transfer: Callable[[], None],
+        name: str,
+        hazard: str,
+        here: Local,
+        there: Remote,
+        signal: Counter | None,
+        done: Counter | None,
+    ) -> None:
+        """Queues a transfer, and reports a store to ``here`` that nothing orders before it."""
         process, strand = self._process, self._actor.strand
 
         def work() -> None:
-            if queued and queued.change:
-                store, changed, component, time = queued.change
+            if buffer and buffer.change:
+                store, changed, component, time = buffer.change
                 if strand.clock[component] < time:
-                    name = "an accumulate" if reduction else "a put"
-                    where = f"{changed} of a source that was changed before its stream read it"
-                    process.report(where, Operation(name, strand.name, self._actor.site), store)
-            issuer = self._transport.issuer(strand, self._actor.site)
-            issuer.put(source, target, signal, None, reduction)
-            self._finish_transfer(target.rank, done)
+                    operation = Operation(name, strand.name, self._actor.site)
+                    process.report(f"{changed} of {hazard}", operation, store)
+            transfer()
+            self._finish_transfer(there.rank, done)
 
         with process.call():
-            queued = process.queue_source(source)
-            self._add(work, clean_up=lambda _: process.unqueue_source(queued))
+            buffer = process.watch_queued(here)
+            uses = there.segment, signal, done
+            self._add(work, uses, at_end=partial(process.unwatch_queued, buffer))
 
     def _finish_transfer(self, rank: int, done: Counter | None) -> None:
         """What a stream does to its own rank is over before its next task."""
@@ -246,6 +285,7 @@ class SimQueue(api.Queue):
         actor = self._actor
         actor.strand.learn(task.stamp)
         actor.begin_at(task.site)
+        self._error = self._error or task.revoked
         skipped = bool(self._error) or actor.cancelled or self._process.scheduler.stopping
         try:
             if not skipped:
@@ -254,8 +294,8 @@ class SimQueue(api.Queue):
             pass
         except BaseException as error:
             self._error = error
-        if task.clean_up:
-            task.clean_up(skipped)
+        if task.at_end:
+            task.at_end()
         self._tasks.popleft()
         self._done += 1
         self._after_done = actor.strand.stamp()

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any, cast
 
 from rmacore import api, toolkit
 from rmacore.api import Counter, Local, Reduction, Remote
-from rmacore_sim._actors import Actor
 from rmacore_sim._clocks import Strand
 from rmacore_sim._history import Operation
 from rmacore_sim._issuer import Issuer
@@ -63,9 +62,7 @@ class SimRun(toolkit.StepRun):
             if self._process.options.watches(source.nbytes) and not self._process.locate(source)
         ]
         self._contents: list[bytearray] = []
-        self._unfinished = self._skipped = self._closed = False
-        self._booked = 0
-        self._pending_turns: set[int] = set()
+        self._closed = False
 
     def start(self) -> None:
         with self._process.call() as actor:
@@ -75,19 +72,17 @@ class SimRun(toolkit.StepRun):
             self._contents = [packed(source) for source in self._sources]
             self._steps.issuer = self._owner.issuer(self._strand, actor.site, "schedules")
             super().start()
-            self._unfinished, self._skipped = True, False
             self._process.wake()
 
     def finish(self, timeout: float) -> None:
         with self._process.call() as actor:
             super().finish(timeout)
-            self._unfinished = False
             actor.strand.learn(self._strand.stamp())
             self._process.clocks.busy.discard(self._strand)
             contents, self._contents = self._contents, []
             for source, content in zip(self._sources, contents, strict=False):
                 if changed := changed_bytes(source, content):
-                    self._process.report_changed_source(
+                    self._process.report_store_during(
                         f"{changed} of a source that was changed before the schedule's wait",
                         Operation("the reading of a source", self._strand.name, self._site),
                     )
@@ -99,39 +94,3 @@ class SimRun(toolkit.StepRun):
                 self._closed, self._sources, self._contents = True, [], []
                 self._strand.retire()
                 self._process.wake()
-
-    # Calls that come by different streams, and from the rank itself, take effect in their order.
-
-    def book_turn(self) -> int:
-        self._booked += 1
-        self._pending_turns.add(self._booked)
-        return self._booked
-
-    def end_turn(self, turn: int, skipped_start: bool = False) -> None:
-        self._pending_turns.discard(turn)
-        self._skipped = self._skipped or (skipped_start and not self._unfinished)
-        self._process.wake()
-
-    def start_in_turn(self, actor: Actor, turn: int | None) -> None:
-        self._await_turn(actor, turn, self._owner.timeout)
-        if self._unfinished:
-            raise api.RmaError("the schedule's previous run is not over: wait for it again first")
-        self.start()
-
-    def finish_in_turn(self, actor: Actor, turn: int | None, timeout: float) -> None:
-        self._await_turn(actor, turn, timeout)
-        if self._skipped:
-            raise api.RmaError("the schedule's start was skipped, after an error on its stream")
-        if self._unfinished:
-            self.finish(timeout)
-        actor.strand.learn(self._strand.stamp())
-
-    def _await_turn(self, actor: Actor, turn: int | None, timeout: float) -> None:
-        place = self._booked + 1 if turn is None else turn
-        what = f"a stream to reach an earlier call of {self}"
-
-        def is_first() -> bool:
-            return min(self._pending_turns, default=place) >= place
-
-        if not self._owner.block(is_first, timeout, what):
-            raise api.WaitTimeout(f"rank {self._owner.rank} waited {timeout:g} s for {what}")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, cast
+from typing import Any, Literal
 
 import numpy as np
 
@@ -130,7 +130,7 @@ class SimTransport(toolkit.BaseTransport):
         with self.process.call() as actor:
             issuer, place = self._issuer(actor), condition.place
             cell, watch = self._team.cell(place), watch or self.watch(condition)
-            test = watch.test if watch else lambda: cell.value >= condition.value
+            test = watch.test if watch else lambda: condition.holds(cell.value)
 
             def ready() -> bool:
                 actor.interest[cell] = None
@@ -154,6 +154,11 @@ class SimTransport(toolkit.BaseTransport):
             self._team.check_peers()
 
         return _waiting.block(self.process, actor, ready, wait, check)
+
+    def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
+        """Wakes the threads that wait on a flag or window which has been closed."""
+        with self.process.call(quiet=True):
+            self.process.wake()
 
     def _look(self, actor: Actor, at: Hashable) -> None:
         """Reading from a peer may be a loop's way to wait, so it gives way as a poll does."""
@@ -318,12 +323,12 @@ class SimTransport(toolkit.BaseTransport):
             return SimRun(self, name, steps)
 
     def start(self, run: api.Run) -> None:
-        with self.process.call() as actor:
-            cast(SimRun, run).start_in_turn(actor, None)
+        with self.process.call():
+            super().start(run)
 
     def finish(self, run: api.Run, timeout: float) -> None:
-        with self.process.call() as actor:
-            cast(SimRun, run).finish_in_turn(actor, None, timeout)
+        with self.process.call():
+            super().finish(run, timeout)
 
     def stream(self, foreign: object = None) -> api.Queue:
         if foreign is not None:

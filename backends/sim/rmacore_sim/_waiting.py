@@ -31,6 +31,8 @@ def block(
     outer, actor.wait, actor.standstill = actor.wait, wait, None
     try:
         while True:
+            if wait.error:
+                raise wait.error
             actor.interest.clear()
             serve(process)
             if ready():

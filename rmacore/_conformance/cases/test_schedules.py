@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import rmacore as rma
-from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read, write
+from rmacore._conformance.helpers import (
+    assert_holds,
+    filled,
+    interrupt,
+    neighbours,
+    own,
+    read,
+    write,
+)
 
 kinds = pytest.mark.parametrize("kind", ["windows", "scattered", "own source", "own arrays"])
 
@@ -185,6 +193,105 @@ def test_starting_twice_is_an_error(team):
     shift.fill(0)
     shift.plan.start()
     with pytest.raises(rma.RmaError):
+        shift.plan.start()
+    shift.plan.wait()
+    shift.check(0)
+
+
+@pytest.mark.parametrize("synchronized", [False, True])
+def test_a_wait_with_no_start_is_an_error_after_a_run_on_a_stream_too(team, synchronized):
+    shift, stream = Shift(team), team.stream()
+    with pytest.raises(rma.RmaError, match="not started"):
+        shift.plan.wait()
+    shift.fill(0)
+    shift.plan.run(stream=stream)
+    if synchronized:
+        stream.synchronize()
+    for where in None, stream:
+        with pytest.raises(rma.RmaError, match="not started"):
+            shift.plan.wait(stream=where)
+    stream.synchronize()
+    shift.fill(1)
+    shift.plan.run()
+    shift.check(1)
+
+
+@pytest.mark.needs("host_memory")
+@pytest.mark.ranks(least=2)
+def test_a_queued_wait_that_expired_can_be_tried_again(team):
+    shift, stream = Shift(team), team.stream()
+    shift.fill(0)
+    if team.rank == 0:
+        shift.plan.run(timeout=0.01, stream=stream)
+        with pytest.raises(rma.WaitTimeout):
+            stream.synchronize()
+        with pytest.raises(rma.RmaError, match="wait again"):
+            shift.plan.start()
+    team.barrier()
+    if team.rank:
+        shift.plan.start()
+    shift.plan.wait()
+    shift.check(0)
+
+
+class Interruption(Exception):
+    pass
+
+
+@pytest.mark.ranks(most=3)
+@pytest.mark.parametrize(
+    ("call", "error"),
+    [("run", KeyboardInterrupt), ("start", Interruption), ("wait", Interruption)],
+)
+def test_after_an_exception_a_schedule_makes_a_whole_run_or_refuses(team, call, error):
+    """The exception comes before, or after, each function that the schedule itself calls."""
+    window = team.window((100, 2), "i8")
+    for point in range(100):
+        pair = window.local[point]
+        plan = rma.plan_exchange(team, [(pair[:1], window.at(team.rank)[point, 1:])])
+        write(pair, [1, 0])
+        if call == "wait":
+            plan.start()
+        points = iter(range(point, -1, -1))
+
+        def is_due(frame, event, points=points, plan=plan):
+            inside = frame.f_back.f_locals.get("self") is plan
+            return inside and event in ("call", "return") and not next(points)
+
+        interrupted = interrupt(getattr(plan, call), error, is_due)
+        try:
+            plan.wait()
+        except rma.RmaError:
+            pass
+        else:
+            assert_holds(pair, [1, 1], f"at point {point}")
+        try:
+            plan.run()
+            write(pair, [2, 0])
+            plan.run()
+        except rma.RmaError:
+            assert interrupted
+        else:
+            assert_holds(pair, [2, 2], f"at point {point}")
+        plan.close()
+        if not team.allreduce(int(interrupted)):
+            break
+    assert 0 < point < 99
+
+
+@pytest.mark.ranks(least=2)
+def test_after_an_interrupted_run_only_wait_resumes_it(team):
+    def blocks_for_peers(frame, event):
+        return frame.f_code.co_name == "block" and frame.f_locals["timeout"] <= 0.05
+
+    shift = Shift(team)
+    shift.fill(0)
+    if team.rank == 0:
+        assert interrupt(lambda: shift.plan.run(timeout=0.05), KeyboardInterrupt, blocks_for_peers)
+        with pytest.raises(rma.RmaError, match="interrupted"):
+            shift.plan.run()
+    team.barrier()
+    if team.rank:
         shift.plan.start()
     shift.plan.wait()
     shift.check(0)

@@ -6,7 +6,15 @@ import numpy as np
 import pytest
 
 import rmacore as rma
-from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read, write
+from rmacore._conformance.helpers import (
+    assert_holds,
+    filled,
+    interrupt,
+    neighbours,
+    own,
+    read,
+    write,
+)
 
 host_streams = pytest.mark.needs("host_memory")
 
@@ -140,6 +148,33 @@ def test_closing_releases_a_blocked_stream(team, closed):
     with pytest.raises(RuntimeWarning, match="skipped"):
         (stream if closed == "stream" else team).close()
     assert_holds(local, [0])
+
+
+@pytest.mark.ranks(least=2, most=3)
+def test_a_wait_that_closing_gives_up_is_reported_even_with_nothing_behind_it(team):
+    never = team.flag()
+    with pytest.raises(RuntimeWarning, match="skipped"), team.stream() as stream:
+        never.wait(1, stream=stream)
+
+
+@pytest.mark.ranks(most=3)
+def test_work_that_an_interrupt_cancelled_never_passes_for_done(team):
+    def blocks(frame, event):
+        return frame.f_code.co_name in ("block", "serve")
+
+    window, go, stream = team.window(1, "i8"), team.flag(), team.stream()
+    source = own(team, [1])
+    team.flush()
+    go.wait(1, stream=stream)
+    window.at(team.rank).put(source, stream=stream)
+    assert interrupt(stream.synchronize, KeyboardInterrupt, blocks)
+    go.add(rank=team.rank)
+    try:
+        stream.synchronize()
+    except rma.RmaError as error:
+        assert "skipped" in str(error)
+    else:
+        assert_holds(window, [1])
 
 
 @host_streams

@@ -55,7 +55,8 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     Py_BEGIN_ALLOW_THREADS
     reached = wait_for_counter(own.counter, (uint64_t)value, own.bell, slice);
     Py_END_ALLOW_THREADS
-    if (reached)
+    /* Another thread may have closed the flag, and its slot may be the next flag's by now. */
+    if (reached && flag->table)
         Py_RETURN_NONE;
     return PyObject_CallMethod(self, "_wait_on", "Ldd", value, timeout, slice);
 }

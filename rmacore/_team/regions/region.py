@@ -159,7 +159,7 @@ class Region(AtomicOperations, WordOperations):
             if flag or local_flag or stream is not None:
                 raise TypeError("flags and streams are for a region of a window, not of an array")
             return None, None
-        signal = counter_of(group, flag, self._port.rank, "flag")
+        signal = counter_of(group, flag, self._port.rank, "flag", stream)
         return signal, counter_of(group, local_flag, group.rank, "local_flag")
 
     def _copy_aside(self, ops: Operations, data: Local) -> Local:

@@ -9,7 +9,7 @@ from rmacore._errors import PeerError, checks
 from rmacore._team.group import Group
 from rmacore._team.regions.atomics import integers
 from rmacore._team.regions.view import View
-from rmacore._team.streams import operations
+from rmacore._team.streams import operations, wait_while_open
 from rmacore.api import Condition, Word
 
 _ALL_ONES = 2**64 - 1
@@ -54,7 +54,11 @@ class WordOperations(View):
             raise ValueError(f"no content of a word satisfies {cmp!r} with {value:#x}")
         limit = checks.timeout(timeout, group.timeout)
         name = f"the word at byte {word.offset} of {self._port.name}"
-        operations(group, stream).wait(Condition(word, cmp, value, name), limit)
+        condition = Condition(word, cmp, value, name)
+        if stream is None:
+            wait_while_open(group, condition, self._port.check_open, limit)
+        else:
+            operations(group, stream).wait(condition, limit)
 
     @property
     def address(self) -> int:

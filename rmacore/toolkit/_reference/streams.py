@@ -4,15 +4,15 @@ import contextlib
 import math
 import threading
 import time
-import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal
+from typing import Any
 
 from rmacore import api
-from rmacore.api import Condition, Counter, Local, Reduction, Remote, Run, Word
+from rmacore.api import Condition, Counter, Local, Reduction, Remote, Run, Segment, Word
+from rmacore.toolkit._reference.run_order import order_of
 from rmacore.toolkit._reference.watch import Watch, Watchers
 
 THREAD_NAME = "stream of rmacore"
@@ -30,8 +30,12 @@ class _Released(BaseException):
 @dataclass(eq=False)
 class _Task:
     work: Callable[[], object]
+    uses: tuple[Counter | Segment | None, ...] = ()
     watch: Watch | None = None
-    if_skipped: Callable[[], None] | None = None
+    at_end: Callable[[], None] | None = None
+    """Called whether the task was done, failed or was skipped."""
+    revoked: Exception | None = None
+    """The error to fail with, once something that it uses has been closed."""
     grace: float = _GRACE_SECONDS
     release_at: float = math.inf
     over: bool = False
@@ -46,62 +50,11 @@ _current = threading.local()
 def release_if_cancelled() -> None:
     """Called by waits. On a stream's thread, raises once the stream has given up on the task."""
     task: _Task | None = getattr(_current, "task", None)
-    if task is not None and time.monotonic() >= task.release_at:
-        raise _Released
-
-
-@dataclass
-class _Turns:
-    """Keeps the calls for one run in order, across streams and the host."""
-
-    last: _Task | None = None
-    state: Literal["unknown", "started", "finished", "skipped"] = "unknown"
-
-    def start(self, transport: api.Transport, run: Run, after: _Task | None) -> None:
-        _follow(transport, run, after, transport.timeout)
-        if self.state == "started":
-            raise api.RmaError("the schedule's last wait did not end: wait again before a start")
-        run.start()
-        self.state = "started"
-
-    def finish(
-        self, transport: api.Transport, run: Run, after: _Task | None, timeout: float
-    ) -> None:
-        _follow(transport, run, after, timeout)
-        if self.state == "skipped":
-            raise api.RmaError("the schedule was not started: its stream skipped that")
-        if self.state != "finished":
-            self.state = "started"
-            run.finish(timeout)
-            self.state = "finished"
-
-    def skip_start(self) -> None:
-        if self.state != "started":
-            self.state = "skipped"
-
-
-_turns: "weakref.WeakKeyDictionary[Run, _Turns]" = weakref.WeakKeyDictionary()
-
-
-def _turns_of(run: Run) -> _Turns:
-    return _turns.get(run) or _turns.setdefault(run, _Turns())
-
-
-def _follow(transport: api.Transport, run: Run, task: _Task | None, timeout: float) -> None:
-    if task and not task.over and not transport.block(lambda: task.over, timeout, run):
-        raise api.WaitTimeout(
-            f"rank {transport.rank} waited {timeout:g} s for a stream to get to {run}"
-        )
-
-
-def start_in_turn(transport: api.Transport, run: Run) -> None:
-    turns = _turns_of(run)
-    turns.start(transport, run, turns.last)
-
-
-def finish_in_turn(transport: api.Transport, run: Run, timeout: float) -> None:
-    turns = _turns_of(run)
-    turns.finish(transport, run, turns.last, timeout)
+    if task is not None:
+        if task.revoked:
+            raise task.revoked
+        if time.monotonic() >= task.release_at:
+            raise _Released
 
 
 class HostQueue(api.Queue):
@@ -112,7 +65,7 @@ class HostQueue(api.Queue):
         self._tasks: deque[_Task] = deque()  # The first is the one being done.
         self._changed = threading.Condition()
         self._error: BaseException | None = None
-        self._closing = self._released = False
+        self._closing = self._released = self._skipped = False
         self._watching = contextlib.ExitStack()
         if watchers:
             self._watching.enter_context(watchers.including(self._test_front))
@@ -122,12 +75,14 @@ class HostQueue(api.Queue):
     def put(
         self, source: Local, target: Remote, signal: Counter | None, done: Counter | None
     ) -> None:
-        self._launch_then(partial(self._transport.put, source, target, signal, None), done)
+        work = partial(self._transport.put, source, target, signal, None)
+        self._add_transfer(work, target, signal, done)
 
     def get(
         self, source: Remote, target: Local, signal: Counter | None, done: Counter | None
     ) -> None:
-        self._launch_then(partial(self._transport.get, source, target, signal, None), done)
+        work = partial(self._transport.get, source, target, signal, None)
+        self._add_transfer(work, source, signal, done)
 
     def accumulate(
         self,
@@ -137,35 +92,36 @@ class HostQueue(api.Queue):
         signal: Counter | None,
         done: Counter | None,
     ) -> None:
-        self._launch_then(
-            partial(self._transport.accumulate, source, target, reduction, signal, None), done
-        )
+        work = partial(self._transport.accumulate, source, target, reduction, signal, None)
+        self._add_transfer(work, target, signal, done)
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
         self.launch(self._transport.copy, (source, target, reduction))
 
     def signal(self, counter: Counter, amount: int) -> None:
-        self.launch(self._transport.signal, (counter, amount))
+        self._add(_Task(partial(self._transport.signal, counter, amount), (counter,)))
 
     def write_value(self, word: Word, value: int) -> None:
-        self.launch(self._transport.write_value, (word, value))
+        self._add(_Task(partial(self._transport.write_value, word, value), (word.segment,)))
 
     def wait(self, condition: Condition, timeout: float) -> None:
-        if isinstance(condition.place, Counter):
-            self.launch(self._transport.wait, (condition, timeout))
+        if isinstance(place := condition.place, Counter):
+            self._add(_Task(partial(self._transport.wait, condition, timeout), (place,)))
         else:
             watch = Watch(self._transport, condition)
-            self._add(_Task(partial(watch.wait, timeout), watch))
+            self._add(_Task(partial(watch.wait, timeout), (place.segment,), watch))
 
     def start(self, run: Run) -> None:
-        turns = _turns_of(run)
-        work = partial(turns.start, self._transport, run, turns.last)
-        turns.last = self._add(_Task(work, if_skipped=turns.skip_start))
+        order = order_of(run)
+        call = order.queue_start()
+        work = partial(order.start, self._transport, run, call)
+        self._add(_Task(work, at_end=partial(order.end, call)))
 
     def finish(self, run: Run, timeout: float) -> None:
-        turns = _turns_of(run)
-        work = partial(turns.finish, self._transport, run, turns.last, timeout)
-        turns.last = self._add(_Task(work, grace=_SCHEDULE_GRACE_SECONDS))
+        order = order_of(run)
+        call = order.queue_finish(run)
+        work = partial(order.finish, self._transport, run, timeout, call)
+        self._add(_Task(work, at_end=partial(order.end, call), grace=_SCHEDULE_GRACE_SECONDS))
 
     def launch(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
         self._add(_Task(partial(function, *args)))
@@ -173,12 +129,11 @@ class HostQueue(api.Queue):
     def synchronize(self, timeout: float) -> None:
         if threading.current_thread() is self._thread:
             raise api.RmaError("a kernel cannot synchronize its own stream, which waits for it")
-        if not self._drain(timeout):
-            raise api.WaitTimeout(
-                f"rank {self._transport.rank} waited {timeout:g} s for a stream, which still has "
-                f"{len(self._tasks)} operation(s) to do"
-            )
+        self._drain(timeout)
+        skipped, self._skipped = self._skipped, False
         self._raise_error()
+        if skipped:
+            raise api.RmaError("the stream was interrupted, and its later work was skipped")
 
     def close(self, abandoned: bool) -> bool:
         with self._changed:
@@ -187,46 +142,73 @@ class HostQueue(api.Queue):
                 self._tasks[0].begin_grace()
             self._changed.notify_all()
         try:
-            if not abandoned and threading.current_thread() is not self._thread:
-                self.synchronize(self._transport.timeout + _SCHEDULE_GRACE_SECONDS)
+            if threading.current_thread() is self._thread:
+                return not abandoned and len(self._tasks) == 1
+            if not abandoned:
+                self._drain(self._transport.timeout + _SCHEDULE_GRACE_SECONDS)
+                self._raise_error()
                 self._thread.join()
         finally:
             self._cancel()
             self._watching.close()
         return not (abandoned or self._released)
 
-    def _launch_then(self, operation: Callable[[], None], done: Counter | None) -> None:
-        """The next task may use the local buffer, so the operation is not left to finish later."""
-        self.launch(operation, ())
+    def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
+        """Fails the tasks that use a closed counter or segment, unless they get done soon."""
+        with self._changed:
+            users = [task for task in self._tasks if any(map(is_closed, task.uses))]
+        try:
+            while users and not users[-1].over and threading.current_thread() is not self._thread:
+                with self._changed:
+                    front = self._tasks[0] if self._tasks else users[-1]
+                if not self._await(front, _GRACE_SECONDS):
+                    break
+        finally:
+            for task in users:
+                task.revoked = error
+
+    def _add_transfer(
+        self, work: Callable[[], None], place: Remote, signal: Counter | None, done: Counter | None
+    ) -> None:
+        """The next task may use the local buffer, so the transfer is not left to finish later."""
+        self._add(_Task(work, (place.segment, signal, done)))
         if done is not None:
             self.signal(done, 1)
 
-    def _add(self, task: _Task) -> _Task:
+    def _add(self, task: _Task) -> None:
         with self._changed:
             self._tasks.append(task)
             self._changed.notify_all()
-        return task
 
-    def _drain(self, timeout: float) -> bool:
+    def _drain(self, timeout: float) -> None:
+        """Waits for the tasks that are queued now. Ctrl-C cancels them."""
         with self._changed:
             if not self._tasks:
-                return True
+                return
             last = self._tasks[-1]
-        deadline = time.monotonic() + timeout
         try:
-            while True:
-                left = deadline - time.monotonic()
-                with self._changed:
-                    if self._changed.wait_for(lambda: last.over, min(left, _SERVE_SECONDS)):
-                        return True
-                if left <= 0:
-                    return False
-                # A dead peer fails the task that needs it, and that error is the one to raise.
-                with contextlib.suppress(api.PeerError):
-                    self._transport.serve()
+            drained = self._await(last, timeout)
         except KeyboardInterrupt:
             self._cancel()
             raise
+        if not drained:
+            raise api.WaitTimeout(
+                f"rank {self._transport.rank} waited {timeout:g} s for a stream, which still has "
+                f"{len(self._tasks)} operation(s) to do"
+            )
+
+    def _await(self, task: _Task, timeout: float) -> bool:
+        deadline = time.monotonic() + timeout
+        while True:
+            left = deadline - time.monotonic()
+            with self._changed:
+                if self._changed.wait_for(lambda: task.over, min(left, _SERVE_SECONDS)):
+                    return True
+            if left <= 0:
+                return False
+            # A dead peer fails the task that needs it, and that error is the one to raise.
+            with contextlib.suppress(api.PeerError):
+                self._transport.serve()
 
     def _cancel(self) -> None:
         with self._changed:
@@ -250,10 +232,12 @@ class HostQueue(api.Queue):
     def _work(self) -> None:
         while task := self._next_task():
             self._do(task)
+            if task.at_end:
+                task.at_end()
             with self._changed:
                 self._tasks.popleft()
-                # Otherwise a chain of finished tasks would keep their arrays alive.
-                task.work, task.watch, task.over = tuple, None, True
+                # Otherwise the last task would keep its arrays alive.
+                task.work, task.uses, task.watch, task.over = tuple, (), None, True
                 self._changed.notify_all()
 
     def _next_task(self) -> _Task | None:
@@ -267,15 +251,17 @@ class HostQueue(api.Queue):
             return task
 
     def _do(self, task: _Task) -> None:
-        if self._error or not task.release_at:
-            if task.if_skipped:
-                task.if_skipped()
+        self._error = self._error or task.revoked
+        if self._error:
+            return
+        if not task.release_at:
+            self._skipped = True
             return
         _current.task = task
         try:
             task.work()
         except _Released:
-            self._released = self._closing
+            self._skipped, self._released = True, self._closing
             self._cancel()
         except BaseException as error:
-            self._error = error
+            self._error = task.revoked or error

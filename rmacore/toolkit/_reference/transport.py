@@ -13,7 +13,7 @@ from rmacore._native import core
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
 from rmacore.toolkit import _memory
 from rmacore.toolkit._engine import PROCESS, Engine
-from rmacore.toolkit._reference import piecewise, streams
+from rmacore.toolkit._reference import piecewise, run_order, streams
 from rmacore.toolkit._reference.pools import COUNTERS, Slots, Staging, allocate_together
 from rmacore.toolkit._reference.watch import Watch, Watchers
 from rmacore.toolkit._schedule.executor import StepRun
@@ -274,6 +274,8 @@ class BaseTransport(api.Transport):
 
     # Schedules and streams
 
+    _order_of = staticmethod(run_order.order_of)
+
     def plan_exchange(self, exchange: api.Exchange) -> api.Run:
         lowered = lower_exchange(self, exchange, compact=True)
         return StepRun(self, exchange.name, lowered.steps, lowered)
@@ -282,10 +284,10 @@ class BaseTransport(api.Transport):
         return StepRun(self, name, steps)
 
     def start(self, run: api.Run) -> None:
-        streams.start_in_turn(self, run)
+        self._order_of(run).start(self, run)
 
     def finish(self, run: api.Run, timeout: float) -> None:
-        streams.finish_in_turn(self, run, timeout)
+        self._order_of(run).finish(self, run, timeout)
 
     def stream(self, foreign: object = None) -> api.Queue:
         if foreign is not None:
