@@ -85,3 +85,7 @@ class OutsideBuffer(IndexError, ValueError):
 
 class StaleFlag(ClosedError, ValueError):
     """The id of a private flag that has been closed, which is also a wrong argument."""
+
+
+class PeerFinished(PeerError, MismatchError):
+    """A peer is closing the team while this rank makes another collective call."""

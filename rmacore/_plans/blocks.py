@@ -25,8 +25,9 @@ from rmacore._plans.blocks_faults import diagnose
 from rmacore._plans.blocks_links import connect
 from rmacore._plans.blocks_schedule import BlockSchedule
 from rmacore._plans.blocks_steps import Script
-from rmacore._team.team import Team, require_team
+from rmacore._team.team import Team, collective
 from rmacore.api import Local, Remote, Run, Scratch
+from rmacore.toolkit._agreement import agreed
 
 T = TypeVar("T")
 
@@ -35,6 +36,7 @@ _NAME = "plan_blocks"
 _BATCH_BYTES = 128 << 10
 
 
+@collective
 def plan_blocks(
     team: Team,
     blocks: Any,
@@ -74,7 +76,6 @@ def plan_blocks(
         TypeError: an argument is of the wrong kind.
         MismatchError: the ranks differ in block shape, dtype, planner or order.
     """
-    require_team(team, _NAME)
     arguments = team._together(
         _NAME,
         lambda: check_arguments(
@@ -159,7 +160,9 @@ def _announce(team: Team, arguments: Arguments) -> tuple[_Intake, list[Load]]:
 
     outcome, loads = team._group.share(_NAME, receive)
     if not isinstance(outcome, _Intake) or None in loads:
-        raise diagnose(team, arguments, total, outcome if isinstance(outcome, int) else None)
+        raise agreed(
+            diagnose(team, arguments, total, outcome if isinstance(outcome, int) else None)
+        )
     return outcome, loads
 
 

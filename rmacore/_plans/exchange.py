@@ -14,7 +14,7 @@ from rmacore._team.group import dumps
 from rmacore._team.regions import operands
 from rmacore._team.regions.region import Region
 from rmacore._team.schedules import Schedule
-from rmacore._team.team import Team, require_team
+from rmacore._team.team import Team, collective
 from rmacore._team.windows import Window
 from rmacore.api import Local
 
@@ -27,6 +27,7 @@ class _Transfer(NamedTuple):
     dtype: np.dtype[Any] | None
 
 
+@collective
 def plan_exchange(
     team: Team,
     transfers: Iterable[tuple[Any, Region]],
@@ -39,7 +40,6 @@ def plan_exchange(
     of this rank, a typed buffer or a view of a window. Raises ``ValueError`` on every rank if a
     source overlaps a target or, without ``op``, two targets overlap.
     """
-    require_team(team, _NAME)
 
     def check() -> list[_Transfer]:
         if op is not None:

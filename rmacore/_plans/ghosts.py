@@ -16,9 +16,10 @@ from rmacore._plans.parts import (
     updated_parts,
 )
 from rmacore._team.schedules import Schedule
-from rmacore._team.team import Team, require_team
+from rmacore._team.team import Team, collective
 
 
+@collective
 def plan_ghosts(
     team: Team,
     array: Any,
@@ -47,7 +48,6 @@ def plan_ghosts(
         TypeError: on every rank, if on any the ids are not integers.
         MismatchError: the ranks disagree on a dtype or on ``reverse``.
     """
-    require_team(team, "plan_ghosts")
 
     def checked_arguments() -> tuple[MeshRows, list[HeldPart | None]]:
         if reverse not in (None, "sum", "min", "max"):

@@ -18,9 +18,11 @@ from rmacore._plans.parts import (
     updated_parts,
 )
 from rmacore._team.schedules import Schedule
-from rmacore._team.team import Team, require_team
+from rmacore._team.team import Team, collective
+from rmacore.toolkit._agreement import Round
 
 
+@collective
 def plan_halo(
     team: Team,
     array: Any,
@@ -47,7 +49,6 @@ def plan_halo(
         TypeError, ValueError: on every rank, for a wrong argument on any.
         MismatchError: the ranks disagree on a dtype, the layout or one of the options.
     """
-    require_team(team, "plan_halo")
 
     def checked_options() -> tuple[tuple[int, ...], tuple[bool, ...], bool]:
         if not isinstance(layout, Block):
@@ -61,16 +62,17 @@ def plan_halo(
             _truth(corners, "corners"),
         )
 
-    def option_facts(options: tuple[object, ...]) -> dict[str, object]:
+    def check(own: Round) -> tuple[Any, ...]:
+        options = checked_options()
+        # Options first: where ranks disagree on one, a wrong shape is only the symptom.
         names = ("the layout", "the width", "periodic", "corners")
-        return dict(zip(names, (layout._fingerprint, *options), strict=True))
+        own.facts.append(dict(zip(names, (layout._fingerprint, *options), strict=True)))
+        shape, empty = layout.local_shape(team.rank, options[0]), layout._owned(team.rank) is None
+        parts = updated_parts(team, array, shape, empty=empty)
+        own.facts.append(element_facts(parts))
+        return *options, parts
 
-    # Options first: where ranks disagree on one, a wrong shape is only the symptom.
-    widths, wraps, with_corners = team._together("plan_halo", checked_options, option_facts)
-    shape, empty = layout.local_shape(team.rank, widths), layout._owned(team.rank) is None
-    parts = team._together(
-        "plan_halo", lambda: updated_parts(team, array, shape, empty=empty), element_facts
-    )
+    (widths, wraps, with_corners, parts), _ = team._group.agree("plan_halo", check)
     traffic = halo_traffic(layout, team.rank, widths, wraps, with_corners)
     return flow_schedule(team, "halo", [Flow(part, part, traffic) for part in parts])
 

@@ -3,29 +3,27 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from rmacore._errors import MismatchError, checks
 from rmacore._memory import overlap
 from rmacore._memory.arrays import Array
-from rmacore._team.group import dumps
 from rmacore._team.regions import operands
 from rmacore._team.regions.selection import Selection
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
-from rmacore.api import Exchange, Form, Leg, Local, Reduction, Remote
+from rmacore.api import Exchange, Leg, Local, Reduction
+from rmacore.toolkit._agreement import Round
+from rmacore.toolkit._schedule.negotiation import Offer, matched, offer
 
-
-class _End(NamedTuple):
-    """What a peer is told of this rank's end of a transfer."""
-
-    nbytes: int
-    key: int | None
-    form: Form | None
-    reduction: Reduction | None
+Sides = Sequence[tuple[int, Local]]
+"""This rank's ends of some transfers, each with its peer."""
+Orders = Mapping[int, Sequence[int]]
+"""For each target array that is not row-major, the order in which transfers walk its axes."""
 
 
 def plan_array(team: Team, obj: Any, what: str, *, writable: bool) -> Array:
@@ -54,48 +52,48 @@ def plan_array(team: Team, obj: Any, what: str, *, writable: bool) -> Array:
 def exchange_schedule(
     team: Team,
     name: str,
-    sends: Sequence[tuple[int, Local]],
-    receives: Sequence[tuple[int, Local]],
+    sends: Sides | Callable[[Mapping[int, Orders]], Sides],
+    receives: Sides,
     *,
     op: str | None = None,
     dtypes: Sequence[np.dtype[Any] | None] = (),
     check_overlap: bool = True,
+    orders: Orders | None = None,
 ) -> Schedule:
     """Collective. The n-th send to a peer is that peer's n-th receive from this rank.
 
-    With ``op``, ``dtypes`` has the dtype of each receive.
+    With ``op``, ``dtypes`` has the dtype of each receive. With this rank's ``orders``, ``sends`` is
+    a function of the peers', which are taken to be the same until they are known.
     """
+    offers: dict[int, tuple[list[Offer], list[Offer]]] = {}
+    legs: tuple[list[Leg], list[Leg]] = [], []
+    known: dict[int, Orders] = defaultdict(lambda: orders or {})
 
-    def check() -> list[Reduction | None]:
+    def make_offers(own: Round) -> dict[int, object]:
+        own.hints["the orders"], own.hints["the windows"] = orders, hash(tuple(team._segments))
+        outgoing = sends(known) if callable(sends) else sends
         if check_overlap:
-            _refuse_overlap(team, name, sends, receives, op is not None)
-        if op is None:
-            return [None] * len(receives)
-        return [
-            operands.reduction_into(side, dtype, checks.op(op))
-            for (_, side), dtype in zip(receives, dtypes, strict=True)
-        ]
+            _refuse_overlap(team, name, outgoing, receives, op is not None)
+        reductions = _reductions(receives, op, dtypes)
+        offers.clear()
+        legs[0][:] = _offered(team, outgoing, [None] * len(outgoing), offers, 0)
+        legs[1][:] = _offered(team, receives, reductions, offers, 1)
+        return {peer: (orders, both) for peer, both in offers.items() if peer != team.rank}
 
-    reductions = team._together(name, check)
-    outgoing = [_leg(team, peer, side, None) for peer, side in sends if side.nbytes]
-    incoming = [
-        _leg(team, peer, side, reduction)
-        for (peer, side), reduction in zip(receives, reductions, strict=True)
-        if side.nbytes
-    ]
-    ends: dict[int, tuple[list[_End], list[_End]]] = defaultdict(lambda: ([], []))
-    for direction, legs in enumerate((outgoing, incoming)):
-        for leg, end in legs:
-            ends[leg.peer][direction].append(end)
-    theirs = team._group.deliver({p: dumps(both) for p, both in ends.items() if p != team.rank})
-    theirs[team.rank] = ends[team.rank]
+    theirs, everyone = team._group.swap(name, make_offers)
+    if "the orders" in everyone.differing:
+        known.update({peer: order for peer, (order, _) in theirs.items()})
+        theirs, everyone = team._group.swap(name, make_offers)
+    told = {peer: both for peer, (_, both) in theirs.items()}
+    told[team.rank] = offers.get(team.rank, ([], []))
 
     def match() -> Exchange:
-        sent = _matched(team, outgoing, {peer: both[1] for peer, both in theirs.items()})
-        received = _matched(team, incoming, {peer: both[0] for peer, both in theirs.items()})
-        return Exchange(name, list(sent), list(received))
+        sent = _matched(team, legs[0], {peer: both[1] for peer, both in told.items()})
+        received = _matched(team, legs[1], {peer: both[0] for peer, both in told.items()})
+        return Exchange(name, sent, received)
 
-    exchange = team._together(name, match)
+    # Offers can be wrong only in naming a window that some rank has left by an exception.
+    exchange = team._together(name, match) if "the windows" in everyone.differing else match()
     run = team._group.communicate(team._transport.plan_exchange, exchange)
     legs_used = [*exchange.sends, *exchange.receives]
     return Schedule(
@@ -108,29 +106,41 @@ def exchange_schedule(
     )
 
 
-def _leg(team: Team, peer: int, side: Local, reduction: Reduction | None) -> tuple[Leg, _End]:
-    place = team._locate(side)
-    key, form = (place.segment.key, place.form) if place else (None, None)
-    return Leg(peer, side, None, place is not None, reduction), _End(
-        side.nbytes, key, form, reduction
-    )
+def _reductions(
+    receives: Sides, op: str | None, dtypes: Sequence[np.dtype[Any] | None]
+) -> list[Reduction | None]:
+    if op is None:
+        return [None] * len(receives)
+    return [
+        operands.reduction_into(side, dtype, checks.op(op))
+        for (_, side), dtype in zip(receives, dtypes, strict=True)
+    ]
 
 
-def _matched(
-    team: Team, legs: list[tuple[Leg, _End]], theirs: dict[int, list[_End]]
+def _offered(
+    team: Team,
+    sides: Sides,
+    reductions: Sequence[Reduction | None],
+    offers: dict[int, tuple[list[Offer], list[Offer]]],
+    direction: int,
 ) -> Iterator[Leg]:
+    """The legs of the sends (0) or the receives (1). It adds their offers, by peer."""
+    may_be_read = not direction and getattr(team._transport, "reads_processes", False)
+    for (peer, side), reduction in zip(sides, reductions, strict=True):
+        if side.nbytes:
+            place = team._locate(side)
+            leg = Leg(peer, side, None, place is not None, reduction)
+            ends = offers.setdefault(peer, ([], []))[direction]
+            ends.append(offer(leg, place, may_be_read and peer != team.rank))
+            yield leg
+
+
+def _matched(team: Team, legs: Sequence[Leg], theirs: Mapping[int, list[Offer]]) -> list[Leg]:
     queues = {peer: iter(ends) for peer, ends in theirs.items()}
-    for leg, _ in legs:
-        end = next(queues.get(leg.peer, iter(())), None)
-        if end is None or end.nbytes != leg.here.nbytes:
-            raise MismatchError(
-                f"rank {team.rank} plans a transfer of {leg.here.nbytes} bytes with rank "
-                f"{leg.peer}, which plans {end.nbytes if end else 'none'}"
-            )
-        there = None
-        if end.key is not None and end.form is not None:
-            there = Remote(end.form, window_segment(team, end.key), leg.peer)
-        yield leg._replace(there=there, reduction=leg.reduction or end.reduction)
+    segment = partial(window_segment, team)
+    return [
+        matched(leg, next(queues.get(leg.peer, iter(())), None), team.rank, segment) for leg in legs
+    ]
 
 
 def window_segment(team: Team, key: int) -> Any:

@@ -14,7 +14,7 @@ from rmacore._memory import overlap
 from rmacore._memory.arrays import Array
 from rmacore._memory.forms import Form
 from rmacore._planners.picks import Traffic, Transfer
-from rmacore._plans.legs import exchange_schedule, plan_array
+from rmacore._plans.legs import Orders, exchange_schedule, plan_array
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
 from rmacore.api import Local
@@ -126,17 +126,24 @@ def flow_schedule(team: Team, name: str, flows: Sequence[Flow], op: str | None =
         for number, flow in enumerate(flows)
         if flow.target and (order := _memory_order(flow.target.array))
     }
-    orders: Sequence[Mapping[int, Sequence[int]]] = team.allgather(own_orders)
-    sends: list[tuple[int, Local]] = []
     receives: list[tuple[int, Local]] = []
     dtypes: list[np.dtype[Any]] = []
-    for number, (source, target, traffic) in enumerate(flows):
-        if source:
-            sends += (_leg(source.array, t, orders[t.peer].get(number)) for t in traffic.sends)
+    for number, (_, target, traffic) in enumerate(flows):
         if target:
             receives += (_leg(target.array, t, own_orders.get(number)) for t in traffic.receives)
             dtypes += [target.array.dtype] * len(traffic.receives)
-    return exchange_schedule(team, name, sends, receives, op=op, dtypes=dtypes, check_overlap=False)
+
+    def sends(orders: Mapping[int, Orders]) -> list[tuple[int, Local]]:
+        return [
+            _leg(source.array, transfer, orders[transfer.peer].get(number))
+            for number, (source, _, traffic) in enumerate(flows)
+            if source
+            for transfer in traffic.sends
+        ]
+
+    return exchange_schedule(
+        team, name, sends, receives, op=op, dtypes=dtypes, check_overlap=False, orders=own_orders
+    )
 
 
 def _leg(array: Array, transfer: Transfer, order: Sequence[int] | None) -> tuple[int, Local]:

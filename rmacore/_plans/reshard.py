@@ -20,9 +20,10 @@ from rmacore._plans.parts import (
     refuse_overlap,
 )
 from rmacore._team.schedules import Schedule
-from rmacore._team.team import Team, require_team
+from rmacore._team.team import Team, collective
 
 
+@collective
 def plan_reshard(
     team: Team,
     source: Any,
@@ -49,7 +50,6 @@ def plan_reshard(
             another array, or no source holds an element of a target.
         MismatchError: the ranks disagree on a dtype or a layout.
     """
-    require_team(team, "plan_reshard")
 
     def checked_layouts() -> tuple[list[Layout], list[Layout]]:
         return (

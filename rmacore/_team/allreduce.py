@@ -3,7 +3,7 @@
 import functools
 import numbers
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,52 +12,55 @@ from numpy.typing import NDArray
 from rmacore._errors import checks
 from rmacore._memory.arrays import describe
 from rmacore._native import core
-from rmacore._team.group import Group, dumps, head_of, require_agreement
+from rmacore._team.group import Group, dumps
 from rmacore._team.regions.operands import check_reachable, whole
 from rmacore._team.regions.ports import ArrayPort
 from rmacore.api import Reduction
+from rmacore.toolkit._agreement import bare_record, reduced, reducing_record
 from rmacore.toolkit._memory import reduction_code
 
 _UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum}
 # Up to this size every rank folds everything; above it each folds one share.
 _SMALL_BYTES = 32 << 10
 
+_FOLD_WIDTH = 64
+
 _CALL = "allreduce()"
-_HEAD = head_of(_CALL)
+_BARE = bare_record(_CALL)
 
 
 def allreduce(group: Group, value: Any, op: str) -> Any:
-    """Plain numbers and small arrays are folded natively, if every rank gives the same kind.
+    """Plain numbers and small arrays ride in the first round, if every rank gives the same kind.
 
-    Otherwise each rank sees that from the same entries, and all go on to the general way.
+    Otherwise each rank sees that in the merged record, and all go on to the general way.
     """
-    own = core.allreduce_entry(_HEAD, value, op)
-    entries = group.allgather(own)
-    result = core.allreduce_result(_HEAD, own, entries, value)
+    merged = group.agreement.merge(core.allreduce_record(_BARE, group.rank, value, op) or _BARE)
+    result = core.allreduce_result(merged, value)
     if result is None:
-        group.without_heads(_CALL, entries)
+        group.agreement.check_call(_CALL, merged)
         return _allreduce_anything(group, value, op)
     return result
 
 
 def _allreduce_anything(group: Group, value: Any, op: str) -> Any:
-    def check() -> tuple[Any, object]:
+    def check() -> Any:
         name = checks.op(op, checks.BASIC_OPS)
-        own = _number(value, name) if _is_number(value) else _host_array(group, value, name)
-        if not isinstance(own, np.ndarray):
-            return own, (name, "a number", own)
-        # As bytes, which pickle many times faster than an array.
-        data = own.tobytes() if own.nbytes <= _SMALL_BYTES else None
-        return own, (name, _described(own.shape, own.dtype), data)
+        return _number(value, name) if _is_number(value) else _host_array(group, value, name)
 
-    own, entries = group.share(_CALL, check)
-    if any(entry[:2] != entries[0][:2] for entry in entries):
-        require_agreement(_CALL, [{"op": e[0], "the value": e[1]} for e in entries])
-    values = [entry[2] for entry in entries]
+    def facts(own: Any) -> dict[str, object]:
+        kind = _described(own.shape, own.dtype) if isinstance(own, np.ndarray) else "a number"
+        return {"op": op, "the value": kind}
+
+    own = group.together(_CALL, check, facts)
     if not isinstance(own, np.ndarray):
-        return _fold_numbers(values, op)
+        return _fold_in_runs(functools.partial(_fold_numbers, op=op), group.gather(own))
     if own.nbytes <= _SMALL_BYTES:
-        result = _fold([np.frombuffer(data, own.dtype) for data in values], op).reshape(own.shape)
+        native = own.astype(own.dtype.newbyteorder("="), order="C")
+        reduction = Reduction(checks.op(op), native.dtype)
+        merged = group.agreement.merge(
+            reducing_record(_CALL, 0, reduction, group.rank, native.tobytes())
+        )
+        result = np.frombuffer(reduced(merged), native.dtype).astype(own.dtype).reshape(own.shape)
     else:
         result = _fold_shares(group, own, op)
     array = None if own is value else describe(value)
@@ -101,6 +104,14 @@ def _host_array(group: Group, value: Any, op: checks.Op) -> NDArray[Any]:
     return host.astype(np.int64) if op == "sum" and host.dtype == bool else host
 
 
+def _fold_in_runs(fold: Callable[[Sequence[Any]], Any], values: Sequence[Any]) -> Any:
+    """Folds each run of 64 ranks' values, and then those results in the same way."""
+    while len(values) > _FOLD_WIDTH:
+        starts = range(0, len(values), _FOLD_WIDTH)
+        values = [fold(values[start : start + _FOLD_WIDTH]) for start in starts]
+    return fold(values)
+
+
 def _fold_numbers(values: Sequence[Any], op: str) -> Any:
     if op == "sum":
         return functools.reduce(operator.add, values, 0)
@@ -121,5 +132,5 @@ def _fold_shares(group: Group, own: NDArray[Any], op: str) -> NDArray[Any]:
     # As bytes, since pickling may change an array's byte order.
     received = group.deliver({rank: dumps(share.tobytes()) for rank, share in enumerate(shares)})
     parts = [np.frombuffer(data, own.dtype) for data in received.values()]
-    folded = group.gather(_CALL, _fold(parts, op).tobytes())
+    folded = group.gather(_fold_in_runs(functools.partial(_fold, op=op), parts).tobytes())
     return np.frombuffer(bytearray().join(folded), own.dtype).reshape(own.shape)

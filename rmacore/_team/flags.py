@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,9 @@ from rmacore._native import core
 from rmacore._team.group import Group, Member
 from rmacore._team.streams import expect_generation, operations, revoke, wait_while_open
 from rmacore.api import Condition, Counter
+from rmacore.toolkit._agreement import Round
+from rmacore.toolkit._memory import LINE
+from rmacore.toolkit._shortcuts import shortcut
 
 # A private flag's id holds, from its high bits down: a tag of the team, never 0, the generation of
 # its slot, its rank and its slot.
@@ -26,22 +29,40 @@ class Flag(core.FlagBase, Member):
     """
 
     def __init__(
-        self, group: Group, name: str | None, slots: Mapping[int, int], private: bool
+        self, group: Group, name: str | None, slots: int | Sequence[int], private: bool
     ) -> None:
+        """``slots`` has each rank's, or is the one slot of all the ranks that have the flag."""
         identity = "the private flag" if private else f"flag {group.serial()}"
+        self._is_collective = not private
         self._enrol(group, identity, None if name is None else f"flag {name!r}")
+<<<<<<< HEAD
         self._counters = {rank: Counter(rank, slot) for rank, slot in slots.items()}
         self._own = self._counters[group.rank]
         self._id = None
         if private:
             self._id = _make_id(group, self._own, group.transport.generation(self._own))
+=======
+        self._slots = slots
+        self._ranks = range(group.rank, group.rank + 1) if private else range(group.size)
+        self._own = self._counter_on(group.rank)
+        self._id = _make_id(group, self._own) if private else None
+>>>>>>> 5675d0f (Agree on one small record, and negotiate once with each peer)
         self._last_read_alone: int | None = None
-        # What the native put and wait read: the counter's address and doorbell on each rank.
-        self._table = np.zeros((group.size, 2), np.int64)
-        for rank, counter in self._counters.items():
-            if mapped := group.transport.mapped_counter(counter):
-                self._table[rank] = mapped.address, mapped.doorbell
-                self._memory = mapped.owner
+        self._map_counters()
+
+    def _map_counters(self) -> None:
+        """Fills in what the native put and wait read: each counter's address, and its doorbell."""
+        group = self._group
+        team_table = shortcut(group.transport, "_counter_table")
+        if team_table and self._is_collective and isinstance(self._slots, int):
+            self._table, self._memory = team_table()
+            self._counter_offset = self._slots * LINE
+        else:
+            self._table = np.zeros((len(self._ranks), 2), np.int64)
+            for row, rank in zip(self._table, self._ranks, strict=True):
+                if mapped := group.transport.mapped_counter(self._counter_on(rank)):
+                    row[:], self._memory = (mapped.address, mapped.doorbell), mapped.owner
+        self._first_rank, self._table_rows = self._ranks.start, len(self._ranks)
         self._team_number, self._rank = group.number, group.rank
         self._default_timeout = group.timeout
         self._table_address = core.address_of(self._table)
@@ -128,9 +149,10 @@ class Flag(core.FlagBase, Member):
 
     def _counter_on(self, rank: int) -> Counter:
         self._check_open()
-        if rank not in self._counters:
+        if rank not in self._ranks:
             raise ValueError(f"{self._label} is on rank {self._own.rank} alone, not on rank {rank}")
-        return self._counters[rank]
+        slot = self._slots if isinstance(self._slots, int) else self._slots[rank]
+        return _new_tuple(Counter, (rank, slot))
 
     def _leave(self) -> None:
         super()._leave()
@@ -157,25 +179,28 @@ class Flag(core.FlagBase, Member):
 def make_flag(group: Group, name: str | None) -> Flag:
     taken = []
 
-    def take() -> tuple[None, object]:
+    def take(own: Round) -> None:
         if name is not None and not isinstance(name, str):
             raise TypeError(f"a flag's name must be a string or None, not {name!r}")
-        taken.append(group.transport.new_counter("a flag" if name is None else f"flag {name!r}"))
-        return None, taken[0].slot
+        new = shortcut(group.transport, "_new_shared_counter") or group.transport.new_counter
+        taken.append(new("a flag" if name is None else f"flag {name!r}"))
+        own.hints["the slot"] = taken[0].slot
 
     try:
-        _, slots = group.share("flag()", take)
+        _, team = group.agree("flag()", take)
     except Exception:
         if taken and not group.closed_because:
             group.transport.free_counter(taken[0])
         raise
-    return Flag(group, name, dict(enumerate(slots)), private=False)
+    slot = taken[0].slot
+    slots = group.gather(slot) if "the slot" in team.differing else slot
+    return Flag(group, name, slots, private=False)
 
 
 def make_private_flag(group: Group) -> Flag:
     group.check_open()
     counter = group.transport.new_counter("a private flag")
-    return Flag(group, None, {group.rank: counter.slot}, private=True)
+    return Flag(group, None, counter.slot, private=True)
 
 
 def counter_of(

@@ -1,43 +1,25 @@
-"""The inside of a team: collective calls that fail together, and the life of what it makes."""
+"""The inside of a team, and the life of what it makes."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
 import os
-import pickle
-import threading
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from types import TracebackType
-from typing import Any, NoReturn, Self, TypeVar
+from typing import Self, TypeVar
 
 from rmacore import api
-from rmacore._errors import ClosedError, MismatchError, PeerError, RmaError, WaitTimeout
+from rmacore._errors import ClosedError, MismatchError, PeerError
+from rmacore._team.calls import CollectiveCalls
+from rmacore._team.calls import dumps as dumps
+from rmacore.toolkit._agreement import CLOSING, Round
 
 T = TypeVar("T")
 
-_GOOD, _BAD = b"+", b"-"
 _numbers = itertools.count(1)
 _groups: weakref.WeakSet[Group] = weakref.WeakSet()
-
-
-def dumps(obj: object) -> bytes:
-    """Pickles, by value where a class or function has no name that peers can import."""
-    try:
-        return pickle.dumps(obj, pickle.HIGHEST_PROTOCOL)
-    except Exception:
-        import cloudpickle
-
-        try:
-            return bytes(cloudpickle.dumps(obj))
-        except Exception as error:
-            raise TypeError(f"this {type(obj).__name__} cannot be pickled: {error}") from error
-
-
-def head_of(call: str) -> bytes:
-    """What a rank's entry in a collective call begins with."""
-    return call.encode(errors="backslashreplace") + b"\n"
 
 
 class Closable:
@@ -74,23 +56,34 @@ class Member(Closable):
     _identity: str
     """The same on every rank, if it was made collectively."""
     _closed_because: str | None = None
+    _is_collective = True
+    _is_freed_when_dropped = False
 
     def _enrol(self, group: Group, identity: str, label: str | None = None) -> None:
         self._group, self._identity, self._label = group, identity, label or identity
         group.members[self] = None
+        if not self._is_freed_when_dropped:
+            group.kept.add(self)
 
     def close(self) -> None:
         """Closes it. Collective, and idempotent. Operations issued before are completed first."""
         if self in self._group.members:
-            self._group.close_member(self)
+            self._group.in_step(self._group.close_member, self)
 
     def _abandon(self) -> None:
-        # Peers may go on using it, so what it holds is kept until the team closes.
-        self._stop()
+        # Peers may go on using it, so what it holds is kept until all have given it up.
+        group = self._group
+        is_shared = self._is_collective and self in group.members
+        was_running = self._is_running() or group.has_queued_work()
+        if was_running or not is_shared:
+            self._stop()
+        if is_shared:
+            group.give_up(self, was_running)
         self._leave()
 
     def _leave(self) -> None:
         self._group.members.pop(self, None)
+        self._group.kept.discard(self)
         self._shut("is closed")
 
     def _check_open(self) -> None:
@@ -114,135 +107,72 @@ class Member(Closable):
         """Gives back what closing the transport would not."""
 
 
-class Group:
+class Group(CollectiveCalls):
     def __init__(self, transport: api.Transport) -> None:
-        self.transport = transport
-        self.rank, self.size, self.timeout = transport.rank, transport.size, transport.timeout
+        super().__init__(transport)
         self.number = next(_numbers)
-        self.members: dict[Member, None] = {}
+        self.members: weakref.WeakKeyDictionary[Member, None] = weakref.WeakKeyDictionary()
+        self.kept: set[Member] = set()
+        """The members that live until they are closed, even if the application drops them."""
         self.streams: list[Member] = []
-        self.closed_because: str | None = None
-        self.tag = 0
-        """Nearly unique among a job's teams, and the same on every rank."""
+        self.given_up: dict[str, tuple[Member, bool]] = {}
+        """What this rank has dropped or abandoned, by identity, and whether that was running."""
+        self._compared: set[str] = set()
         self._serials = itertools.count(1)
         self._unfreed: list[tuple[Member, bool]] = []
         self._unfreed_alone: list[Member] = []
-        self._lost_peer: PeerError | None = None
-        self._calling = threading.RLock()
         _groups.add(self)
         self.communicate(transport.open)
-        self.tag = int(self.gather("init", b"%d" % self.number)[0])
-
-    def check_open(self) -> None:
-        if self.closed_because:
-            raise ClosedError(f"the team {self.closed_because}")
+        self.tag: int = self.gather(self.number)[0]
+        """Nearly unique among a job's teams, and the same on every rank."""
 
     def serial(self) -> int:
         """Numbers what is made collectively. Call it once all ranks are known to agree."""
         return next(self._serials)
 
-    # Collective calls
+    # Giving up
 
-    def communicate(self, call: Callable[..., T], *args: Any) -> T:
-        """Makes a collective call of the transport. One that is cut short cannot be resumed."""
-        if self.closed_because or self._lost_peer or not self._calling.acquire(False):
-            self._refuse_call()
-        try:
-            return call(*args)
-        except BaseException as error:
-            self._note_failure(error)
-            raise
-        finally:
-            self._calling.release()
+    def give_up(self, member: Member, was_running: bool) -> None:
+        """Notes that this rank is done with it. It is freed once every rank is."""
+        self.given_up[member._identity] = member, was_running
 
-    def allgather(self, entry: bytes, flush: bool = False) -> list[bytes]:
-        """``communicate`` for the commonest call, in half the time. ``entry`` has its head."""
-        if self.closed_because or self._lost_peer or not self._calling.acquire(False):
-            self._refuse_call()
-        try:
-            if flush:
+    def agree(
+        self, call: str, work: Callable[[Round], T], *, exchanging: bool = False
+    ) -> tuple[T, Round]:
+        """One round, after which whatever all ranks have given up is freed."""
+        given_up = dict(self.given_up)
+        names = sorted(given_up)
+
+        def with_given_up(own: Round) -> T:
+            own.hints["given up"] = names
+            own.marks["more given up"] = not self._compared.issuperset(names)
+            own.marks["cut short"] = any(running for _, running in given_up.values())
+            own.marks["queued"] = self.has_queued_work()
+            return work(own)
+
+        def agree_and_free() -> tuple[T, Round]:
+            if names:
                 self.transport.flush()
-            return self.transport.allgather(entry)
-        except BaseException as error:
-            self._note_failure(error)
-            raise
-        finally:
-            self._calling.release()
+            result, team = self.agreement.agree(call, with_given_up, exchanging=exchanging)
+            # A queued operation would hit whatever took a member's place.
+            if not team.marks["queued"]:
+                self._free_given_up(names, team)
+            return result, team
 
-    def _refuse_call(self) -> NoReturn:
-        self.check_open()
-        if self._lost_peer:
-            raise PeerError(str(self._lost_peer), self._lost_peer.rank)
-        raise RmaError("another thread is in a collective call of this team: make one at a time")
+        return self.communicate(agree_and_free)
 
-    def _note_failure(self, error: BaseException) -> None:
-        if isinstance(error, PeerError):
-            self._lost_peer = PeerError(str(error), error.rank)
-        elif isinstance(error, WaitTimeout | KeyboardInterrupt | SystemExit):
-            self.abandon(f"is broken: a collective call ended in {error!r}")
-
-    def gather(self, call: str, data: bytes = b"", flush: bool = False) -> list[bytes]:
-        """Every rank's data. Each collective begins so, which shows whether the calls match."""
-        head = head_of(call)
-        entries = self.allgather(head + data, flush)
-        if not data and entries.count(head) == self.size:
-            return [data] * self.size
-        return self.without_heads(call, entries)
-
-    def without_heads(self, call: str, entries: list[bytes]) -> list[bytes]:
-        """What each rank gave to ``call``. Raises ``MismatchError`` if one made another call."""
-        head = head_of(call)
-        for rank, entry in enumerate(entries):
-            if not entry.startswith(head):
-                theirs = entry.partition(b"\n")[0][:200].decode(errors="replace")
-                raise MismatchError(
-                    f"the ranks made different collective calls: {call} on rank {self.rank}, "
-                    f"but {theirs} on rank {rank}"
-                )
-        return [entry[len(head) :] for entry in entries]
-
-    def share(self, call: str, work: Callable[[], tuple[T, object]]) -> tuple[T, list[Any]]:
-        """``work`` returns what to keep and what to publish. If it raises anywhere, all raise."""
-        self.check_open()
-        failure = None
-        try:
-            kept, published = work()
-            entry = _GOOD + dumps(published)
-        except Exception as error:
-            failure, entry = error, _BAD + _dumps_error(error)
-        entries = self.gather(call, entry)
-        for rank, entry in enumerate(entries):
-            if entry[0] == _BAD[0]:
-                if failure and entry == entries[self.rank]:
-                    raise failure
-                theirs = pickle.loads(entry[1:])
-                theirs.add_note(f"It arose on rank {rank}, in {call}.")
-                raise theirs
-        return kept, [pickle.loads(entry[1:]) for entry in entries]
-
-    def together(
-        self,
-        call: str,
-        work: Callable[[], T],
-        agree: Callable[[T], Mapping[str, object]] | None = None,
-    ) -> T:
-        """``work()``, raising everywhere if it does anywhere or if ``agree``'s facts differ."""
-
-        def with_facts() -> tuple[T, object]:
-            result = work()
-            return result, dict(agree(result)) if agree else {}
-
-        result, facts = self.share(call, with_facts)
-        require_agreement(call, facts)
-        return result
-
-    def barrier(self, call: str, data: bytes = b"") -> list[bytes]:
-        return self.gather(call, data, flush=True)
-
-    def deliver(self, messages: Mapping[int, bytes]) -> dict[int, Any]:
-        """Swaps pickles. Only for use within a collective call that has begun."""
-        received = self.communicate(self.transport.exchange, messages)
-        return {rank: pickle.loads(received[rank]) for rank in sorted(received)}
+    def _free_given_up(self, names: Sequence[str], team: Round) -> None:
+        common = set(names)
+        if "given up" in team.differing:
+            if not team.marks["more given up"]:
+                return
+            common.intersection_update(*self.gather(names))
+        self._compared = set(names) - common
+        for name in sorted(common):
+            member, _ = self.given_up.pop(name)
+            if team.marks["cut short"]:
+                member._stop()
+            member._free()
 
     # Closing
 
@@ -264,11 +194,11 @@ class Group:
     def close_member(self, member: Member) -> None:
         call = f"close of {member._identity}"
         try:
-            states = self.barrier(call, bytes([self.has_queued_work(), member._is_running()]))
+            queued, running = self._meet(call, self.has_queued_work(), member._is_running())
             member._leave()
-            self._unfreed.append((member, any(state[1] for state in states)))
+            self._unfreed.append((member, running))
             # A queued operation would hit whatever took the member's place.
-            if any(state[0] for state in states):
+            if queued:
                 return
             unfreed, self._unfreed = self._unfreed, []
             self._stop(call, unfreed, False)
@@ -276,6 +206,15 @@ class Group:
                 self.communicate(closed._free)
         except PeerError:
             member._abandon()
+
+    def _meet(self, call: str, *truths: bool) -> list[bool]:
+        """A barrier, which tells whether each truth holds on any rank."""
+
+        def meet() -> Round:
+            self.transport.flush()
+            return self.agreement.agree(call, lambda own: own.marks.update(enumerate(truths)))[1]
+
+        return list(map(bool, self.communicate(meet).marks.values()))
 
     def announce_close(self) -> None:
         """Lets peers that wait for this rank stop, unless it still has a run to serve."""
@@ -287,10 +226,10 @@ class Group:
         try:
             members = list(self.members)
             running = any(member._is_running() for member in members)
-            states = self.barrier("close of the team", bytes([running]))
-            running = any(state[0] for state in states)
+            running = self._meet_to_close(running)
+            members += (member for member, _ in self.given_up.values())
             leftovers = self._unfreed + [(member, running) for member in reversed(members)]
-            self._stop("close of the team", leftovers, running)
+            self._stop(CLOSING, leftovers, running)
             # A rank may have left a window by an exception, so none is freed collectively here.
             for member, _ in leftovers:
                 member._release()
@@ -302,10 +241,17 @@ class Group:
         else:
             self._end("is closed", abandoned=False)
 
+    def _meet_to_close(self, running: bool) -> bool:
+        """Ranks that are in another call get ``PeerError``, and this one waits on for them."""
+        while True:
+            with contextlib.suppress(MismatchError):
+                return self._meet(CLOSING, running)[0]
+
     def abandon(self, because: str) -> None:
         if self.closed_because:
             return
-        for member in [*self.streams, *self.members, *(member for member, _ in self._unfreed)]:
+        left = [*self._unfreed, *self.given_up.values()]
+        for member in [*self.streams, *self.members, *(member for member, _ in left)]:
             member._stop()
         self._end(because, abandoned=True)
 
@@ -314,6 +260,8 @@ class Group:
         for member in [*self.streams, *self.members]:
             member._shut(f"belongs to a team that {because}")
         self.members.clear()
+        self.kept.clear()
+        self.given_up.clear()
         self.streams.clear()
         self._unfreed.clear()
 
@@ -323,33 +271,12 @@ class Group:
         for member in stopping:
             member._stop()
         if stopping or meet:
-            self.barrier(call)
+            self._meet(call)
 
     def _end(self, because: str, abandoned: bool) -> None:
         self.shut(because)
         self.transport.retire()
         self.transport.close(abandoned)
-
-
-def require_agreement(call: str, facts: list[Mapping[str, object]]) -> None:
-    """Raises ``MismatchError`` if two ranks state one fact differently."""
-    first: dict[str, tuple[int, object]] = {}
-    for rank, stated in enumerate(facts):
-        for key, value in stated.items():
-            other, known = first.setdefault(key, (rank, value))
-            if other != rank and known != value:
-                raise MismatchError(
-                    f"{call}: the ranks disagree on {key}: rank {other} has {known}, "
-                    f"and rank {rank} has {value}"
-                )
-
-
-def _dumps_error(error: Exception) -> bytes:
-    with contextlib.suppress(Exception):
-        data = pickle.dumps(error)
-        pickle.loads(data)
-        return data
-    return pickle.dumps(RmaError(f"{type(error).__name__}: {error}"))
 
 
 def _disown_in_child() -> None:

@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import secrets
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, cast, overload
 
 from rmacore import api
 from rmacore._errors import checks
 from rmacore._team.allreduce import allreduce
 from rmacore._team.flags import Flag, make_flag, make_private_flag
-from rmacore._team.group import Closable, Group, dumps
+from rmacore._team.group import Closable, Group
 from rmacore._team.streams import Stream, close_streams, warn_of_skipped_work
 from rmacore._team.windows import Window, WindowIndex
+from rmacore.toolkit._agreement import Round
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Team(Closable):
@@ -69,11 +72,11 @@ class Team(Closable):
         Raises ``MismatchError`` if the dtypes differ, and ``MemoryError`` on every rank if there
         is no room.
         """
-        return Window(self._group, self._windows, shape, dtype, order)
+        return self._group.in_step(Window, self._group, self._windows, shape, dtype, order)
 
     def flag(self, name: str | None = None) -> Flag:
         """Collective. A counter on each rank, at 0. Error messages use its name."""
-        return make_flag(self._group, name)
+        return self._group.in_step(make_flag, self._group, name)
 
     def private_flag(self) -> Flag:
         """Not collective. A counter on this rank alone, which peers name by its ``id``."""
@@ -96,28 +99,31 @@ class Team(Closable):
 
     def barrier(self) -> None:
         """Collective. Flushes, then waits until every rank has done so."""
-        self._group.barrier("barrier()")
+        self._group.barrier()
 
     def allgather(self, obj: T) -> list[T]:
         """Collective. Every rank's object, pickled and in rank order."""
+        return self._group.in_step(self._allgather, obj)
+
+    def _allgather(self, obj: T) -> list[T]:
         return self._group.share("allgather()", lambda: (None, obj))[1]
 
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
         """Collective. Sends ``{rank: obj}``, and returns ``{sender: obj}`` in rank order."""
 
-        def pickled() -> dict[int, bytes]:
+        def checked(_: Round) -> dict[int, T]:
             if not isinstance(messages, Mapping):
                 raise TypeError(f"exchange takes {{rank: object}}, not {type(messages).__name__}")
-            return {checks.rank(rank, self.size): dumps(obj) for rank, obj in messages.items()}
+            return {checks.rank(rank, self.size): obj for rank, obj in messages.items()}
 
-        return self._group.deliver(self._together("exchange()", pickled))
+        return self._group.in_step(self._group.swap, "exchange()", checked)[0]
 
     def allreduce(self, value: Any, op: Literal["sum", "min", "max"] = "sum") -> Any:
         """Collective. Reduces arrays, or numbers promoted as Python does, in rank order.
 
         Every rank gets the same bits. Arrays must agree in shape and dtype (``MismatchError``).
         """
-        return allreduce(self._group, value, op)
+        return self._group.communicate(allreduce, self._group, value, op)
 
     @overload
     def split(self, color: None, key: int = 0) -> None: ...
@@ -128,7 +134,9 @@ class Team(Closable):
 
         A rank whose color is None joins none, and gets None.
         """
+        return self._group.in_step(self._split, color, key)
 
+    def _split(self, color: Any, key: int) -> Team | None:
         def check() -> tuple[None, object]:
             if not isinstance(color, Hashable) or color != color:
                 raise TypeError(f"color must be an integer, a string, a tuple or None: {color!r}")
@@ -203,3 +211,14 @@ class Team(Closable):
 def require_team(team: object, call: str) -> None:
     if not isinstance(team, Team):
         raise TypeError(f"the first argument of {call} is the team, not {type(team).__name__}")
+
+
+def collective(call: F) -> F:
+    """For a public collective call that takes the team first: see ``CollectiveCalls.in_step``."""
+
+    @functools.wraps(call)
+    def in_step(team: Team, *args: Any, **named: Any) -> Any:
+        require_team(team, call.__name__)
+        return team._group.in_step(call, team, *args, **named)
+
+    return cast(F, in_step)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import math
+import weakref
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,14 +13,15 @@ import numpy as np
 from rmacore._datatypes.elements import plain_dtype
 from rmacore._errors import checks
 from rmacore._team.flags import Flag
-from rmacore._team.group import Group, Member, require_agreement
+from rmacore._team.group import Group, Member
 from rmacore._team.regions.ports import WindowPort
 from rmacore._team.regions.region import Region
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.typed import typed
 from rmacore._team.streams import revoke
 from rmacore.api import Local, Remote, Segment
-from rmacore.toolkit._reference.pools import allocate_together
+from rmacore.toolkit._agreement import Round
+from rmacore.toolkit._reference.pools import allocate_sizes
 
 _MAX_AXES = 64
 _MAX_BYTES = 2**62
@@ -33,20 +35,23 @@ class Window(Member):
     def __init__(
         self, group: Group, index: WindowIndex, shape: Any, dtype: Any, order: str
     ) -> None:
-        def check() -> tuple[_Part, _Part]:
-            part = _checked(shape, dtype, order)
-            return part, part
+        def check(own: Round) -> _Part:
+            own.hints["the part"] = part = _checked(shape, dtype, order)
+            own.facts.append({"the dtype": part[1]})
+            return part
 
-        self._parts: list[_Part]
-        (shape, self._dtype, order), self._parts = group.share("window()", check)
-        require_agreement("window()", [{"the dtype": part[1]} for part in self._parts])
+        self._part, team = group.agree("window()", check)
+        shape, self._dtype, order = self._part
+        self._parts = group.gather(self._part) if "the part" in team.differing else None
+        """Every rank's, unless all are like this one's."""
         nbytes = math.prod(shape) * self._dtype.itemsize
-        segment = group.communicate(allocate_together, group.transport, nbytes)
+        sizes = [math.prod(part[0]) * self._dtype.itemsize for part in self._parts or ()] or None
+        segment = group.communicate(allocate_sizes, group.transport, nbytes, sizes)
         self._segment: Segment | None = segment
         self._local = group.transport.array(segment, shape, self._dtype, order)
         self._regions: dict[int, Region] = {}
         self._index = index
-        self._users: dict[Member, None] = {}
+        self._users: weakref.WeakKeyDictionary[Member, None] = weakref.WeakKeyDictionary()
         """The schedules that read or write it."""
         self._enrol(group, f"window {group.serial()}")
         index.add(self, segment)
@@ -68,7 +73,7 @@ class Window(Member):
     @property
     def shape(self) -> tuple[int, ...]:
         """The shape of this rank's part."""
-        return self._parts[self._group.rank][0]
+        return self._part[0]
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -83,7 +88,7 @@ class Window(Member):
         rank = checks.rank(rank, self._group.size)
         if rank not in self._regions:
             assert self._segment is not None
-            shape, _, order = self._parts[rank]
+            shape, _, order = self._parts[rank] if self._parts else self._part
             port = WindowPort(self._group, self._label, self._segment, rank, self._local)
             selection = Selection(shape, _strides(shape, self._dtype, order), 0, self._dtype)
             self._regions.setdefault(rank, Region._make(port, selection, distinct=True))

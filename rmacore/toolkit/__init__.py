@@ -1,5 +1,6 @@
 """What backends share: reference versions of the optional methods, and the mapped route."""
 
+from rmacore.toolkit._agreement import together
 from rmacore.toolkit._engine import PROCESS, Engine
 from rmacore.toolkit._memory import (
     atomic,
@@ -13,7 +14,6 @@ from rmacore.toolkit._memory import (
 )
 from rmacore.toolkit._node.sockets import connect
 from rmacore.toolkit._node.transport import MappedTransport
-from rmacore.toolkit._reference.pools import together
 from rmacore.toolkit._reference.streams import HostQueue
 from rmacore.toolkit._reference.transport import BaseTransport
 from rmacore.toolkit._schedule.executor import StepRun

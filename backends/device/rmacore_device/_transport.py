@@ -96,17 +96,8 @@ class DeviceTransport(toolkit.BaseTransport):
 
     def _together(self, work: Callable[[], T]) -> list[T]:
         """Collective. Every rank's result; but if one rank's work raises, every rank raises."""
-        outcome: T | Exception
-        try:
-            outcome = work()
-        except (api.RmaError, MemoryError, TypeError, ValueError) as error:
-            outcome = error.with_traceback(None)
-        outcomes = [pickle.loads(data) for data in self._host.allgather(pickle.dumps(outcome))]
-        for rank, each in enumerate(outcomes):
-            if isinstance(each, Exception):
-                each.add_note(f"This happened on rank {rank}.")
-                raise each
-        return outcomes
+        result = toolkit.together(self._host, work)
+        return list(map(pickle.loads, self._host.allgather(pickle.dumps(result))))
 
     def announce_close(self) -> None:
         try:

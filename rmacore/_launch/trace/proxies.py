@@ -9,6 +9,13 @@ from typing import Any, cast
 from rmacore import api
 from rmacore._launch.trace.events import Recorder
 from rmacore._team.regions import extensions
+from rmacore.toolkit._shortcuts import shortcut
+
+_COLLECTIVE_SHORTCUTS = {
+    "_merge_records": "collective",
+    "_swap_messages": "exchange",
+    "_allocate_sizes": "allocate",
+}
 
 
 def traced(backend: api.Backend, recorder: Recorder) -> api.Backend:
@@ -120,6 +127,18 @@ class _Transport(_Operations):
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self._inner.timeout = seconds
+
+    def _find_shortcut(self, name: str) -> Any:
+        """All ranks must take the same short cuts in a collective call, traced or not."""
+        inner = None if name == "_counter_table" else shortcut(self._inner, name)
+        if name not in _COLLECTIVE_SHORTCUTS or inner is None:
+            return inner
+
+        def traced_call(*args: Any) -> Any:
+            with self._span("collective", _COLLECTIVE_SHORTCUTS[name]):
+                return inner(*args)
+
+        return traced_call
 
     def mapped(self, segment: api.Segment, rank: int) -> None:
         """Nothing is mapped, so that the core calls ``put`` instead of copying by itself."""

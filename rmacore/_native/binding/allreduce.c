@@ -1,26 +1,26 @@
-/* allreduce of a plain number or a small array: a rank's entry, and the fold of all entries.
+/* allreduce of a plain number or a small array: a rank's record, and the result in the merged one.
  * Whatever this declines goes the general way in rmacore/_team/allreduce.py. */
 #include "binding.h"
 
 #include <string.h>
 
+#include "engine/record.h"
 #include "engine/reduce.h"
 
-/* Every rank folds every entry, so larger arrays are better shared out. */
+/* Every rank folds whole records, so larger arrays are better shared out. */
 #define MOST_BYTES (32 << 10)
 /* The sum of such integers fits 64 bits in any team. */
 #define SMALL_INTEGER (INT64_C(1) << 32)
-#define NUMBER (-1)
+/* The label of a number. An array's is a hash of its dtype and shape. */
+#define NUMBER 1
 
-/* An entry is the call's head, this up to its last axis, and the data. It has no padding. */
-typedef struct {
-    int16_t reduction, itemsize, axes, unused;
-    int64_t shape[REGION_MAX_AXES];
-} Label;
-
-static size_t label_bytes(const Label *label)
+/* The finishing steps of SplitMix64, which spread every bit over the whole word. */
+static uint64_t mixed(uint64_t hash, int64_t number)
 {
-    return offsetof(Label, shape) + (label->axes > 0 ? (size_t)label->axes * sizeof(int64_t) : 0);
+    hash += (uint64_t)number + UINT64_C(0x9E3779B97F4A7C15);
+    hash = (hash ^ hash >> 30) * UINT64_C(0xBF58476D1CE4E5B9);
+    hash = (hash ^ hash >> 27) * UINT64_C(0x94D049BB133111EB);
+    return hash ^ hash >> 31;
 }
 
 static int read_op(PyObject *op)
@@ -45,120 +45,85 @@ static int element_type(PyArrayObject *array, int op)
     return size == 2 ? TYPE_F16 : size == 4 ? TYPE_F32 : size == 8 ? TYPE_F64 : TYPE_LONG_DOUBLE;
 }
 
-static PyObject *make_entry(PyObject *head, const Label *label, const void *data, size_t nbytes)
+static PyObject *array_record(RecordHead head, int64_t rank, PyArrayObject *array, int op)
 {
-    size_t first = (size_t)PyBytes_Size(head), second = label_bytes(label);
-    PyObject *entry = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)(first + second + nbytes));
-    if (entry) {
-        char *bytes = PyBytes_AsString(entry);
-        memcpy(bytes, PyBytes_AsString(head), first);
-        memcpy(bytes + first, label, second);
-        memcpy(bytes + first + second, data, nbytes);
-    }
-    return entry;
-}
-
-static PyObject *array_entry(PyObject *head, PyArrayObject *array, int op)
-{
-    int type = element_type(array, op), axes = PyArray_NDIM(array);
-    if (type < 0 || PyArray_ISBYTESWAPPED(array) || axes > REGION_MAX_AXES ||
-        PyArray_NBYTES(array) > MOST_BYTES)
-        return Py_NewRef(head);
-    Label label = {(int16_t)(type * OP_COUNT + op), (int16_t)PyArray_ITEMSIZE(array), (int16_t)axes};
-    for (int i = 0; i < axes; i++)
-        label.shape[i] = PyArray_DIM(array, i);
+    int type = element_type(array, op);
+    if (type < 0 || PyArray_ISBYTESWAPPED(array) || PyArray_NBYTES(array) > MOST_BYTES)
+        Py_RETURN_NONE;
+    head.reduction = type * OP_COUNT + op;
+    head.nbytes = (int32_t)PyArray_NBYTES(array);
+    head.label = mixed(0, PyArray_ITEMSIZE(array));
+    for (int i = 0; i < PyArray_NDIM(array); i++)
+        head.label = mixed(head.label, PyArray_DIM(array, i));
     PyObject *adjacent = PyArray_IS_C_CONTIGUOUS(array) ? Py_NewRef((PyObject *)array)
                                                         : PyArray_NewCopy(array, NPY_CORDER);
     if (!adjacent)
         return NULL;
-    const void *data = PyArray_DATA((PyArrayObject *)adjacent);
-    PyObject *entry = make_entry(head, &label, data, (size_t)PyArray_NBYTES(array));
+    PyObject *record = new_record(head, rank, PyArray_DATA((PyArrayObject *)adjacent));
     Py_DECREF(adjacent);
-    return entry;
+    return record;
 }
 
-static PyObject *number_entry(PyObject *head, PyObject *value, int op)
+static PyObject *number_record(RecordHead head, int64_t rank, PyObject *value, int op)
 {
     PyTypeObject *type = Py_TYPE(value);
+    head.label = NUMBER;
+    head.nbytes = 8;
     if (type == &PyFloat_Type || type == &PyDoubleArrType_Type || type == &PyFloatArrType_Type) {
         double real = PyFloat_AsDouble(value);
         if (op == OP_SUM)
             real += 0.0; /* Python's sum starts from 0, so it never gives a negative zero. */
-        Label label = {(int16_t)(TYPE_F64 * OP_COUNT + op), sizeof real, NUMBER};
-        return make_entry(head, &label, &real, sizeof real);
+        head.reduction = TYPE_F64 * OP_COUNT + op;
+        return new_record(head, rank, &real);
     }
     if (type == &PyLong_Type || type == &PyLongArrType_Type || type == &PyIntArrType_Type) {
         int overflow;
         int64_t whole = PyLong_AsLongLongAndOverflow(value, &overflow);
-        Label label = {(int16_t)(TYPE_I64 * OP_COUNT + op), sizeof whole, NUMBER};
+        head.reduction = TYPE_I64 * OP_COUNT + op;
         if (!overflow && -SMALL_INTEGER < whole && whole < SMALL_INTEGER)
-            return make_entry(head, &label, &whole, sizeof whole);
+            return new_record(head, rank, &whole);
     }
-    return Py_NewRef(head);
+    Py_RETURN_NONE;
 }
 
-PyObject *allreduce_entry(PyObject *module, PyObject *const *args, Py_ssize_t count)
+PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    enum { HEAD, VALUE, OP };
+    enum { BARE, RANK, VALUE, OP };
     (void)module, (void)count;
+    RecordHead head = record_head(PyBytes_AsString(args[BARE]));
+    int64_t rank = PyLong_AsLongLong(args[RANK]);
     int op = read_op(args[OP]);
     if (op == OP_NONE)
-        return Py_NewRef(args[HEAD]);
+        Py_RETURN_NONE;
     if (PyArray_CheckExact(args[VALUE]))
-        return array_entry(args[HEAD], (PyArrayObject *)args[VALUE], op);
-    return number_entry(args[HEAD], args[VALUE], op);
-}
-
-/* Folds what follows the first `skip` bytes. False unless all entries have those bytes and their
- * length in common with `own`, or on an error. */
-static bool fold_all(char *result, PyObject *entries, PyObject *own, size_t skip, int reduction)
-{
-    Py_ssize_t size = PySequence_Size(entries), length = PyBytes_Size(own);
-    bool alike = size > 0;
-    for (Py_ssize_t rank = 0; alike && rank < size; rank++) {
-        Py_buffer entry;
-        PyObject *item = PySequence_GetItem(entries, rank);
-        alike = item && PyObject_GetBuffer(item, &entry, PyBUF_SIMPLE) == 0;
-        Py_XDECREF(item);
-        if (!alike)
-            break;
-        alike = entry.len == length && !memcmp(entry.buf, PyBytes_AsString(own), skip);
-        if (alike && rank)
-            fold_run(result, (char *)entry.buf + skip, length - (int64_t)skip, reduction);
-        else if (alike)
-            memcpy(result, (char *)entry.buf + skip, (size_t)length - skip);
-        PyBuffer_Release(&entry);
-    }
-    return alike;
+        return array_record(head, rank, (PyArrayObject *)args[VALUE], op);
+    return number_record(head, rank, args[VALUE], op);
 }
 
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    enum { HEAD, OWN, ENTRIES, VALUE };
+    enum { MERGED, VALUE };
     (void)module, (void)count;
-    if (args[OWN] == args[HEAD])
+    const char *merged = PyBytes_AsString(args[MERGED]);
+    RecordHead head = record_head(merged);
+    if (head.bits || !head.label)
         Py_RETURN_NONE;
-    Label label;
-    size_t head = (size_t)PyBytes_Size(args[HEAD]);
-    memcpy(&label, PyBytes_AsString(args[OWN]) + head, offsetof(Label, shape));
-    size_t skip = head + label_bytes(&label);
-
-    if (label.axes == NUMBER) {
+    if (head.label == NUMBER) {
         union {
             double real;
             int64_t whole;
         } number;
-        if (fold_all((char *)&number, args[ENTRIES], args[OWN], skip, label.reduction))
-            return label.reduction / OP_COUNT == TYPE_F64 ? PyFloat_FromDouble(number.real)
-                                                          : PyLong_FromLongLong(number.whole);
-    } else {
-        PyObject *made = PyArray_NewLikeArray((PyArrayObject *)args[VALUE], NPY_CORDER, NULL, 0);
-        PyArrayObject *array = (PyArrayObject *)made;
-        /* Another thread may have resized the value meanwhile. */
-        if (made && (Py_ssize_t)skip + PyArray_NBYTES(array) == PyBytes_Size(args[OWN]) &&
-            fold_all(PyArray_DATA(array), args[ENTRIES], args[OWN], skip, label.reduction))
-            return made;
-        Py_XDECREF(made);
+        memcpy(&number, record_values(merged), sizeof number);
+        return head.reduction / OP_COUNT == TYPE_F64 ? PyFloat_FromDouble(number.real)
+                                                     : PyLong_FromLongLong(number.whole);
     }
-    return PyErr_Occurred() ? NULL : Py_NewRef(Py_None);
+    PyObject *made = PyArray_NewLikeArray((PyArrayObject *)args[VALUE], NPY_CORDER, NULL, 0);
+    if (!made)
+        return NULL;
+    if (PyArray_NBYTES((PyArrayObject *)made) != head.nbytes) {
+        Py_DECREF(made);
+        return PyErr_Format(PyExc_RuntimeError, "another thread resized the array of an allreduce");
+    }
+    memcpy(PyArray_DATA((PyArrayObject *)made), record_values(merged), (size_t)head.nbytes);
+    return made;
 }

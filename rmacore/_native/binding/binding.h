@@ -13,6 +13,7 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
+#include "engine/record.h"
 #include "engine/wait.h"
 
 /* A native wait returns this often, so that Python can see signals and dead peers. */
@@ -41,7 +42,9 @@ typedef struct {
     PyObject_HEAD
     long long team;  /* tells the teams of a process apart */
     long long rank;
-    long long table; /* the address of a MappedCounter for each rank; 0 once closed */
+    /* The address of `rows` MappedCounters, from that of rank `first`; 0 once closed. Flags with one
+     * slot on all ranks share a table, and their counters lie `offset` bytes beyond its own. */
+    long long table, first, rows, offset;
     double timeout;
 } FlagBase;
 
@@ -49,6 +52,16 @@ typedef struct {
     Counter *counter; /* NULL if it is not mapped */
     Doorbell *bell;
 } MappedCounter;
+
+static inline MappedCounter flag_counter(const FlagBase *flag, long long rank)
+{
+    MappedCounter found = {NULL, NULL};
+    if (flag->first <= rank && rank < flag->first + flag->rows)
+        found = ((MappedCounter *)AS_POINTER(flag->table))[rank - flag->first];
+    if (found.counter)
+        found.counter = (Counter *)((char *)found.counter + flag->offset);
+    return found;
+}
 
 /* A rank's part of a window, or an array of the application. */
 typedef struct {
@@ -169,5 +182,11 @@ PyObject *new_array_like(const RegionBase *region);
 typedef PyObject *Method(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
 Method region_put, region_get, region_accumulate, region_fetch_add, region_swap, region_compare_swap;
 
-PyObject *allreduce_entry(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *new_record(RecordHead head, int64_t rank, const void *value);
+/* Merges `count` records of a team of `size`. `record_at` may fail, with an error set. */
+typedef const char *(*RecordAt)(const void *source, int64_t index);
+PyObject *merged_record(RecordAt record_at, const void *source, int64_t count, int64_t size);
+PyObject *make_record(PyObject *module, PyObject *args);
+PyObject *merge_records(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -42,7 +42,7 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     int overflow;
     long long value = PyLong_AsLongLongAndOverflow(given[VALUE], &overflow);
     double timeout = read_timeout(flag, given[TIMEOUT]);
-    MappedCounter own = ((MappedCounter *)AS_POINTER(flag->table))[flag->rank];
+    MappedCounter own = flag_counter(flag, flag->rank);
     if (value < 0 || timeout < 0)
         return fall_back(self, "_wait", args, count, keywords);
     if (!own.counter || python_servers)
@@ -77,6 +77,9 @@ static PyMemberDef members[] = {
     {"_team_number", T_LONGLONG, offsetof(FlagBase, team), 0, NULL},
     {"_rank", T_LONGLONG, offsetof(FlagBase, rank), 0, NULL},
     {"_table_address", T_LONGLONG, offsetof(FlagBase, table), 0, NULL},
+    {"_first_rank", T_LONGLONG, offsetof(FlagBase, first), 0, NULL},
+    {"_table_rows", T_LONGLONG, offsetof(FlagBase, rows), 0, NULL},
+    {"_counter_offset", T_LONGLONG, offsetof(FlagBase, offset), 0, NULL},
     {"_default_timeout", T_DOUBLE, offsetof(FlagBase, timeout), 0, NULL},
     {0},
 };

@@ -94,7 +94,26 @@ static PyObject *collect(PyObject *self, PyObject *timeout)
     return contents;
 }
 
+static const char *posted_record(const void *all, int64_t rank)
+{
+    return mailbox_of(all, rank)->data;
+}
+
+static PyObject *merge(PyObject *self, PyObject *const *args, Py_ssize_t count)
+{
+    enum { TIMEOUT, SIZE };
+    (void)count;
+    const Mailboxes *all = mailboxes_of(self);
+    double seconds = PyFloat_AsDouble(args[TIMEOUT]);
+    if (seconds < 0 && PyErr_Occurred())
+        return NULL;
+    if (!wait_one_slice(all, seconds))
+        Py_RETURN_NONE;
+    return merged_record(posted_record, all, all->size, PyLong_AsLongLong(args[SIZE]));
+}
+
 static PyMethodDef methods[] = {
+    {"merge", AS_METHOD(merge), METH_FASTCALL, NULL},
     {"post", post, METH_O, NULL},
     {"have_met", have_met, METH_O, NULL},
     {"read", read_box, METH_VARARGS, NULL},

@@ -29,7 +29,7 @@ static bool find_counter(MappedCounter *found, PyObject *object, const PortBase 
     const FlagBase *flag = (FlagBase *)object;
     if (!is_flag(object) || !flag->table || flag->team != port->team)
         return false;
-    *found = ((MappedCounter *)AS_POINTER(flag->table))[own ? flag->rank : port->rank];
+    *found = flag_counter(flag, own ? flag->rank : port->rank);
     return found->counter != NULL;
 }
 

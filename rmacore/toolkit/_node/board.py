@@ -3,14 +3,12 @@
 import contextlib
 import fcntl
 import os
-import socket
 import struct
 import time
-from collections.abc import Callable, Sequence
 
 from rmacore._native import core
 from rmacore.api import PeerError
-from rmacore.toolkit._node.sockets import Deadline, connect, departure_of
+from rmacore.toolkit._node.tree import SocketTree
 
 # Two cache lines, since processors fetch them in pairs.
 _STRIDE = 128
@@ -21,12 +19,9 @@ _ACTIVE, _CLOSING, _CLOSED, _ABANDONED = range(4)
 # No power of two, or the heads of all boxes would compete for one cache set.
 _MAILBOX = (256 << 10) + _STRIDE
 # After the head of a Mailbox in _native/engine/mailboxes.h.
-_ROOM = _MAILBOX - 16
+MAILBOX_ROOM = _MAILBOX - 16
 _CHECK_SECONDS = 0.1
 _FLOCK = struct.Struct("hhqqi4x")
-
-# Waits until every rank has posted.
-Meet = Callable[[], None]
 
 
 class Board:
@@ -40,39 +35,14 @@ class Board:
         mailboxes = _RANKS + size * _STRIDE
         nbytes = mailboxes + 2 * size * _MAILBOX
         with contextlib.ExitStack() as self._resources:
-            self.links = connect(name, rank, size, timeout)
-            for link in self.links.values():
-                self._resources.enter_context(link)
-            self._join(nbytes, Deadline(timeout, rank))
+            self.tree = self._resources.enter_context(SocketTree(name, rank, size, timeout))
+            self._join(nbytes, timeout)
             self._resources = self._resources.pop_all()
         boxes, bells = self.memory.address + mailboxes, self.doorbell(0)
         self.mailboxes = core.Mailboxes(self.memory, rank, size, boxes, _MAILBOX, bells, _STRIDE)
 
     def doorbell(self, rank: int) -> int:
         return self.memory.address + _RANKS + rank * _STRIDE
-
-    def collect_slowly(self, data: bytes, meet: Meet) -> list[bytes]:
-        """Everyone's whole data, after this rank has posted its own, however late or long."""
-        meet()
-        posts = [self.mailboxes.read(rank, 0, _ROOM) for rank in range(self._size)]
-        wanted = [(_ROOM, length) for _, length in posts]
-        tails = self.stream(data, wanted, _ROOM, max(length for _, length in posts), meet)
-        return [head + tail for (head, _), tail in zip(posts, tails, strict=True)]
-
-    def stream(
-        self, data: bytes, wanted: Sequence[tuple[int, int]], start: int, end: int, meet: Meet
-    ) -> list[bytes]:
-        """Passes bytes ``start`` to ``end`` of everyone's data, keeping a range of each rank's."""
-        kept: list[list[bytes]] = [[] for _ in wanted]
-        for begin in range(start, end, _ROOM):
-            self.mailboxes.post(memoryview(data)[begin : begin + _ROOM])
-            meet()
-            for rank, (low, high) in enumerate(wanted):
-                if max(low, begin) < min(high, begin + _ROOM):
-                    kept[rank].append(
-                        self.mailboxes.read(rank, max(low - begin, 0), high - begin)[0]
-                    )
-        return [b"".join(pieces) for pieces in kept]
 
     def check(self, now: bool = False) -> None:
         """Raises ``PeerError`` for the first rank that died or abandoned the team."""
@@ -99,32 +69,18 @@ class Board:
             core.ring(self.doorbell(0), self._size, _STRIDE)
         self._resources.close()
 
-    def _join(self, nbytes: int, deadline: Deadline) -> None:
-        if self._rank:
-            self._descriptor = deadline.receive(self.links[0], 0, 1)[1][0]
-        else:
-            self._descriptor = core.create_memory(nbytes)
-        self._resources.callback(os.close, self._descriptor)
-        self.memory = core.Mapping(self._descriptor, nbytes)
-        fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._rank)
+    def _join(self, nbytes: int, timeout: float) -> None:
+        made = None if self._rank else core.create_memory(nbytes)
+        descriptor = self.tree.broadcast(made, timeout)
+        if descriptor is None:
+            raise MemoryError("a rank has too many open files to receive shared memory")
+        self._descriptor = descriptor
+        self._resources.callback(os.close, descriptor)
+        self.memory = core.Mapping(descriptor, nbytes)
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._rank)
         self._write(_PROCESS, _THIS_PROCESS ^ os.getpid())
         # Nobody may look for a lock before all are taken; until then the sockets show a death.
-        if self._rank:
-            self.send(0)
-            deadline.receive(self.links[0], 0, 1)
-            return
-        for peer in self.links:
-            self.send(peer, self._descriptor)
-        for peer, link in self.links.items():
-            deadline.receive(link, peer, 1)
-        for peer in self.links:
-            self.send(peer)
-
-    def send(self, peer: int, *descriptors: int) -> None:
-        """One byte over the socket to a peer, with the descriptors."""
-        rights = [(socket.SOL_SOCKET, socket.SCM_RIGHTS, struct.pack("i", d)) for d in descriptors]
-        with departure_of(peer):
-            self.links[peer].sendmsg([b"."], rights, socket.MSG_NOSIGNAL)
+        self.tree.barrier(timeout)
 
     def _is_dead(self, peer: int) -> bool:
         # A process cannot see its own locks.

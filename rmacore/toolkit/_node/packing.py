@@ -5,16 +5,15 @@ packing moves only the bytes. Two buffers serve in turn, so a sender never waits
 """
 
 import itertools
-import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from rmacore.api import Await, Counter, Exchange, Form, Leg, Local, Signal, Transport
+from rmacore.api import Await, Counter, Form, Leg, Local, Signal
 from rmacore.toolkit._memory import LINE, round_up
-from rmacore.toolkit._schedule.lowering import by_peer, fused
+from rmacore.toolkit._schedule.lowering import fused
 
 # What a rank receives so in one run. Larger legs gain little, since they leave the cache anyway.
-_MOST_BYTES = 512 << 10
+MOST_BYTES = 512 << 10
 
 
 class Alternate(NamedTuple):
@@ -24,26 +23,6 @@ class Alternate(NamedTuple):
     target: Local
     shifts: tuple[int, int]
     lane: int
-
-
-def choose_packed(
-    transport: Transport, exchange: Exchange, gains: Callable[[Leg], bool]
-) -> set[int]:
-    """Collective. The ``id`` of each leg to pack. Receivers choose, as far as their room goes."""
-    chosen, orders, room = set(), {}, _MOST_BYTES
-    for peer, legs in by_peer(exchange.receives, transport.rank).items():
-        indices = []
-        for index, leg in enumerate(legs):
-            if round_up(leg.here.nbytes) <= room and not leg.reduction and gains(leg):
-                room -= round_up(leg.here.nbytes)
-                chosen.add(id(leg))
-                indices.append(index)
-        if indices:
-            orders[peer] = pickle.dumps(indices)
-    sends = by_peer(exchange.sends, transport.rank)
-    for peer, order in transport.exchange(orders).items():
-        chosen.update(id(sends[peer][index]) for index in pickle.loads(order))
-    return chosen
 
 
 def is_sparse(form: Form) -> bool:

@@ -64,7 +64,7 @@ class _Table:
                 self._row(_COPY, None, transfer=self._transfer(source, target))
         elif isinstance(step, Read):
             self.awaited[len(self.rows)] = step.leg.peer
-            process, source = step.readable
+            process, source = step.readable.process, step.readable.source
             self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
         elif isinstance(step, Alternate):
             transfer = self._transfer(step.source, step.target)

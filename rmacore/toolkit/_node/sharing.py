@@ -7,16 +7,26 @@ a rank that has started and gone computing holds nobody up.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from rmacore.api import Await, Copy, Counter, Exchange, Form, Leg, Local, Remote, Scratch, Signal
+from rmacore.api import (
+    Await,
+    Copy,
+    Counter,
+    Exchange,
+    Form,
+    Leg,
+    Local,
+    Remote,
+    Scratch,
+    Signal,
+    Transport,
+)
 from rmacore.toolkit._memory import round_up
 from rmacore.toolkit._node import packing
-from rmacore.toolkit._node.reading import Readable, find_readable
-from rmacore.toolkit._schedule.lowering import DIRECT, STAGED, Lowering, ends_in_windows, fused
-
-if TYPE_CHECKING:
-    from rmacore.toolkit._node.transport import MappedTransport
+from rmacore.toolkit._node.segments import reach
+from rmacore.toolkit._schedule.lowering import DIRECT, STAGED, Lowering, fused
+from rmacore.toolkit._schedule.negotiation import Readable, ReadingTarget
 
 _SHARED, _PULLED, _PACKED = "copied by either rank", "read by the receiver", "packed"
 # Pieces are few enough that claiming them costs nothing, and small enough to even out the work.
@@ -45,29 +55,44 @@ class Read(NamedTuple):
 
 
 class MappedLowering(Lowering):
-    transport: MappedTransport
+    sender_roles = (*Lowering.sender_roles, "read", "emptied")
 
-    def __init__(self, transport: MappedTransport, exchange: Exchange) -> None:
-        self._readable = find_readable(transport, exchange, transport.reads_processes)
-        self._packed = packing.choose_packed(transport, exchange, self._gains_by_packing)
-        super().__init__(transport, exchange)
+    def __init__(self, transport: Transport, exchange: Exchange, budget: int, reads: bool) -> None:
+        self._reads_processes = reads
+        self._packing_room = packing.MOST_BYTES
+        super().__init__(transport, exchange, budget)
 
     def readers(self) -> list[Counter]:
         """The ready counters of the peers that read this process's own memory."""
         return [
             self.theirs[peer]["ready"]
             for peer, ways in self.sends.items()
-            if any(id(leg) in self._readable.sends for leg in ways.get(_PULLED, ()))
+            if any(not leg.exposed for leg in ways.get(_PULLED, ()))
         ]
 
-    def way(self, leg: Leg, sending: bool) -> str:
-        if id(leg) in self._packed:
-            return _PACKED
-        source, target = ends_in_windows(leg, sending)
-        if target is None:
-            readable = id(leg) in (self._readable.sends if sending else self._readable.receives)
-            return _PULLED if source or readable else STAGED
-        return DIRECT if source is None else _SHARED
+    def way(self, received: Leg) -> str:
+        """Packing is for what would be staged, or have one rank touch short runs of the other's."""
+        here, there = received.here, received.there
+        if received.exposed:
+            way, gains = _SHARED if there else DIRECT, packing.is_sparse(here.form)
+        elif there:
+            way, gains = _PULLED, packing.is_sparse(there.form)
+        elif (
+            self._reads_processes
+            and isinstance(here, ReadingTarget)
+            and here.readable.can_be_read()
+        ):
+            way, gains = _PULLED, False
+        else:
+            way, gains = STAGED, True
+        if not gains or round_up(here.nbytes) > self._packing_room:
+            return way
+        self._packing_room -= round_up(here.nbytes)
+        return _PACKED
+
+    def awaits_ready(self, peer: int) -> bool:
+        sends, receives = self.sends[peer], self.receives[peer]
+        return bool({_SHARED, _PULLED} & sends.keys() or {_SHARED, DIRECT} & receives.keys())
 
     def counter_roles(self, peer: int) -> Iterator[str]:
         roles = {*super().counter_roles(peer)}
@@ -96,7 +121,9 @@ class MappedLowering(Lowering):
         if legs := self.receives[peer].get(_PULLED):
             steps += [Copy(*ends, None, lane) for ends in self._ends(legs, False)]
             reads = [
-                Read(self._readable.receives[id(leg)], leg, lane) for leg in legs if not leg.there
+                Read(leg.here.readable, leg, lane)
+                for leg in legs
+                if isinstance(leg.here, ReadingTarget)
             ]
             if reads:
                 # A sender that gives up takes its "ready" back, before it lets go of its arrays.
@@ -114,22 +141,15 @@ class MappedLowering(Lowering):
             waits.append(Await(own["read"], 1, 1, peer, lane))
         return work, waits
 
-    def _gains_by_packing(self, received: Leg) -> bool:
-        """Whether it would be staged, or one rank would touch short runs of the other's."""
-        if received.exposed:
-            return packing.is_sparse(received.here.form)
-        if received.there:
-            return packing.is_sparse(received.there.form)
-        return id(received) not in self._readable.receives
-
     def _packed_steps(self, peer: int, scratch: Scratch, sending: bool) -> list[Any]:
         legs = (self.sends if sending else self.receives)[peer].get(_PACKED)
         if not legs:
             return []
         own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)
-        receiver, room = (peer, theirs["room"]) if sending else (self.transport.rank, own["room"])
-        form = Form.run(2 * packing.buffer_bytes(legs), room)
-        buffers = self.transport.reach(Remote(form, scratch.segment, receiver))
+        receiver = peer if sending else self.transport.rank
+        answer = (self.their_answers if sending else self.answers)[peer]
+        form = Form.run(2 * packing.buffer_bytes(legs), answer.room)
+        buffers = reach(Remote(form, scratch.segment, receiver))
         if sending:
             return packing.packing_steps(legs, buffers, own["emptied"], theirs["packed"], lane)
         return packing.unpacking_steps(legs, buffers, own["packed"], theirs["emptied"], lane)
@@ -141,6 +161,6 @@ class MappedLowering(Lowering):
         return Share(copies, counter, legs[0].peer, size, -(-nbytes // size), not sending, lane)
 
     def _ends(self, legs: Sequence[Leg], sending: bool) -> list[tuple[Local, Local]]:
-        """Sources and targets. Both ranks fuse alike, so a piece is the same bytes to each."""
-        ends = [(leg.here, self.transport.reach(leg.there)) for leg in legs if leg.there]
+        """Sources and targets. Both ranks merge copies in the same way, so their pieces agree."""
+        ends = [(leg.here, reach(leg.there)) for leg in legs if leg.there]
         return fused(ends if sending else [(there, here) for here, there in ends])

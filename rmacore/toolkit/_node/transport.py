@@ -1,52 +1,39 @@
 """The transport of ranks that map each other's memory."""
 
-import contextlib
 import itertools
 import os
 import pickle
-import struct
 import threading
-import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from functools import partial
 from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from rmacore import api
 from rmacore._native import core
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
-from rmacore.toolkit._capacity import require_memory
-from rmacore.toolkit._memory import FetchOp, atomics, copy, round_up
+from rmacore.toolkit._agreement import bare_record, take_together
+from rmacore.toolkit._memory import FetchOp, atomics, copy
 from rmacore.toolkit._node.board import Board
+from rmacore.toolkit._node.meetings import Meetings
 from rmacore.toolkit._node.program import NativeRun
+from rmacore.toolkit._node.segments import SharedSegment, reach, share_memory
 from rmacore.toolkit._node.sharing import MappedLowering
-from rmacore.toolkit._node.sockets import Deadline
-from rmacore.toolkit._reference.pools import together
+from rmacore.toolkit._reference.pools import LEAST_STAGING_SEGMENT, Sizes
 from rmacore.toolkit._reference.transport import BaseTransport
+from rmacore.toolkit._schedule.lowering import STAGING_BYTES
+from rmacore.toolkit._shortcuts import instead_of
 
-_PAGE = os.sysconf("SC_PAGE_SIZE")
-_HUGE_PAGE = 2 << 20
-# Half of Linux's usual limit, at which Python itself could no longer allocate.
-_MOST_MAPPINGS = 32768
-# Populating stops this often, for Ctrl-C.
-_POPULATE_BYTES = 256 << 20
 # A wait for ranks that have all gone to close ends after this long, unless it will soon expire.
 _PATIENCE_SECONDS, _SHORT_TIMEOUT = 1.0, 5.0
 # A stream's wait starts natively, which leaves the GIL to the application while it spins.
 _NATIVE_SECONDS = 2e-3
-_SPAN = struct.Struct("qqq")  # rank, start, end
-
-
-@dataclass(eq=False)
-class _SharedSegment(Segment):
-    addresses: list[int]
 
 
 class MappedTransport(BaseTransport):
-    """Ranks of one machine and one user, who join by ``request.name``.
-
-    Each segment is one anonymous file in memory, which every rank maps whole. Its parts start on
-    pages of their own.
-    """
+    """Ranks of one machine and one user, who join by ``request.name``."""
 
     capabilities = api.Capabilities(async_progress=True, detects_peer_failure=True)
     _longest_pause = 5e-3
@@ -59,7 +46,7 @@ class MappedTransport(BaseTransport):
         super().__init__(request.rank, request.size, self.capabilities, request.timeout)
         self._board = Board(request.name, self.rank, self.size, self.timeout)
         self._doorbell = self._board.doorbell(self.rank)
-        self._mailboxes = self._board.mailboxes
+        self._meetings = Meetings(self._board.mailboxes, self.rank, self.size, self._await_meeting)
         self._keys = itertools.count()
         self.reads_processes = request.options.get("read_peers", True)
 
@@ -69,6 +56,8 @@ class MappedTransport(BaseTransport):
         if self.size > len(set().union(*map(pickle.loads, cores))):
             core.set_crowded(True)
         self.memory_owner = (self._counters.owner, self._board.memory)
+        first = [MappedTransport.mapped_counter(self, Counter(r, 0)) for r in range(self.size)]
+        self._first_counters = np.array([each[:2] for each in first], np.int64)
 
     def announce_close(self) -> None:
         self._board.announce_close()
@@ -80,107 +69,57 @@ class MappedTransport(BaseTransport):
     # Collectives
 
     def allgather(self, data: bytes) -> list[bytes]:
-        self._mailboxes.post(data)
-        return self._mailboxes.collect(self.timeout) or self._board.collect_slowly(data, self._meet)
+        return self._meetings.allgather(data, self.timeout)
 
     def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
-        ends = [0, *itertools.accumulate(map(len, messages.values()))]
-        index = b"".join(map(_SPAN.pack, messages, ends, ends[1:]))
-        spans = [list(_SPAN.iter_unpack(index)) for index in self.allgather(index)]
-        wanted = {
-            sender: (start, end)
-            for sender, sent in enumerate(spans)
-            for rank, start, end in sent
-            if rank == self.rank
-        }
-        longest = max(sent[-1][2] if sent else 0 for sent in spans)
-        ranges = [wanted.get(sender, (0, 0)) for sender in range(self.size)]
-        received = self._board.stream(b"".join(messages.values()), ranges, 0, longest, self._meet)
-        return {sender: received[sender] for sender in wanted}
+        return self._swap_messages(bare_record("exchange"), messages)[1]
 
-    def _meet(self) -> None:
-        began = time.monotonic()
-        if self._mailboxes.have_met(self.timeout):
-            return
-        what, left = "the other ranks in a collective call", began + self.timeout - time.monotonic()
-        if not self.block(lambda: self._mailboxes.have_met(0), left, what):
+    @instead_of("allgather")
+    def _merge_records(self, record: bytes) -> bytes:
+        return self._meetings.merge(record, self.timeout, self.size)
+
+    @instead_of("allgather", "exchange")
+    def _swap_messages(
+        self, record: bytes, messages: Mapping[int, bytes]
+    ) -> tuple[bytes, dict[int, bytes]]:
+        return self._meetings.swap(record, messages, self.timeout, self.size)
+
+    def _await_meeting(self, ready: Callable[[], bool]) -> None:
+        what = "the other ranks in a collective call"
+        if not self.block(ready, self.timeout, what):
             raise api.WaitTimeout(f"rank {self.rank} waited {self.timeout:g} s for {what}")
 
     # Memory
 
     def allocate(self, nbytes: int) -> Segment:
-        return self._allocate(nbytes, populate=True)
+        return self._allocate_sizes(nbytes, list(map(int, self.allgather(b"%d" % nbytes))))
 
-    def _allocate_counters(self, nbytes: int) -> Segment:
-        return self._allocate(nbytes, populate=False)
+    @instead_of("allocate")
+    def _allocate_sizes(self, nbytes: int, sizes: Sizes, populate: bool = True) -> Segment:
+        key, everyone = next(self._keys), sizes or [nbytes] * self.size
+        share = partial(share_memory, self._board, key, self.rank, everyone, populate, self.timeout)
+        return take_together(self, share)
 
-    def _allocate(self, nbytes: int, populate: bool) -> Segment:
-        sizes = [round_up(int(size) or 1, _PAGE) for size in self.allgather(b"%d" % nbytes)]
-        offsets, total = [], 0
-        for size in sizes:
-            offsets.append(round_up(total, _HUGE_PAGE if size >= _HUGE_PAGE else _PAGE))
-            total = offsets[-1] + size
-        with contextlib.ExitStack() as cleanup:
-            descriptor = together(self, lambda: self._create(total, populate, cleanup))
-            start, size = offsets[self.rank], sizes[self.rank] * populate
-            memory = together(self, lambda: self._map(descriptor, total, start, size, cleanup))
-        addresses = [memory.address + offset for offset in offsets]
-        return _SharedSegment(next(self._keys), addresses[self.rank], nbytes, memory, addresses)
-
-    def _create(self, total: int, populate: bool, cleanup: contextlib.ExitStack) -> int:
-        """Every rank checks its own limits, and rank 0 makes the file."""
-        require_memory(total * populate)
-        if core.count_mappings() >= _MOST_MAPPINGS:
-            raise MemoryError(
-                f"this process has {_MOST_MAPPINGS:,} windows and other shared mappings, which is "
-                "the limit: close some, and drop the arrays that refer to them"
-            )
-        if self.rank:
-            return -1
-        try:
-            descriptor = core.create_memory(total)
-        except (OSError, OverflowError) as error:
-            raise MemoryError(f"cannot create {total:,} bytes of shared memory: {error}") from error
-        cleanup.callback(os.close, descriptor)
-        return descriptor
-
-    def _map(
-        self, descriptor: int, total: int, start: int, nbytes: int, cleanup: contextlib.ExitStack
-    ) -> core.Mapping:
-        try:
-            memory = core.Mapping(self._pass_on(descriptor, cleanup), total)
-        except api.RmaError:
-            self._board.check(now=True)  # Rank 0 may have left only because of another.
-            raise
-        except OSError as error:
-            raise MemoryError(f"cannot map {total:,} bytes of shared memory: {error}") from error
-        # Each rank touches its own part, which places it near that rank's core.
-        for offset in range(start, start + nbytes, _POPULATE_BYTES):
-            if not memory.populate(offset, min(_POPULATE_BYTES, start + nbytes - offset)):
-                raise MemoryError(f"the machine ran out of memory for {total:,} shared bytes")
-        return memory
-
-    def _pass_on(self, descriptor: int, cleanup: contextlib.ExitStack) -> int:
-        if self.rank == 0:
-            for peer in self._board.links:
-                self._board.send(peer, descriptor)
-            return descriptor
-        _, received = Deadline(self.timeout, self.rank).receive(self._board.links[0], 0, 1)
-        if not received:
-            raise MemoryError("this process has too many open files to receive shared memory")
-        cleanup.callback(os.close, received[0])
-        return received[0]
+    def _allocate_control(self, nbytes: int) -> Segment:
+        segment = self._allocate_sizes(nbytes + LEAST_STAGING_SEGMENT, None, populate=False)
+        self._staging.add(segment, nbytes, segment.nbytes)
+        return segment
 
     def free(self, segment: Segment) -> None:
         """Nothing to do: the mapping goes with the last reference to it."""
 
     def mapped(self, segment: Segment, rank: int) -> int:
-        assert isinstance(segment, _SharedSegment)
+        assert isinstance(segment, SharedSegment)
         return segment.addresses[rank]
 
     def mapped_counter(self, counter: Counter) -> api.MappedCounter:
         address = self._address(self.counter_word(counter))
         return api.MappedCounter(address, self.doorbell(counter.rank), self.memory_owner)
+
+    @instead_of("mapped_counter", "counter_word")
+    def _counter_table(self) -> tuple[NDArray[np.int64], object]:
+        """The address of each rank's slot 0 and of its doorbell, and what keeps them valid."""
+        return self._first_counters, self.memory_owner
 
     def doorbell(self, rank: int) -> int:
         """The address of the doorbell that a rank sleeps on."""
@@ -188,11 +127,7 @@ class MappedTransport(BaseTransport):
 
     def reach(self, remote: Remote) -> Local:
         """A peer's bytes, as this process sees them."""
-        address, owner = (
-            MappedTransport.mapped(self, remote.segment, remote.rank),
-            remote.segment.owner,
-        )
-        return Local(remote.form, address, owner, start=remote.start, nbytes=remote.nbytes)
+        return reach(remote)
 
     def route(self, rank: int) -> str:
         return "local copies" if rank == self.rank else "mapped memory"
@@ -263,7 +198,10 @@ class MappedTransport(BaseTransport):
         self._complete(signal, done)
 
     def plan_exchange(self, exchange: api.Exchange) -> NativeRun:
-        lowering = MappedLowering(self, exchange)
+        return self._plan_exchange(exchange, STAGING_BYTES)
+
+    def _plan_exchange(self, exchange: api.Exchange, budget: int) -> NativeRun:
+        lowering = MappedLowering(self, exchange, budget, self.reads_processes)
         lowered = lowering.lower(compact=True)
         return NativeRun(self, exchange.name, lowered.steps, lowered, lowering.readers())
 

@@ -1,65 +1,78 @@
 """Counters and staging memory, carved from a few segments so that plans and flags cost none."""
 
 import bisect
-import pickle
+import heapq
 import threading
 from collections import deque
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Sequence
 
 from rmacore.api import Scratch, Segment, Transport
+from rmacore.toolkit._agreement import Agreement, Round, take_together
 from rmacore.toolkit._memory import round_up
-
-T = TypeVar("T")
+from rmacore.toolkit._shortcuts import shortcut
 
 COUNTERS = 1 << 16
-_LEAST_STAGING_SEGMENT = 2 << 20
+LEAST_STAGING_SEGMENT = 2 << 20
 
-
-def together(
-    transport: Transport, take: Callable[[], T], give_back: Callable[[T], None] | None = None
-) -> T:
-    """Collective. ``take()``; if any rank runs out of memory, all give back and raise."""
-    try:
-        taken, problem = [take()], b""
-    except MemoryError as error:
-        taken, problem = [], str(error).encode() or b"out of memory"
-    for rank, reported in enumerate(transport.allgather(problem)):
-        if reported:
-            if taken and give_back:
-                give_back(taken[0])
-            text = reported.decode()
-            raise MemoryError(text if " (on rank " in text else f"{text} (on rank {rank})")
-    return taken[0]
+Sizes = Sequence[int] | None
+"""The bytes that each rank allocates, or None if all allocate as many as this one."""
 
 
 def allocate_together(transport: Transport, nbytes: int) -> Segment:
     """Collective. On return every rank has its part; otherwise every rank raises."""
-    return together(transport, lambda: transport.allocate(nbytes), transport.free)
+    if shortcut(transport, "_allocate_sizes"):
+        return transport.allocate(nbytes)
+    return take_together(transport, lambda: transport.allocate(nbytes), transport.free)
 
 
-class Slots:
-    """Hands out the numbers below ``COUNTERS``, keeping to the low ones."""
+def allocate_sizes(transport: Transport, nbytes: int, sizes: Sizes) -> Segment:
+    """The same, just after a round that has told the sizes. It takes one more."""
+    allocate = shortcut(transport, "_allocate_sizes")
+    return allocate(nbytes, sizes) if allocate else allocate_together(transport, nbytes)
+
+
+class SlotPool:
+    """Hands out the slots of counters: a rank's own from the bottom, shared ones from the top."""
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._freed: deque[int] = deque()
-        self._fresh = 0
+        self._freed_shared: list[int] = []
+        self._fresh = range(COUNTERS)
 
     def take(self) -> int:
         with self._lock:
             if self._freed:
                 return self._freed.popleft()
-            if self._fresh == COUNTERS:
-                raise MemoryError(
-                    f"all {COUNTERS:,} counters of this rank are in use: close some flags or "
-                    "schedules"
-                )
-            self._fresh += 1
-            return self._fresh - 1
+            if not self._fresh:
+                return self._take_last(self._freed_shared)
+            slot, self._fresh = self._fresh[0], self._fresh[1:]
+            return slot
+
+    def take_shared(self) -> int:
+        """Ranks that hold the same shared slots get the same one, unless they are running out."""
+        with self._lock:
+            if self._freed_shared:
+                return -heapq.heappop(self._freed_shared)
+            if not self._fresh:
+                return self._take_last(self._freed)
+            slot, self._fresh = self._fresh[-1], self._fresh[:-1]
+            return slot
 
     def give_back(self, slot: int) -> None:
-        self._freed.append(slot)
+        with self._lock:
+            if slot < self._fresh.start:
+                self._freed.append(slot)
+            else:
+                heapq.heappush(self._freed_shared, -slot)
+
+    @staticmethod
+    def _take_last(others: list[int] | deque[int]) -> int:
+        if not others:
+            raise MemoryError(
+                f"all {COUNTERS:,} counters of this rank are in use: close some flags or schedules"
+            )
+        return abs(others.pop())
 
 
 class Staging:
@@ -69,20 +82,31 @@ class Staging:
         self._transport = transport
         self._gaps: dict[Segment, list[tuple[int, int]]] = {}
 
+    def add(self, segment: Segment, start: int, end: int) -> None:
+        """Lends it part of a segment for good, which spares the first plan an allocation."""
+        self._gaps[segment] = [(start, end)]
+
     def reserve(self, nbytes: int) -> Scratch:
         size = round_up(nbytes)
-        states = {
-            segment.key: (self._find(segment, size) is not None, self._is_unused(segment))
-            for segment in self._gaps
-        }
-        everyone = [pickle.loads(data) for data in self._transport.allgather(pickle.dumps(states))]
-        chosen = next((s for s in self._gaps if all(rank[s.key][0] for rank in everyone)), None)
+
+        def offer(own: Round) -> None:
+            own.hints["size"] = max(size, LEAST_STAGING_SEGMENT)
+            for segment in self._gaps:
+                own.marks[segment, "full"] = self._find(segment, size) is None
+                own.marks[segment, "used"] = self._gaps[segment] != [(0, segment.nbytes)]
+
+        _, team = Agreement(self._transport).agree("reserving staging", offer)
+        chosen = next((each for each in self._gaps if not team.marks[each, "full"]), None)
         if chosen is None:
             # What is too small and idle everywhere would otherwise be kept for ever.
-            for segment in [s for s in self._gaps if all(rank[s.key][1] for rank in everyone)]:
+            for segment in [each for each in self._gaps if not team.marks[each, "used"]]:
                 del self._gaps[segment]
                 self._transport.free(segment)
-            chosen = allocate_together(self._transport, max(size, _LEAST_STAGING_SEGMENT))
+            wanted = max(size, LEAST_STAGING_SEGMENT)
+            if team.differing:
+                chosen = allocate_together(self._transport, wanted)
+            else:
+                chosen = allocate_sizes(self._transport, wanted, None)
             self._gaps[chosen] = [(0, chosen.nbytes)]
         index = self._find(chosen, size)
         if not size or index is None:
@@ -111,6 +135,3 @@ class Staging:
     def _find(self, segment: Segment, size: int) -> int | None:
         fits = (i for i, (start, end) in enumerate(self._gaps[segment]) if end - start >= size)
         return next(fits, None if size else 0)
-
-    def _is_unused(self, segment: Segment) -> bool:
-        return self._gaps[segment] == [(0, segment.nbytes)]

@@ -13,11 +13,17 @@ from rmacore._native import core
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
 from rmacore.toolkit import _memory
 from rmacore.toolkit._engine import PROCESS, Engine
+<<<<<<< HEAD
 from rmacore.toolkit._reference import piecewise, run_order, streams
 from rmacore.toolkit._reference.pools import COUNTERS, Slots, Staging, allocate_together
+=======
+from rmacore.toolkit._reference import piecewise, streams
+from rmacore.toolkit._reference.pools import COUNTERS, SlotPool, Staging, allocate_together
+>>>>>>> 5675d0f (Agree on one small record, and negotiate once with each peer)
 from rmacore.toolkit._reference.watch import Watch, Watchers
 from rmacore.toolkit._schedule.executor import StepRun
 from rmacore.toolkit._schedule.lowering import lower_exchange
+from rmacore.toolkit._shortcuts import instead_of, own_shortcut
 
 # A counter has a cache line to itself. These are the offsets of its words.
 _GENERATION, _CLAIMS = 8, 16
@@ -52,12 +58,14 @@ class BaseTransport(api.Transport):
         self.timeout = timeout
         self.engine = engine
         self._retired = False
-        self._slots = Slots()
+        self._slots = SlotPool()
         self._staging = Staging(self)
         self._watchers = Watchers()
 
+    _find_shortcut = own_shortcut
+
     def open(self) -> None:
-        self._counters = self._allocate_counters(COUNTERS * _memory.LINE)
+        self._counters = self._allocate_control(COUNTERS * _memory.LINE)
         self._accumulate_lock = self.counter_word(self.new_counter("the lock of accumulates"))
         if not self.capabilities.async_progress:
             self.engine.add(self._serve_peers)
@@ -158,6 +166,11 @@ class BaseTransport(api.Transport):
     def new_counter(self, name: str) -> Counter:
         return Counter(self.rank, self._slots.take())
 
+    @instead_of("new_counter", "free_counter")
+    def _new_shared_counter(self, name: str) -> Counter:
+        """``new_counter``, in the same slot on all ranks if all make and free these alike."""
+        return Counter(self.rank, self._slots.take_shared())
+
     def free_counter(self, counter: Counter) -> None:
         word = self.counter_word(counter)
         self.atomic(word._replace(offset=word.offset + _GENERATION), "add", 1)
@@ -220,7 +233,8 @@ class BaseTransport(api.Transport):
     def _doorbell_for_atomics(self, rank: int) -> int:
         return 0
 
-    def _allocate_counters(self, nbytes: int) -> Segment:
+    def _allocate_control(self, nbytes: int) -> Segment:
+        """Collective. The segment of the team's counters, little of which is ever touched."""
         return allocate_together(self, nbytes)
 
     @contextlib.contextmanager

@@ -4,7 +4,6 @@ import bisect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
 from rmacore.api import (
     Await,
@@ -21,6 +20,7 @@ from rmacore.api import (
     Step,
 )
 from rmacore.toolkit._memory import LINE, round_up
+from rmacore.toolkit._schedule.negotiation import Answer
 
 # Each leg starts on a multiple of the widest element, so that no chunk splits one in a reduction.
 _ALIGNMENT = 32
@@ -42,18 +42,12 @@ def whole_rows(chunk: int, legs: Sequence[Leg]) -> int:
     return chunk - chunk % rows if rows <= chunk else chunk
 
 
-class Slots(NamedTuple):
-    """The receiver's staging for one sender: chunk ``k`` goes to slot ``k % 2``."""
-
-    offset: int
-    chunk: int
-
-
-class Pipe:
+class StagedLegs:
     """One end of the staged traffic from one rank to another.
 
-    The receiver's counter counts the chunks that arrived and the sender's those that were
-    unpacked, so the sender runs at most two chunks, and never a whole run, ahead.
+    Chunk ``k`` goes to slot ``k % 2`` of the receiver's staging. The receiver's counter counts the
+    chunks that arrived and the sender's those that were unpacked, so the sender runs at most two
+    chunks, and never a whole run, ahead.
     """
 
     def __init__(
@@ -61,7 +55,7 @@ class Pipe:
         legs: Sequence[Leg],
         sending: bool,
         segment: Segment,
-        slots: Slots,
+        answer: Answer,
         counters: tuple[Counter, Counter],
         lane: int,
         on_device: bool,
@@ -69,12 +63,12 @@ class Pipe:
         self._legs = legs
         self._sending = sending
         self._segment = segment
-        self._slots = slots
+        self._offset, self._chunk = answer.staging, answer.chunk
         self._own, self._peers = counters
         self._lane = lane
         self._on_device = on_device
         self._starts = [0, *itertools.accumulate(stream_bytes([leg]) for leg in legs)]
-        self.chunks = -(-self._starts.pop() // slots.chunk)
+        self.chunks = -(-self._starts.pop() // answer.chunk)
 
     def steps(self, k: int) -> list[_Plain]:
         """The steps of chunk ``k``."""
@@ -99,7 +93,7 @@ class Pipe:
 
     def compact_steps(self) -> Iterator[Step]:
         """The steps of every chunk, with those inside one long leg as a ``Repeat`` of pairs."""
-        chunk, k = self._slots.chunk, 0
+        chunk, k = self._chunk, 0
         along = (2 * chunk, 0) if self._sending else (0, 2 * chunk)
         while k < self.chunks:
             i = bisect.bisect(self._starts, k * chunk) - 1
@@ -115,7 +109,7 @@ class Pipe:
 
     def _parts(self, k: int) -> Iterator[tuple[Leg, Local, Form]]:
         """Each leg's share of chunk ``k``, and its place in the slot."""
-        offset, chunk = self._slots
+        offset, chunk = self._offset, self._chunk
         begin, end = k * chunk, (k + 1) * chunk
         for i in range(
             bisect.bisect(self._starts, begin) - 1, bisect.bisect(self._starts, end - 1)

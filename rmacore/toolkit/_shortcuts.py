@@ -1,0 +1,32 @@
+"""Private methods by which the toolkit's transports do in one step what the API does in many."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def instead_of(*bypassed: str) -> Callable[[F], F]:
+    """Marks a short cut past some public methods. It is lost to a subclass that overrides one."""
+
+    def mark(method: F) -> F:
+        method.__dict__["bypassed"] = bypassed
+        return method
+
+    return mark
+
+
+def shortcut(transport: object, name: str) -> Any:
+    """The transport's short cut of that name, or None. Every rank of a team gets the same."""
+    find = getattr(type(transport), "_find_shortcut", None)
+    return find and find(transport, name)
+
+
+def own_shortcut(transport: object, name: str) -> Any:
+    """``shortcut``, for a transport that wraps no other."""
+    classes = [vars(each) for each in type(transport).__mro__]
+    for depth, names in enumerate(classes):
+        if bypassed := getattr(names.get(name), "bypassed", None):
+            overridden = any(method in later for later in classes[:depth] for method in bypassed)
+            return None if overridden else getattr(transport, name)
+    return None
