@@ -35,18 +35,12 @@ class Flag(core.FlagBase, Member):
         identity = "the private flag" if private else f"flag {group.serial()}"
         self._is_collective = not private
         self._enrol(group, identity, None if name is None else f"flag {name!r}")
-<<<<<<< HEAD
-        self._counters = {rank: Counter(rank, slot) for rank, slot in slots.items()}
-        self._own = self._counters[group.rank]
-        self._id = None
-        if private:
-            self._id = _make_id(group, self._own, group.transport.generation(self._own))
-=======
         self._slots = slots
         self._ranks = range(group.rank, group.rank + 1) if private else range(group.size)
         self._own = self._counter_on(group.rank)
-        self._id = _make_id(group, self._own) if private else None
->>>>>>> 5675d0f (Agree on one small record, and negotiate once with each peer)
+        self._id = None
+        if private:
+            self._id = _make_id(group, self._own, group.transport.generation(self._own))
         self._last_read_alone: int | None = None
         self._map_counters()
 
@@ -151,15 +145,19 @@ class Flag(core.FlagBase, Member):
         self._check_open()
         if rank not in self._ranks:
             raise ValueError(f"{self._label} is on rank {self._own.rank} alone, not on rank {rank}")
-        slot = self._slots if isinstance(self._slots, int) else self._slots[rank]
-        return _new_tuple(Counter, (rank, slot))
+        return Counter(rank, self._slot_on(rank))
+
+    def _slot_on(self, rank: int) -> int:
+        return self._slots if isinstance(self._slots, int) else self._slots[rank]
 
     def _leave(self) -> None:
         super()._leave()
         revoke(self._group, self._label, self._has_counter)
 
     def _has_counter(self, place: object) -> bool:
-        return isinstance(place, Counter) and self._counters.get(place.rank) == place
+        if not isinstance(place, Counter) or place.rank not in self._ranks:
+            return False
+        return place.slot == self._slot_on(place.rank)
 
     def _shut(self, because: str) -> None:
         self._table_address = 0

@@ -13,13 +13,8 @@ from rmacore._native import core
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
 from rmacore.toolkit import _memory
 from rmacore.toolkit._engine import PROCESS, Engine
-<<<<<<< HEAD
 from rmacore.toolkit._reference import piecewise, run_order, streams
-from rmacore.toolkit._reference.pools import COUNTERS, Slots, Staging, allocate_together
-=======
-from rmacore.toolkit._reference import piecewise, streams
 from rmacore.toolkit._reference.pools import COUNTERS, SlotPool, Staging, allocate_together
->>>>>>> 5675d0f (Agree on one small record, and negotiate once with each peer)
 from rmacore.toolkit._reference.watch import Watch, Watchers
 from rmacore.toolkit._schedule.executor import StepRun
 from rmacore.toolkit._schedule.lowering import lower_exchange
