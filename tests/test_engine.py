@@ -139,3 +139,23 @@ def test_overlap_is_exact():
         assert (overlap.clash([read], [written], shared=True) is not None) == meet
         outcomes.add((meet, overlap.repeats(one)))
     assert len(outcomes) == 4
+
+
+@pytest.mark.parametrize(
+    "dtype", ["i1", "u2", "i4", "u8", "f4", "f8", "g", "c8", "c16", "G", "m8[s]"]
+)
+def test_plain_reductions_of_any_length_are_numpys_and_stay_in_bounds(dtype):
+    rng, dtype = np.random.default_rng(4), np.dtype(dtype)
+    ufuncs = {"sum": np.add, "prod": np.multiply, "min": np.minimum, "max": np.maximum}
+    ufuncs |= {"and": np.bitwise_and, "or": np.bitwise_or, "xor": np.bitwise_xor}
+    ops = {"f": list(ufuncs)[:4], "c": ["sum", "prod"], "m": ["sum", "min", "max"]}
+    for op, nbytes in itertools.product(ops.get(dtype.kind, ufuncs), [32, 16352, 16384, 40_032]):
+        numbers = rng.integers(-999, 999, (3, nbytes // dtype.itemsize + 2))
+        target, source = (
+            numbers[:2] + 1j * numbers[2] if dtype.kind == "c" else numbers[:2]
+        ).astype(dtype)
+        expected = target.copy()
+        ufuncs[op](expected[1:-1], source[1:-1], out=expected[1:-1])
+        sides = (toolkit.local_bytes(array[1:-1].view("u1")) for array in (source, target))
+        toolkit.copy(*sides, NonAtomicReduction(op, dtype))
+        assert np.array_equal(target, expected), (op, nbytes)

@@ -55,8 +55,11 @@ static PyObject *fetch_any(RegionBase *region, FetchOp op, PyObject *operand, Py
         return NULL;
     int64_t nbytes = encode(&target);
     int width = (int)element_bytes(region->element);
-    if (nbytes == width && is_integer(operand) && (!expected || is_integer(expected)))
-        return fetch_one(target.base + target.bounds.low, region->element, op, operand, expected);
+    if (nbytes == width && is_integer(operand) && (!expected || is_integer(expected))) {
+        Cursor cursor;
+        cursor_seek(&cursor, start_of(&target));
+        return fetch_one(row_at(cursor.row, 0), region->element, op, operand, expected);
+    }
     /* Whether an array of no axes counts as a number is for Python to say. */
     if (nbytes == width || !is_aligned(&target))
         return NULL;

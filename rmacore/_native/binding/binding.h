@@ -83,7 +83,7 @@ typedef struct {
 } Axes;
 
 typedef struct {
-    int64_t low, high; /* the least offset, and one past the greatest */
+    int64_t low, high; /* no offset is less than `low`, and all are less than `high` */
     int64_t grain;     /* every element's offset is a multiple of its lowest set bit */
 } Bounds;
 

@@ -132,26 +132,34 @@ static bool apply_index(Indexing *indexing, PyObject *index)
     return keep_axes(indexing, indexing->from->count);
 }
 
-/* Sums what the arrays pick into `table`, and widens `bounds` by it. False if one is out of bounds. */
-static bool fill_table(int64_t *table, int64_t count, const Indexing *indexing, Bounds *bounds)
+/* Sums what the arrays pick into `table`. False if a position is out of bounds. */
+static bool fill_table(int64_t *table, int64_t count, const Indexing *indexing)
 {
     for (int a = 0; a < indexing->array_count; a++) {
         const int64_t *positions = PyArray_DATA(indexing->arrays[a].positions);
         int64_t length = indexing->arrays[a].length, stride = indexing->arrays[a].stride;
-        int64_t least = INT64_MAX, greatest = INT64_MIN;
+#pragma GCC unroll 4
         for (int64_t i = 0; i < count; i++) {
-            int64_t position = positions[i] + (positions[i] < 0 ? length : 0);
-            if ((uint64_t)position >= (uint64_t)length)
-                return false;
-            least = min64(least, position);
-            greatest = position > greatest ? position : greatest;
+            int64_t position = positions[i];
+            if (__builtin_expect((uint64_t)position >= (uint64_t)length, 0)) {
+                if (position >= 0 || position < -length)
+                    return false;
+                position += length;
+            }
             table[i] = (a ? table[i] : 0) + position * stride;
         }
-        bounds->low += (stride < 0 ? greatest : least) * stride;
-        bounds->high += (stride < 0 ? least : greatest) * stride;
-        bounds->grain |= stride;
     }
     return true;
+}
+
+/* By the whole of each axis that an array picks from, which spares a pass over the table. */
+static void widen_bounds(Bounds *bounds, const Indexing *indexing)
+{
+    for (int a = 0; a < indexing->array_count; a++) {
+        int64_t stride = indexing->arrays[a].stride;
+        *(stride < 0 ? &bounds->low : &bounds->high) += (indexing->arrays[a].length - 1) * stride;
+        bounds->grain |= stride;
+    }
 }
 
 /* Gives `part` the arrays' axis, and a form with a list of offsets for it. */
@@ -185,8 +193,9 @@ static bool add_table(RegionBase *part, const Indexing *indexing)
     node[NODE_BYTES] = each * count;
     node[NODE_COUNT] = count;
     part->table = node + NODE_DATA;
-    if (!fill_table(node + NODE_DATA, count, indexing, &part->bounds))
+    if (!fill_table(node + NODE_DATA, count, indexing))
         return false;
+    widen_bounds(&part->bounds, indexing);
     node = encode_axes(node, axes, 0, at, &part->bounds);
     *--node = axes->offset;
     part->words = node;
@@ -228,7 +237,7 @@ bool table_is_distinct(const RegionBase *region)
     if (ascending == count)
         return true;
 
-    int64_t wanted = 16 * count <= SLOTS_ON_STACK ? 16 * count : 4 * count;
+    int64_t wanted = 8 * count <= SLOTS_ON_STACK ? 8 * count : 4 * count;
     int shift = __builtin_clzll((uint64_t)wanted - 1);
     uint64_t mask = UINT64_MAX >> shift;
     uint32_t on_stack[SLOTS_ON_STACK];
@@ -237,9 +246,8 @@ bool table_is_distinct(const RegionBase *region)
     bool distinct = slots != NULL;
     for (int64_t i = 0; distinct && i < count; i++) {
         uint64_t slot = (uint64_t)table[i] * UINT64_C(0x9e3779b97f4a7c15) >> shift;
-        while (slots[slot] && table[slots[slot] - 1] != table[i])
-            slot = (slot + 1) & mask;
-        distinct = !slots[slot];
+        for (; __builtin_expect(slots[slot], 0); slot = (slot + 1) & mask)
+            distinct &= table[slots[slot] - 1] != table[i];
         slots[slot] = (uint32_t)i + 1;
     }
     if (slots != on_stack)

@@ -136,6 +136,9 @@ PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
         given[STREAM] != Py_None || !read_region(&source, region, TO_READ) ||
         (given[OUT] == Py_None && (!region->dense || source.any_shape)))
         return fall_back(self, "_get", args, count, keywords);
+    if (!count && !keywords && region->kind == REGION_STRIDED && !region->axes.count &&
+        PyTypeNum_ISNUMBER(native_type(region->element)))
+        return PyArray_Scalar(source.base + source.axes.offset, (PyArray_Descr *)region->element, NULL);
     PyObject *out = given[OUT] == Py_None ? new_array_like(region) : Py_NewRef(given[OUT]);
     if (!out)
         return NULL;

@@ -86,12 +86,20 @@ static inline uint64_t multiply_complex64_bits(uint64_t a, uint64_t b)
 #define NOT_A_TIME INT64_MIN
 #define EITHER_IS_NOT_A_TIME ((old == NOT_A_TIME) | (given == NOT_A_TIME))
 
+/* A peer has usually just read a target. Asking for its lines early, and to own, spares each a
+ * second trip between the cores. So a long run is done in pieces, prefetching this far ahead. */
+#define PIECE_BYTES 512
+#define PREFETCH_BYTES 2048
+#define LONG_RUN (16 << 10)
+
 /* The loops. RESULT is an expression in `old`, the target's element, and `given`, the source's. */
 
 #define FOR_EACH_ELEMENT(Stored, BODY)                                                             \
     for (int64_t i = 0; i < count; i++) {                                                          \
         char *to = row_at(target, i);                                                              \
         const char *from = row_at(source, i);                                                      \
+        for (int64_t line = 0; prefetching && line < PIECE_BYTES; line += LINE)                    \
+            __builtin_prefetch(to + PREFETCH_BYTES + line, 1);                                     \
         for (int64_t done = 0; done < length; done += (int64_t)sizeof(Stored)) {                   \
             Stored given;                                                                          \
             memcpy(&given, from + done, sizeof given);                                             \
@@ -160,7 +168,8 @@ static inline uint64_t multiply_complex64_bits(uint64_t a, uint64_t b)
     default:      LOOP(Stored, PICK(WIDEN, >))                                                     \
     }
 
-INLINE void reduce(Row target, Row source, int64_t count, int64_t length, int reduction, bool atomic)
+INLINE void reduce(Row target, Row source, int64_t count, int64_t length, int reduction,
+                   bool atomic, bool prefetching)
 {
     int type = reduction / OP_COUNT, op = reduction % OP_COUNT;
     /* Only order depends on the sign. The rest wraps, which C promises of unsigned types alone. */
@@ -194,23 +203,32 @@ INLINE void reduce(Row target, Row source, int64_t count, int64_t length, int re
 
 #if defined(__x86_64__)
 /* The same loops, for the compiler to turn into vectors twice as wide. */
-__attribute__((target("avx2"))) static void reduce_by_avx2(Row target, Row source, int64_t count,
-                                                           int64_t length, int reduction)
+__attribute__((target("avx2,prfchw"))) static void
+reduce_by_avx2(Row target, Row source, int64_t count, int64_t length, int reduction)
 {
-    reduce(target, source, count, length, reduction, false);
+    if (count == 1 && length >= LONG_RUN) {
+        int64_t pieces = (length - PREFETCH_BYTES) / PIECE_BYTES, done = pieces * PIECE_BYTES;
+        target = (Row){row_at(target, 0), PIECE_BYTES, NULL};
+        source = (Row){row_at(source, 0), PIECE_BYTES, NULL};
+        reduce(target, source, pieces, PIECE_BYTES, reduction, false, true);
+        target.base += done;
+        source.base += done;
+        length -= done;
+    }
+    reduce(target, source, count, length, reduction, false, false);
 }
 #endif
 
 void reduce_rows(Row target, Row source, int64_t count, int64_t length, int reduction)
 {
     if (!(reduction & NOT_ATOMIC))
-        reduce(target, source, count, length, reduction, true);
+        reduce(target, source, count, length, reduction, true, false);
 #if defined(__x86_64__)
     else if (__builtin_cpu_supports("avx2"))
         reduce_by_avx2(target, source, count, length, reduction - NOT_ATOMIC);
 #endif
     else
-        reduce(target, source, count, length, reduction - NOT_ATOMIC, false);
+        reduce(target, source, count, length, reduction - NOT_ATOMIC, false, false);
 }
 
 void fold_run(char *target, const char *source, int64_t length, int reduction)
