@@ -39,6 +39,20 @@ def window(stack: ExitStack, comm: Any, shape: Sequence[int], dtype: Any) -> tup
     return made, np.asarray(made.tomemory())[:nbytes].view(dtype).reshape(shape)
 
 
+def shared_window(
+    stack: ExitStack, comm: Any, shape: Sequence[int], dtype: Any
+) -> tuple[Any, list[NumPyArray]]:
+    """A window in shared memory, open to loads and stores, and an array over each rank's part."""
+    from mpi4py import MPI
+
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    made = freed(stack, MPI.Win.Allocate_shared(nbytes, comm=comm))
+    made.Lock_all(MPI.MODE_NOCHECK)
+    stack.callback(made.Unlock_all)
+    parts = (np.asarray(made.Shared_query(rank)[0])[:nbytes] for rank in range(comm.size))
+    return made, [part.view(dtype).reshape(shape) for part in parts]
+
+
 def assignment(target: NumPyArray, source: NumPyArray) -> Work:
     """``target[...] = source``, with no Python frame around it."""
     return partial(target.__setitem__, ..., source)
