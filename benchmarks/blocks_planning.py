@@ -17,7 +17,7 @@ import numpy as np
 from rmacore._planners.blocks.actions import Action, Conversation, Counts, Load, in_lock_step
 from rmacore._planners.blocks.balanced import plan_balanced
 from rmacore._planners.blocks.cyclic import plan_cyclic
-from rmacore._planners.blocks.landing import choose_way, land
+from rmacore._planners.blocks.landing import choose_mode, land
 from rmacore._planners.blocks.routing import arrive_at, depart
 from rmacore._planners.blocks.shuffle import plan_shuffle
 
@@ -47,7 +47,7 @@ def by_blocks(count: int) -> dict[str, Any]:
         mine = depart(0, 2, ranks[:count], indices[:count])
         assert mine.finals and theirs.finals
         arrivals = arrive_at(0, count, mine.slots[0], {0: mine.finals[0], 1: theirs.finals[0]})
-        way, load = choose_way(0, mine, arrivals, scratch, exposed=True)
+        way, load = choose_mode(0, mine, arrivals, scratch, exposed=True)
         counts = [{1: load.incoming}, {0: load.incoming}]
         plans = in_lock_step([plan_balanced(r, [load] * 2, counts[r], counts[r]) for r in (0, 1)])
         land(way, plans[0], mine, arrivals)

@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 from rmacore._planners.blocks import balanced
-from rmacore._planners.blocks.actions import Exchange, Load, in_lock_step
+from rmacore._planners.blocks.actions import Load, SendMessages, in_lock_step
 from rmacore._planners.blocks.credits import plan_by_credits
 from rmacore._planners.blocks.cyclic import plan_cyclic
-from rmacore._planners.blocks.landing import Way, choose_way, land
+from rmacore._planners.blocks.landing import ReceiveMode, choose_mode, land
 from rmacore._planners.blocks.routing import NO_SLOTS, arrive_at, depart
 from rmacore._planners.blocks.shuffle import Rotation, Slide, plan_shuffle
 
@@ -113,7 +113,9 @@ def test_many_ranks_plan_without_the_matrix_in_about_as_many_rounds():
     loads, rows = full_ranks(np.random.default_rng(0), balanced.MATRIX_RANKS + 1, 128, 16)
 
     def listen(requests):
-        assert all(isinstance(each, Exchange) or isinstance(each.value, int) for each in requests)
+        assert all(
+            isinstance(each, SendMessages) or isinstance(each.value, int) for each in requests
+        )
 
     assert rounds(plan("balanced", loads, rows, listen=listen)) <= 2 * 128 / 16
 
@@ -247,7 +249,7 @@ def dry_run(way, actions, landing, departures, capacity, scratch):
                 for position in range(first, first + count):
                     block = peer, arrived[peer]
                     arrived[peer] += 1
-                    if way is Way.DIRECT:
+                    if way is ReceiveMode.DIRECT:
                         store(landing.direct[peer][position], block)
                     else:
                         assert position not in stage and position < landing.scratch <= scratch
@@ -275,7 +277,7 @@ def test_every_block_reaches_its_slot_and_none_is_overwritten(planner):
         ]
         ways, loads = zip(
             *(
-                choose_way(rank, leaving[rank], coming[rank], budgets[rank], rng.random() < 0.5)
+                choose_mode(rank, leaving[rank], coming[rank], budgets[rank], rng.random() < 0.5)
                 for rank in range(size)
             ),
             strict=True,
@@ -302,4 +304,4 @@ def test_every_block_reaches_its_slot_and_none_is_overwritten(planner):
                 for number, slot in enumerate(np.flatnonzero(ranks[sender] == rank)):
                     block = ("own", slot) if sender == rank else (sender, number)
                     assert result[indices[sender][slot]] == block
-    assert ways_seen == set(Way)
+    assert ways_seen == set(ReceiveMode)

@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any
 
 from rmacore._conformance import ranks
-from rmacore._conformance.ranks import Case, Hello, Settings, save
+from rmacore._conformance.ranks import Case, Hello, JobSettings, save
 
 # Starting may compile kernels, or wait for a launcher, however short the cases' limit is.
 _START_TIMEOUT = 120.0
@@ -32,10 +32,10 @@ class JobFailed(Exception):
     """The ranks are gone. The message says what each was doing."""
 
 
-class Job:
+class RunningJob:
     """Running ranks. Whatever raises ``JobFailed`` has ended them."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: JobSettings) -> None:
         self.settings = settings
         self._directory = Path(tempfile.mkdtemp(prefix="rmacore-"))
         self._connections: dict[int, Connection] = {}

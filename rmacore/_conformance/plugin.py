@@ -21,8 +21,8 @@ import cloudpickle
 import numpy as np
 import pytest
 
-from rmacore._conformance.jobs import Job, JobFailed
-from rmacore._conformance.ranks import Case, Settings
+from rmacore._conformance.jobs import JobFailed, RunningJob
+from rmacore._conformance.ranks import Case, JobSettings
 from rmacore._launch.plugins import parse_option
 from rmacore.api import Capabilities
 
@@ -37,7 +37,7 @@ _QUICK_PARAMETER_SETS = 4
 class OwnJob:
     """The ``job`` fixture, for cases that end their ranks."""
 
-    settings: Settings
+    settings: JobSettings
     capabilities: Capabilities
 
     @property
@@ -45,7 +45,7 @@ class OwnJob:
         return self.settings.size
 
     def __call__(self, function: Callable[[Any], Any], timeout: float = math.inf) -> Any:
-        job = Job(dataclasses.replace(self.settings, launcher=(), team_timeout=timeout))
+        job = RunningJob(dataclasses.replace(self.settings, launcher=(), team_timeout=timeout))
         try:
             return job.finish(function)
         finally:
@@ -58,7 +58,7 @@ class Controller:
     def __init__(self, backend: str, sizes: Sequence[int] | None) -> None:
         self._backend = backend
         self._sizes = sorted(set(sizes or ()))
-        self._job: Job | None = None
+        self._job: RunningJob | None = None
 
     def pytest_addoption(self, parser: pytest.Parser) -> None:
         add = parser.getgroup("rmacore", "rmacore conformance").addoption
@@ -174,9 +174,9 @@ class Controller:
         if self._job:
             self._job.kill()
 
-    def _running(self, size: int) -> Job:
+    def _running(self, size: int) -> RunningJob:
         if self._job is None:
-            settings = Settings(
+            settings = JobSettings(
                 backend=self._backend,
                 size=size,
                 case_timeout=self._option.case_timeout,
@@ -185,7 +185,7 @@ class Controller:
                 launcher_args=self._option.launcher_args,
             )
             try:
-                self._job = Job(settings)
+                self._job = RunningJob(settings)
             except JobFailed as failure:
                 pytest.exit(f"{self._backend}: {failure}", pytest.ExitCode.TESTS_FAILED)
         return self._job

@@ -30,7 +30,7 @@ _WATCHDOG_MARGIN = 30.0
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class JobSettings:
     """How to start a job."""
 
     backend: str
@@ -44,14 +44,14 @@ class Settings:
 
 
 class Hello(NamedTuple):
-    """A rank's first message. Each later one is a ``Failure``, or None for a case that passed."""
+    """A rank's first message. Each later one is a ``CaseFailure``, or None for a pass."""
 
     rank: int
     pid: int
     capabilities: Capabilities
 
 
-class Failure(NamedTuple):
+class CaseFailure(NamedTuple):
     summary: str
     traceback: str
 
@@ -76,7 +76,7 @@ def stack_file(directory: Path, pid: int) -> Path:
 
 def start(directory: Path) -> None:
     """Is one rank of a custom launcher's job, or else runs the whole job."""
-    settings: Settings = pickle.loads((directory / SETTINGS).read_bytes())
+    settings: JobSettings = pickle.loads((directory / SETTINGS).read_bytes())
     common: dict[str, Any] = {"timeout": settings.team_timeout, "options": settings.options}
     if settings.launcher:
         with rma.init(settings.backend, **common) as team:
@@ -92,7 +92,7 @@ def start(directory: Path) -> None:
     save((results, None, None), directory / OUTCOME)
 
 
-def _serve(team: rma.Team, directory: Path, settings: Settings) -> Any:
+def _serve(team: rma.Team, directory: Path, settings: JobSettings) -> Any:
     if team.size != settings.size:
         raise RuntimeError(f"wanted a team of {settings.size}, but the launcher made {team.size}")
     # Never closed: a crash may come as late as the interpreter's exit.
@@ -124,7 +124,7 @@ def _run_on_fresh_team(parent: rma.Team, case: Case, controller: Connection) -> 
         team.close()
     except BaseException as error:
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        controller.send(Failure(summary, traceback.format_exc()))
+        controller.send(CaseFailure(summary, traceback.format_exc()))
         # Peers stay where they are until the controller has their stacks, and ends the job.
         controller.recv()
         raise

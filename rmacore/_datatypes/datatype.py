@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, SupportsIndex, TypeAli
 import numpy as np
 from numpy.typing import DTypeLike
 
-from rmacore._datatypes import fingerprint
+from rmacore._datatypes import fingerprint, mpi
 from rmacore._datatypes.elements import DType, plain_dtype
 from rmacore._datatypes.signature import Signature
-from rmacore._datatypes.typemap import Typemap, joined
+from rmacore._datatypes.typemap import MAX_DEPTH, Typemap, joined
 from rmacore._errors.pickles import public
 from rmacore._memory.arrays import describe
 from rmacore._memory.forms import Form, Int64s
@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 Base: TypeAlias = "Datatype | DTypeLike"
 Integers: TypeAlias = Iterable[SupportsIndex]
 
-MAX_DEPTH = 64
 _ITEMS_SHOWN = 6
 _LEVELS_SHOWN = 4
 
@@ -160,18 +159,15 @@ class Datatype:
     @staticmethod
     def from_mpi(datatype: MPI.Datatype) -> Datatype:
         """The same bytes and bounds as an mpi4py datatype, which is left as it is."""
-        from rmacore._datatypes.mpi import from_mpi
-
-        return from_mpi(datatype)
+        converted: Datatype = mpi.from_mpi(datatype, Datatype)
+        return converted
 
     def to_mpi(self) -> MPI.Datatype:
         """A new, committed mpi4py datatype with the same bytes and bounds. The caller frees it.
 
         This imports ``mpi4py.MPI``. A basic type that MPI lacks becomes so many ``MPI.BYTE``.
         """
-        from rmacore._datatypes.mpi import to_mpi
-
-        return to_mpi(self)
+        return mpi.to_mpi(self)
 
     @property
     def size(self) -> int:
@@ -295,7 +291,7 @@ def _count(value: SupportsIndex, name: str) -> int:
 
 
 def _integers(values: Integers, name: str) -> Int64s:
-    """A copy, so that the caller may go on to change its own."""
+    """The values as a new array, so that the caller may change its own."""
     if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "iu":
         if values.size:
             _integer(values.max(), f"one of {name}")

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 import sys
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 
-from rmacore._datatypes.datatype import MAX_DEPTH, Datatype
 from rmacore._datatypes.elements import DType, element_form, fields, is_union, plain_dtype
+from rmacore._datatypes.typemap import MAX_DEPTH
 from rmacore._errors import RmaError
 
 if TYPE_CHECKING:
@@ -47,21 +47,36 @@ _PAIRS = {
 }
 
 
-def from_mpi(datatype: MPI.Datatype) -> Datatype:
-    # Whoever holds a datatype has imported the module; a wrong argument must not start MPI.
+class Derived(Protocol):
+    """What this module reads of a ``Datatype``, whose own module imports this one."""
+
+    _constructor: str
+    _arguments: tuple[Any, ...]
+
+    @property
+    def size(self) -> int: ...
+    @property
+    def lb(self) -> int: ...
+    @property
+    def extent(self) -> int: ...
+
+
+def from_mpi(datatype: MPI.Datatype, constructors: Any) -> Any:
+    """Rebuilds an MPI datatype with ``constructors``, which is the class ``Datatype``."""
+    # Do not import MPI: a wrong argument must not start it, and a right one has imported it.
     module = sys.modules.get("mpi4py.MPI")
     if module is None or not isinstance(datatype, module.Datatype):
         raise TypeError(f"from_mpi needs an mpi4py datatype, not {type(datatype).__name__}")
     if datatype == module.DATATYPE_NULL:
         raise ValueError("from_mpi was given MPI.DATATYPE_NULL, or a datatype that was freed")
     with ExitStack() as handles:
-        result = _Reader(handles).read(datatype, 0)
-    return result if isinstance(result, Datatype) else Datatype.contiguous(1, result)
+        reader = _FromMpi(handles, constructors)
+        return reader.derived(reader.read(datatype, 0))
 
 
-def to_mpi(datatype: Datatype) -> MPI.Datatype:
+def to_mpi(datatype: Derived) -> MPI.Datatype:
     with ExitStack() as handles:
-        return _Writer(handles).write(datatype).Dup().Commit()
+        return _ToMpi(handles).write(datatype).Dup().Commit()
 
 
 def _running_mpi() -> Any:
@@ -72,13 +87,14 @@ def _running_mpi() -> Any:
     return MPI
 
 
-class _Reader:
-    def __init__(self, handles: ExitStack) -> None:
+class _FromMpi:
+    def __init__(self, handles: ExitStack, constructors: Any) -> None:
+        self.make = constructors
         self.mpi = _running_mpi()
         self.handles = handles
-        self.known: dict[int, Datatype] = {}
+        self.known: dict[int, Derived] = {}
 
-    def read(self, handle: MPI.Datatype, depth: int) -> Datatype | DType:
+    def read(self, handle: MPI.Datatype, depth: int) -> Derived | DType:
         if handle.is_predefined:
             return self._predefined(handle)
         if depth >= MAX_DEPTH:
@@ -92,9 +108,13 @@ class _Reader:
             bases = [self.read(member, depth + 1) for member in members]
             result = self._combined(combiner, given, bases)
             if (result.lb, result.extent) != handle.Get_extent():
-                result = Datatype.resized(result, *handle.Get_extent())
+                result = self.make.resized(result, *handle.Get_extent())
             self.known[handle.handle] = result
         return self.known[handle.handle]
+
+    def derived(self, base: Derived | DType) -> Derived:
+        result: Derived = self.make.contiguous(1, base) if isinstance(base, np.dtype) else base
+        return result
 
     def _predefined(self, handle: MPI.Datatype) -> DType:
         for name, value in _PAIRS.items():
@@ -109,12 +129,14 @@ class _Reader:
             raise TypeError(f"no NumPy dtype matches the MPI datatype {handle.name}")
         return plain_dtype(handle.typestr)
 
-    def _combined(self, combiner: str, given: dict[str, Any], bases: list[Any]) -> Datatype:
+    def _combined(self, combiner: str, given: dict[str, Any], bases: list[Any]) -> Derived:
         if combiner == "STRUCT":
-            return Datatype.struct(given["blocklengths"], given["displacements"], bases)
+            return self.derived(
+                self.make.struct(given["blocklengths"], given["displacements"], bases)
+            )
         (base,) = bases
         if combiner == "DUP":
-            return base if isinstance(base, Datatype) else Datatype.contiguous(1, base)
+            return self.derived(base)
         if combiner == "DARRAY":
             return self._darray(given, base)
         if combiner.endswith("_BLOCK"):
@@ -123,45 +145,44 @@ class _Reader:
         if combiner == "SUBARRAY":
             given["order"] = "C" if given["order"] == self.mpi.ORDER_C else "F"
         # mpi4py names the combiners and their arguments as the constructors do.
-        result: Datatype = getattr(Datatype, combiner.lower())(**given, base=base)
+        result: Derived = getattr(self.make, combiner.lower())(**given, base=base)
         return result
 
-    def _darray(self, given: dict[str, Any], base: Any) -> Datatype:
+    def _darray(self, given: dict[str, Any], base: Any) -> Derived:
         places = [int(place) for place in np.unravel_index(given["rank"], given["psizes"])]
         columns = (given[key] for key in ("gsizes", "distribs", "dargs", "psizes"))
         axes = list(zip(*columns, places, strict=True))
         if given["order"] == self.mpi.ORDER_C:
             axes.reverse()
-        result = base if isinstance(base, Datatype) else Datatype.contiguous(1, base)
+        result = self.derived(base)
         for size, distribution, block, parts, place in axes:
             if distribution == self.mpi.DISTRIBUTE_NONE:
                 block = size
             elif block == self.mpi.DISTRIBUTE_DFLT_DARG:
                 block = -(-size // parts) if distribution == self.mpi.DISTRIBUTE_BLOCK else 1
-            result = _cyclic(result, size, max(block, 1), parts, place)
+            result = self._cyclic(result, size, max(block, 1), parts, place)
         return result
 
+    def _cyclic(self, base: Derived, size: int, block: int, parts: int, place: int) -> Derived:
+        """The share of ``place`` when ``size`` copies are dealt to ``parts``, a block at a time."""
+        first, period = place * block, parts * block
+        whole = len(range(first, size - block + 1, period))
+        last = first + whole * period
+        share = self.make.struct(
+            [1, max(size - last, 0)],
+            [first * base.extent, last * base.extent],
+            [self.make.vector(whole, block, period, base), base],
+        )
+        return self.derived(self.make.resized(share, 0, size * base.extent))
 
-def _cyclic(base: Datatype, size: int, block: int, parts: int, place: int) -> Datatype:
-    """The share of ``place`` when ``size`` copies are dealt to ``parts``, a block at a time."""
-    first, period = place * block, parts * block
-    whole = len(range(first, size - block + 1, period))
-    last = first + whole * period
-    share = Datatype.struct(
-        [1, max(size - last, 0)],
-        [first * base.extent, last * base.extent],
-        [Datatype.vector(whole, block, period, base), base],
-    )
-    return Datatype.resized(share, 0, size * base.extent)
 
-
-class _Writer:
+class _ToMpi:
     def __init__(self, handles: ExitStack) -> None:
         self.mpi = _running_mpi()
         self.handles = handles
         self.known: dict[int, MPI.Datatype] = {}
 
-    def write(self, base: Datatype | DType) -> MPI.Datatype:
+    def write(self, base: Derived | DType) -> MPI.Datatype:
         if isinstance(base, np.dtype):
             return self._bounded(self._element(base), 0, base.itemsize)
         if id(base) not in self.known:
@@ -192,14 +213,14 @@ class _Writer:
         starts, lengths = element_form(dtype).runs()
         return self._kept(self.mpi.BYTE.Create_hindexed(lengths.tolist(), starts.tolist()))
 
-    def _derived(self, datatype: Datatype) -> MPI.Datatype:
+    def _derived(self, datatype: Derived) -> MPI.Datatype:
         name = datatype._constructor
         given = [a.tolist() if isinstance(a, np.ndarray) else a for a in datatype._arguments]
         if not datatype.size:
-            # Libraries refuse some empty types, such as a subarray.
+            # Use an empty contiguous type: libraries refuse some others, such as a subarray.
             return self._kept(self.mpi.BYTE.Create_contiguous(0))
         if name == "struct":
-            # MPICH divides by the size of an empty member when it packs.
+            # Leave out empty members: MPICH divides by their size when it packs.
             blocks = [(n, at, self.write(base)) for n, at, base in zip(*given, strict=True)]
             blocks = [block for block in blocks if block[0] * block[2].size]
             return self._kept(self.mpi.Datatype.Create_struct(*zip(*blocks, strict=True)))
@@ -213,5 +234,5 @@ class _Writer:
         return self._kept(getattr(base, f"Create_{name}")(*given))
 
     def _backwards(self, count: int, blocklength: int, base: MPI.Datatype) -> MPI.Datatype:
-        """Open MPI takes a stride of -1 byte to mean "the default", so the blocks are listed."""
+        """Lists the blocks, since Open MPI takes a stride of -1 byte to mean "the default"."""
         return self._kept(base.Create_hindexed_block(blocklength, range(0, -count, -1)))

@@ -12,10 +12,12 @@ from rmacore._datatypes.elements import DType, alignment, element_form
 from rmacore._datatypes.signature import Signature
 from rmacore._memory.forms import EMPTY, Form, Int64s, Runs, Stride
 
-# The sum of two numbers below this cannot wrap.
+MAX_DEPTH = 64
+"""How deeply datatypes may be nested."""
+# The limit on sizes and offsets. The sum of two numbers below it cannot wrap.
 _REACH = 2**62
-# Structs that share members double at each level, and a form is spelt out in full to be copied.
-# Its cost is counted in listed offsets, of which a part, being a Python object, is worth many.
+# The limit on a form's size when it is written out for copying, counted in listed offsets. Structs
+# that share members double at each level. A part is a Python object, and counts as many offsets.
 _MAX_COST = 2**26
 _PART_COST = 512
 

@@ -66,7 +66,7 @@ def integer_array(values: Any, what: str) -> Int64s:
     if isinstance(values, np.ma.MaskedArray):
         raise TypeError(f"{what} must not be a masked array")
     array = np.asarray(values)
-    # An empty list has no integers to tell NumPy its dtype.
+    # Accept any dtype for an empty array: NumPy makes an empty list float.
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{what} must be 64-bit or smaller integers, not {array.dtype}")
     if array.size and array.dtype.kind == "u" and int(array.max()) > _LARGEST:

@@ -91,7 +91,7 @@ class DealtAxis:
     def __init__(self, length: int, parts: int, block: int) -> None:
         self.length = length
         self.parts = parts
-        # A single part has the whole axis in one piece, whatever the block.
+        # Give a single part the whole axis in one piece, whatever the block.
         self._block = block if parts > 1 else max(length, 1)
 
     def span(self, part: int) -> Span:

@@ -17,7 +17,7 @@ from rmacore._layouts.axes import Span
 from rmacore._layouts.pictures import layout_svg
 from rmacore._memory.forms import Int64s
 
-Part: TypeAlias = tuple[Span, ...]
+Spans: TypeAlias = tuple[Span, ...]
 """What a rank owns: the product of one span per axis."""
 
 
@@ -101,13 +101,13 @@ class Layout(ABC):
             return text
         return f"{text} #{hashlib.blake2b(repr(self._key()).encode(), digest_size=8).hexdigest()}"
 
-    def _spans(self, rank: SupportsIndex) -> Part:
+    def _spans(self, rank: SupportsIndex) -> Spans:
         number = integer(rank, "rank")
         if number < 0:
             raise IndexError(f"rank must not be negative, but is {number}")
         return self._part(number) or (Span(0, 0),) * len(self._shape)
 
-    def _owned(self, rank: int) -> Part | None:
+    def _owned(self, rank: int) -> Spans | None:
         """A rank's part, if it has any element."""
         part = self._part(rank)
         return part if part is not None and all(span.size for span in part) else None
@@ -134,7 +134,7 @@ class Layout(ABC):
         """The size of the smallest team that has all of its ranks."""
 
     @abstractmethod
-    def _part(self, rank: int) -> Part | None:
+    def _part(self, rank: int) -> Spans | None:
         """A rank's part, which may be empty, or None if the layout gives it no place."""
 
     @abstractmethod

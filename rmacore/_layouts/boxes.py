@@ -11,7 +11,7 @@ import numpy as np
 from rmacore._errors.pickles import public
 from rmacore._layouts.arguments import Integers, abridged, is_sequence, one_per_axis
 from rmacore._layouts.axes import Span
-from rmacore._layouts.base import Layout, Part
+from rmacore._layouts.base import Layout, Spans
 from rmacore._memory.forms import Int64s
 
 
@@ -63,10 +63,10 @@ class Boxes(Layout):
     def _ranks_needed(self) -> int:
         return len(self._parts)
 
-    def _part(self, rank: int) -> Part | None:
+    def _part(self, rank: int) -> Spans | None:
         return self._parts[rank] if rank < len(self._parts) else None
 
-    def _ranks_near(self, part: Part) -> list[int]:
+    def _ranks_near(self, part: Spans) -> list[int]:
         """The ranks with an element within the bounds of ``part``."""
         starts, stops = [span.start for span in part], [span.stop for span in part]
         meets = ((self._starts < stops) & (self._stops > starts)).all(axis=1)
@@ -95,7 +95,7 @@ class Boxes(Layout):
         return f"Boxes({self._shape}, {abridged([_as_written(part) for part in self._parts])})"
 
 
-def _checked_box(box: Any, what: str, shape: tuple[int, ...]) -> Part:
+def _checked_box(box: Any, what: str, shape: tuple[int, ...]) -> Spans:
     slices = one_per_axis((box,) if isinstance(box, slice) else box, what, len(shape))
     spans = []
     for entry, length in zip(slices, shape, strict=True):
@@ -111,7 +111,7 @@ def _checked_box(box: Any, what: str, shape: tuple[int, ...]) -> Part:
     return tuple(spans)
 
 
-def _as_written(part: Part | None) -> str:
+def _as_written(part: Spans | None) -> str:
     if part is None:
         return "None"
     slices = ", ".join(f"slice({span.start}, {span.stop})" for span in part)

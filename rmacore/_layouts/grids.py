@@ -20,7 +20,7 @@ from rmacore._layouts.arguments import (
     one_per_axis,
 )
 from rmacore._layouts.axes import CutAxis, DealtAxis
-from rmacore._layouts.base import Layout, Part
+from rmacore._layouts.base import Layout, Spans
 from rmacore._memory.forms import Int64s
 
 
@@ -65,7 +65,7 @@ class GridLayout(Layout):
     def _ranks_needed(self) -> int:
         return self._place_count if self._ranks is None else max(self._ranks) + 1
 
-    def _part(self, rank: int) -> Part | None:
+    def _part(self, rank: int) -> Spans | None:
         coordinates = self._coordinates(rank)
         if coordinates is None:
             return None

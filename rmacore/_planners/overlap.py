@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from rmacore._layouts.axes import Span
 from rmacore._planners.picks import Pattern, Stretch
 
-# Up to this many stretches travel apart, since strides alone are copied fastest. Transfers
-# multiply over the axes, so more are kept together.
+# The most stretches that become separate transfers, which are copied fastest. More are kept
+# together, since the numbers of transfers multiply over the axes.
 _FEW_STRETCHES = 3
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from rmacore._layouts import Boxes
 from rmacore._layouts.axes import Span
-from rmacore._layouts.base import Part
+from rmacore._layouts.base import Spans
 from rmacore._memory.forms import Int64s
 
 
@@ -21,20 +21,20 @@ class Suppliers:
 
     def __init__(self, layout: Boxes) -> None:
         self._layout = layout
-        self._holders: dict[Part, list[int]] = {}
+        self._holders: dict[Spans, list[int]] = {}
         for rank in layout._filled_ranks.tolist():
             self._holders.setdefault(layout._spans(rank), []).append(rank)
         boxes = list(self._holders)
         rows = np.searchsorted(layout._filled_ranks, [ranks[0] for ranks in self._holders.values()])
-        self._earlier: dict[Part, list[Part]] = {}
+        self._earlier: dict[Spans, list[Spans]] = {}
         starts, stops = layout._starts[rows], layout._stops[rows]
-        for tangle in _tangles(starts, stops):
-            lows, highs = starts[tangle], stops[tangle]
-            for place, row in enumerate(tangle.tolist()):
+        for group in _overlap_groups(starts, stops):
+            lows, highs = starts[group], stops[group]
+            for place, row in enumerate(group.tolist()):
                 meets = ((lows[:place] < highs[place]) & (highs[:place] > lows[place])).all(axis=1)
-                self._earlier[boxes[row]] = [boxes[other] for other in tangle[:place][meets]]
+                self._earlier[boxes[row]] = [boxes[other] for other in group[:place][meets]]
 
-    def pieces(self, sender: int, receiver: int) -> list[Part]:
+    def pieces(self, sender: int, receiver: int) -> list[Spans]:
         """The disjoint boxes from which ``receiver`` takes what it needs of ``sender``."""
         box = self._layout._spans(sender)
         if sender == receiver:
@@ -45,7 +45,7 @@ class Suppliers:
         return without(box, [*([] if own is None else [own]), *self._earlier.get(box, ())])
 
 
-def without(box: Part, holes: Iterable[Part]) -> list[Part]:
+def without(box: Spans, holes: Iterable[Spans]) -> list[Spans]:
     """What is left of a box outside all the holes, as disjoint boxes."""
     pieces = [box]
     for hole in holes:
@@ -53,12 +53,12 @@ def without(box: Part, holes: Iterable[Part]) -> list[Part]:
     return pieces
 
 
-def _around(box: Part, hole: Part) -> Iterator[Part]:
+def _around(box: Spans, hole: Spans) -> Iterator[Spans]:
     pairs = list(zip(box, hole, strict=True))
     if any(span.stop <= gap.start or gap.stop <= span.start for span, gap in pairs):
         yield box
         return
-    inside: Part = ()
+    inside: Spans = ()
     for axis, (span, gap) in enumerate(pairs):
         if span.start < gap.start:
             yield (*inside, Span(span.start, gap.start), *box[axis + 1 :])
@@ -67,7 +67,7 @@ def _around(box: Part, hole: Part) -> Iterator[Part]:
         inside += (Span(max(span.start, gap.start), min(span.stop, gap.stop)),)
 
 
-def _tangles(starts: Int64s, stops: Int64s) -> Iterator[Int64s]:
+def _overlap_groups(starts: Int64s, stops: Int64s) -> Iterator[Int64s]:
     """The groups of boxes that no plane separates, each in ascending order.
 
     Boxes can overlap only within a group, so a tiling needs no comparison of all pairs.

@@ -9,7 +9,7 @@ from itertools import product
 
 from rmacore._layouts import Boxes, Layout
 from rmacore._layouts.axes import Span
-from rmacore._layouts.base import Part
+from rmacore._layouts.base import Spans
 from rmacore._layouts.grids import GridLayout
 from rmacore._planners.overlap import shared, within
 from rmacore._planners.picks import Pattern, Stretch, Traffic, Transfer
@@ -28,7 +28,7 @@ def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
     def along_axis(given: Span, wanted: Span, own: Span) -> list[Stretch | Pattern]:
         return [within(own, pick) for pick in shared(given, wanted)]
 
-    def transfers(sender: int, receiver: int, peer: int, own: Part) -> Iterator[Transfer]:
+    def transfers(sender: int, receiver: int, peer: int, own: Spans) -> Iterator[Transfer]:
         wanted = target._spans(receiver)
         for piece in suppliers.pieces(sender, receiver) if suppliers else [source._spans(sender)]:
             for picks in product(*map(along_axis, piece, wanted, own)):
@@ -51,7 +51,7 @@ def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
     return Traffic(sends, receives)
 
 
-def _ranks_meeting(layout: Layout, part: Part) -> Iterable[int]:
+def _ranks_meeting(layout: Layout, part: Spans) -> Iterable[int]:
     """The ranks that have an element of ``part``; for boxes, an element within its bounds."""
     if isinstance(layout, Boxes):
         return layout._ranks_near(part)
@@ -63,7 +63,7 @@ def _ranks_meeting(layout: Layout, part: Part) -> Iterable[int]:
     return map(layout._rank_at, product(*coordinates))
 
 
-def _first_missing(source: Layout, part: Part) -> tuple[int, ...]:
+def _first_missing(source: Layout, part: Spans) -> tuple[int, ...]:
     bounds = tuple(Span(span.start, span.stop) for span in part)
     gaps = without(bounds, map(source._spans, _ranks_meeting(source, part)))
     overlaps = (list(map(shared, gap, part)) for gap in gaps)

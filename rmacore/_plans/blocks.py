@@ -11,7 +11,7 @@ from rmacore._memory.forms import Form
 from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Load
 from rmacore._planners.blocks.balanced import plan_balanced
 from rmacore._planners.blocks.cyclic import plan_cyclic
-from rmacore._planners.blocks.landing import Landing, Way, choose_way, land
+from rmacore._planners.blocks.landing import Landing, ReceiveMode, choose_mode, land
 from rmacore._planners.blocks.routing import (
     NO_SLOTS,
     Arrivals,
@@ -21,10 +21,10 @@ from rmacore._planners.blocks.routing import (
 )
 from rmacore._planners.blocks.shuffle import Rotation, Slide, plan_shuffle
 from rmacore._plans.blocks_arguments import Arguments, Column, check_arguments
+from rmacore._plans.blocks_connect import connect
 from rmacore._plans.blocks_faults import diagnose
-from rmacore._plans.blocks_links import connect
 from rmacore._plans.blocks_schedule import BlockSchedule
-from rmacore._plans.blocks_steps import Script
+from rmacore._plans.blocks_steps import StepWriter
 from rmacore._team.team import Team, collective
 from rmacore.api import Local, Remote, Run, Scratch
 from rmacore.toolkit._agreement import agreed
@@ -32,7 +32,7 @@ from rmacore.toolkit._agreement import agreed
 T = TypeVar("T")
 
 _NAME = "plan_blocks"
-# On a CPU, a batch of local moves should still be in the cache when the next one overwrites it.
+# The size of a batch of local moves on a CPU: it is still cached when the next overwrites it.
 _BATCH_BYTES = 128 << 10
 
 
@@ -87,16 +87,16 @@ def plan_blocks(
     sends = {to: slots.size for to, slots in arguments.departures.slots.items() if to != team.rank}
     receives = {sender: finals.size for sender, finals in intake.arrivals.finals.items()}
     if planner == "cyclic":
-        actions = _converse(team, plan_cyclic(team.rank, loads, sends, arguments.edge_chunk))
+        actions = _drive(team, plan_cyclic(team.rank, loads, sends, arguments.edge_chunk))
     else:
-        actions = _converse(team, plan_balanced(team.rank, loads, sends, receives))
+        actions = _drive(team, plan_balanced(team.rank, loads, sends, receives))
     moves = team._together(_NAME, lambda: _plan_moves(team, arguments, intake, actions))
 
     resources = ExitStack()
     try:
-        run, script = _build_run(team, arguments, moves, resources)
+        run, writer = _build_run(team, arguments, moves, resources)
     except Exception as error:
-        # All ranks fail together, unless the team is lost: then its memory may be gone too.
+        # Free the resources, since all ranks fail together. A lost team's may be gone already.
         if not team._closed and not isinstance(error, PeerError):
             resources.close()
         raise
@@ -105,11 +105,11 @@ def plan_blocks(
         _NAME,
         run,
         count=intake.total,
-        copied_bytes=script.copied_bytes,
+        copied_bytes=writer.copied_bytes,
         arrays=[column.whole for column in arguments.columns],
         sent={to: count * arguments.block_bytes for to, count in sends.items()},
         received={of: count * arguments.block_bytes for of, count in receives.items()},
-        notes=_notes(arguments, intake, moves, script),
+        notes=_notes(arguments, intake, moves, writer),
         cleanup=resources.close,
     )
 
@@ -119,7 +119,7 @@ class _Intake(NamedTuple):
 
     total: int
     arrivals: Arrivals
-    way: Way
+    mode: ReceiveMode
 
 
 class _Moves(NamedTuple):
@@ -142,7 +142,7 @@ def _announce(team: Team, arguments: Arguments) -> tuple[_Intake, list[Load]]:
     total = sum(size for size, _ in told.values())
 
     def receive() -> tuple[_Intake | int | None, Load | None]:
-        """Without a load, the map is wrong here: at the slot returned, or by its total."""
+        """This rank's intake and load; for a wrong map, no load, and the wrong slot if any."""
         staying = departures.slots.get(rank, NO_SLOTS)
         if indexed := {sender: each for sender, (_, each) in told.items() if each is not None}:
             try:
@@ -155,8 +155,8 @@ def _announce(team: Team, arguments: Arguments) -> tuple[_Intake, list[Load]]:
         else:
             return None, None
         exposed = all(team._locate(column.whole) for column in arguments.columns)
-        way, load = choose_way(rank, departures, arrivals, arguments.scratch, exposed)
-        return _Intake(total, arrivals, way), load
+        mode, load = choose_mode(rank, departures, arrivals, arguments.scratch, exposed)
+        return _Intake(total, arrivals, mode), load
 
     outcome, loads = team._group.share(_NAME, receive)
     if not isinstance(outcome, _Intake) or None in loads:
@@ -166,7 +166,7 @@ def _announce(team: Team, arguments: Arguments) -> tuple[_Intake, list[Load]]:
     return outcome, loads
 
 
-def _converse(team: Team, conversation: Conversation[T]) -> T:
+def _drive(team: Team, conversation: Conversation[T]) -> T:
     answer: Any = None
     while True:
         try:
@@ -183,7 +183,7 @@ def _converse(team: Team, conversation: Conversation[T]) -> T:
 def _plan_moves(
     team: Team, arguments: Arguments, intake: _Intake, actions: Sequence[Action]
 ) -> _Moves:
-    landing = land(intake.way, actions, arguments.departures, intake.arrivals)
+    landing = land(intake.mode, actions, arguments.departures, intake.arrivals)
     width = arguments.scratch - landing.held.size
     if team.capabilities.host_memory:
         width = min(width, max(_BATCH_BYTES // max(arguments.block_bytes, 1), 1))
@@ -194,30 +194,30 @@ def _plan_moves(
 
 def _build_run(
     team: Team, arguments: Arguments, moves: _Moves, resources: ExitStack
-) -> tuple[Run, Script]:
+) -> tuple[Run, StepWriter]:
     """Collective. ``resources`` gives back the scratch and the counters that it takes."""
     transport, landing = team._transport, moves.landing
     reserved = team._group.communicate(transport.reserve, moves.scratch * arguments.block_bytes)
     resources.callback(transport.release, reserved)
     segment, areas = reserved.segment, _divide(reserved, arguments.columns, moves.scratch)
     exposed = [Remote(area, segment, team.rank) for area in areas]
-    outlets, inlets = connect(team, arguments, landing, exposed, resources)
+    outgoing, incoming = connect(team, arguments, landing, exposed, resources)
 
-    def build() -> tuple[Run, Script]:
+    def build() -> tuple[Run, StepWriter]:
         on_device = not team.capabilities.host_memory
         stage = [Local(area, segment.address, segment.owner, on_device) for area in areas]
-        script = Script(arguments.columns, stage)
-        script.exchange(moves.actions, landing, outlets, inlets)
+        writer = StepWriter(arguments.columns, stage)
+        writer.exchange(moves.actions, landing, outgoing, incoming)
         for part in moves.shuffle:
             if isinstance(part, Slide):
-                script.slide(part, landing.held.size, moves.width)
+                writer.slide(part, landing.held.size, moves.width)
             else:
-                script.rotate(part, landing.held.size)
-        script.unload(landing.held)
-        run = transport.plan_steps(_NAME, script.steps)
+                writer.rotate(part, landing.held.size)
+        writer.unload(landing.held)
+        run = transport.plan_steps(_NAME, writer.steps)
         undo.callback(run.close, abandoned=True)
         run.scratch_bytes = reserved.nbytes
-        return run, script
+        return run, writer
 
     with ExitStack() as undo:
         built = team._together(_NAME, build)
@@ -235,7 +235,7 @@ def _divide(scratch: Scratch, columns: Sequence[Column], blocks: int) -> list[Fo
     return [areas[number] for number in range(len(sizes))]
 
 
-def _notes(arguments: Arguments, intake: _Intake, moves: _Moves, script: Script) -> list[str]:
+def _notes(arguments: Arguments, intake: _Intake, moves: _Moves, writer: StepWriter) -> list[str]:
     rounds = sum(action.times for action in moves.actions)
     notes = [
         f"planner: {arguments.planner}",
@@ -243,7 +243,7 @@ def _notes(arguments: Arguments, intake: _Intake, moves: _Moves, script: Script)
         f"blocks: {arguments.departures.live.size} before and {intake.total} after, "
         f"of {arguments.block_bytes} bytes each, in {arguments.capacity} slots",
         f"scratch: {moves.scratch * arguments.block_bytes} bytes",
-        f"copied: {script.copied_bytes} bytes, puts and local moves together",
-        f"metadata: {script.index_bytes} bytes of indices, and {len(script.steps)} steps",
+        f"copied: {writer.copied_bytes} bytes, puts and local moves together",
+        f"metadata: {writer.index_bytes} bytes of indices, and {len(writer.steps)} steps",
     ]
-    return [*notes, f"arrivals: {intake.way.value}"] if intake.arrivals.finals else notes
+    return [*notes, f"arrivals: {intake.mode.value}"] if intake.arrivals.finals else notes

@@ -79,7 +79,7 @@ def check_arguments(
     order: str,
     edge_chunk: int,
 ) -> Arguments:
-    """Communicates nothing. Each error names this rank, since all the others raise it too."""
+    """Checks them locally. Each error names this rank, since all the others raise it too."""
     rank = team.rank
     if planner not in ("balanced", "cyclic"):
         raise ValueError(f"planner is {planner!r} on rank {rank}: use 'balanced' or 'cyclic'")

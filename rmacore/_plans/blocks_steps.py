@@ -22,7 +22,7 @@ _Advancing: TypeAlias = tuple[Await | Signal | Put | Copy, tuple[int, int]]
 _SHORT_LIST = 16
 
 
-class Link(NamedTuple):
+class PairCounters(NamedTuple):
     """The counters of one sender and one receiver."""
 
     ready: Counter
@@ -31,10 +31,10 @@ class Link(NamedTuple):
     """On the receiver: the puts that are complete."""
 
 
-class Outlet(NamedTuple):
+class SendSetup(NamedTuple):
     """How this rank sends to another."""
 
-    link: Link
+    counters: PairCounters
     slots: Slots
     targets: Sequence[Remote]
     places: Sequence[tuple[int, int]]
@@ -85,8 +85,8 @@ def _offsets(slots: Slots, stride: int) -> Int64s:
     return offsets
 
 
-class Script:
-    """A rank's steps as they are written. Positions and counts are in blocks."""
+class StepWriter:
+    """Writes a rank's steps. Positions and counts are in blocks."""
 
     def __init__(self, columns: Sequence[Column], stage: Sequence[Local]) -> None:
         """``stage`` is each array's part of scratch."""
@@ -106,33 +106,35 @@ class Script:
         self,
         actions: Sequence[Action],
         landing: Landing,
-        outlets: Mapping[int, Outlet],
-        inlets: Mapping[int, Link],
+        outgoing: Mapping[int, SendSetup],
+        incoming: Mapping[int, PairCounters],
     ) -> None:
-        """The rounds. Counters only grow, so a run needs no barrier before the next."""
+        """Writes the rounds. Counters only grow, so runs need no barrier between them."""
         rounds_to, rounds_from = Tally[int](), Tally[int]()
         for times, sends, receives in actions:
             rounds_to.update(dict.fromkeys(sends, times))
             rounds_from.update(dict.fromkeys(receives, times))
-        sources = {peer: lay_out(self._columns, outlet.slots) for peer, outlet in outlets.items()}
-        places = {peer: iter(outlet.places) for peer, outlet in outlets.items()}
+        sources = {peer: lay_out(self._columns, setup.slots) for peer, setup in outgoing.items()}
+        places = {peer: iter(setup.places) for peer, setup in outgoing.items()}
         homes = lay_out(self._columns, landing.drained)
         puts = len(self._columns)
 
         done_to, done_from, sent, drained = Tally[int](), Tally[int](), Tally[int](), 0
         for (times, sends, receives), (top, draining) in zip(actions, landing.drains, strict=True):
-            body: list[_Advancing] = [(Signal(inlets[peer].ready), (0, 0)) for peer in receives]
+            body: list[_Advancing] = [(Signal(incoming[peer].ready), (0, 0)) for peer in receives]
             for peer, count in sends.items():
-                link, _, targets, _ = outlets[peer]
-                body.append((Await(link.ready, done_to[peer] + 1, rounds_to[peer], peer), (1, 0)))
+                counters, _, targets, _ = outgoing[peer]
+                body.append(
+                    (Await(counters.ready, done_to[peer] + 1, rounds_to[peer], peer), (1, 0))
+                )
                 source = _Walk(sources[peer], sent[peer], count)
                 target = _Walk(targets, *next(places[peer]))
-                body += self._transfers(source, target, count, link.arrived)
+                body += self._transfers(source, target, count, counters.arrived)
                 done_to[peer] += times
                 sent[peer] += times * count
             for peer in receives:
                 reach, period = puts * (done_from[peer] + 1), puts * rounds_from[peer]
-                body.append((Await(inlets[peer].arrived, reach, period, peer), (puts, 0)))
+                body.append((Await(incoming[peer].arrived, reach, period, peer), (puts, 0)))
                 done_from[peer] += times
             stage, home = _Walk(self._stage, top), _Walk(homes, drained, draining)
             body += self._transfers(stage, home, draining)
@@ -140,7 +142,7 @@ class Script:
             self._repeat(times, body)
 
     def slide(self, slide: Slide, base: int, width: int) -> None:
-        """Uses ``width`` blocks of scratch, from ``base``."""
+        """Writes a slide, which uses ``width`` blocks of scratch, from ``base``."""
         sources, targets = (lay_out(self._columns, slots) for slots in slide)
         total = slide.sources.size
         if slide.sources[0] > slide.targets[-1] or slide.targets[0] > slide.sources[-1]:
@@ -158,7 +160,7 @@ class Script:
             self._repeat(repeats, [*gather, *scatter])
 
     def rotate(self, rotation: Rotation, base: int) -> None:
-        """Uses ``rotation.width`` blocks of scratch, from ``base``."""
+        """Writes a rotation, which uses ``rotation.width`` blocks of scratch, from ``base``."""
         slots, width, turn = rotation
         chain, stage, last = lay_out(self._columns, slots), self._stage, slots.size - width
         times, rest = divmod(last, width)

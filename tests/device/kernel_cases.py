@@ -10,7 +10,7 @@ import pytest
 
 import rmacore as rma
 from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read
-from rmacore_device import _exchanges, _lanes
+from rmacore_device import _cuda_stream, _exchanges
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
 
@@ -70,13 +70,13 @@ def test_atomics_lose_no_update(team):
 @pytest.mark.ranks(least=2)
 def test_atomics_wait_for_a_slow_peer(team):
     window = team.window(1, "i8")
-    one, launch = own(team, [1]), _lanes.Lane.launch
+    one, launch = own(team, [1]), _cuda_stream.CudaStream.launch
 
-    def launch_late(lane, kernel):
+    def launch_late(stream, kernel):
         cupy.cuda.get_current_stream().launch_host_func(time.sleep, 0.003)
-        launch(lane, kernel)
+        launch(stream, kernel)
 
-    with mock.patch.object(_lanes.Lane, "launch", launch_late):
+    with mock.patch.object(_cuda_stream.CudaStream, "launch", launch_late):
         for _ in range(30):
             window.at(0).accumulate(one)
     team.barrier()

@@ -24,7 +24,7 @@ PROGRAM = """
         begin = _runs.DeviceRun.begin
 
         def wait_first(run, stream, status):
-            run._submit_waits([count._replace(period=0) for count in run._stages[0].waits])
+            run._submit_waits([count._replace(period=0) for count in run._phases[0].waits])
             begin(run, stream, status)
 
         return mock.patch.object(_runs.DeviceRun, "begin", wait_first)

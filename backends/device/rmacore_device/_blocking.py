@@ -8,16 +8,16 @@ from contextlib import contextmanager
 
 from rmacore import api, toolkit
 from rmacore_device import _interop, _transfers
+from rmacore_device._cuda_stream import CHANGES, RESULT
 from rmacore_device._driver import cu, finished
-from rmacore_device._lanes import CHANGES, RESULT
 from rmacore_device._movers import HostStep, Mover, on_gpu
-from rmacore_device._rank import Rank
+from rmacore_device._rank import RankContext
 
-# Most kernels end sooner than a sleeping thread would wake.
+# Seconds to poll before sleeping. Most kernels end sooner than a sleeping thread would wake.
 _SPIN = 200e-6
 
 
-def await_gpu(rank: Rank, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+def await_gpu(rank: RankContext, ready: Callable[[], bool], timeout: float, what: object) -> bool:
     """Polls the GPU. Blocking in the driver would be deaf to deadlines, peers and Ctrl-C."""
     spin_until = time.perf_counter() + min(timeout, _SPIN)
     while not ready():
@@ -26,22 +26,22 @@ def await_gpu(rank: Rank, ready: Callable[[], bool], timeout: float, what: objec
     return True
 
 
-def drain(rank: Rank, stream: int) -> None:
+def drain(rank: RankContext, stream: int) -> None:
     """Waits, within the team's timeout, until a stream has done all that is on it."""
     _await(rank, lambda: finished(cu.cuStreamQuery, stream), "CuPy's current stream to finish")
 
 
-def _await(rank: Rank, ready: Callable[[], bool], what: str) -> None:
+def _await(rank: RankContext, ready: Callable[[], bool], what: str) -> None:
     if not await_gpu(rank, ready, rank.timeout, what):
         raise api.WaitTimeout(f"rank {rank.number} waited {rank.timeout:g} s for {what}")
 
 
 class Call(Mover):
-    """One such call at a time."""
+    """The state of one blocking call at a time."""
 
     def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
         try:
-            drain(self._rank, self._lane.handle)
+            drain(self._rank, self._stream.handle)
         except BaseException:
             if always:
                 step()
@@ -50,7 +50,7 @@ class Call(Mover):
 
     def write(self, word: api.Word, value: int) -> None:
         """Stores a word."""
-        self._lane.write(self._address(word), value)
+        self._stream.write(self._address(word), value)
 
     def update(
         self, word: api.Word, width: int, change: str, operand: int = 0, expected: int = 0
@@ -58,12 +58,12 @@ class Call(Mover):
         """Reads or changes a word, and returns what it held."""
         address = self._address(word)
         if change == "load":
-            self._lane.update(address, width, change)
+            self._stream.update(address, width, change)
         else:
             with self._exclusive(word.rank):
-                self._lane.update(address, width, change, operand, expected)
-        drain(self._rank, self._lane.handle)
-        return int(self._lane.words[RESULT])
+                self._stream.update(address, width, change, operand, expected)
+        drain(self._rank, self._stream.handle)
+        return int(self._stream.words[RESULT])
 
     def fetch_elements(
         self,
@@ -79,47 +79,47 @@ class Call(Mover):
             links = on_gpu(self._rank.gpu.memory.take(table.nbytes), table.nbytes)
             self.move(toolkit.local_bytes(table), links)
         operands = values, expected, links
-        self._lane.held += there, operands
+        self._stream.held += there, operands
         launch = _transfers.fetch(there, width, CHANGES[change], operands, self._code_at)
         with self._exclusive(target.rank):
-            self._lane.launch(launch)
+            self._stream.launch(launch)
 
     def await_word(self, word: api.Word, condition: api.Condition, timeout: float) -> None:
         """Waits by reading the word again and again, so that no wait stays on the GPU."""
-        lane, address = self._lane, self._address(word)
+        stream, address = self._stream, self._address(word)
         # Even a wait that only polls needs one reading.
         seen = self.update(word, 8, "load")
 
         def ready() -> bool:
             nonlocal seen
-            if not finished(cu.cuStreamQuery, lane.handle):
+            if not finished(cu.cuStreamQuery, stream.handle):
                 return False
-            seen = lane.words[RESULT]
+            seen = stream.words[RESULT]
             if condition.holds(seen):
                 return True
-            lane.update(address, 8, "load")
+            stream.update(address, 8, "load")
             return False
 
         if not await_gpu(self._rank, ready, timeout, condition):
             raise condition.expired(seen, timeout)
 
     def begin(self) -> None:
-        self._lane.handle = _interop.current_stream()
+        self._stream.handle = _interop.current_stream()
 
     def end(self) -> None:
-        drain(self._rank, self._lane.handle)
-        self._lane.held = []
+        drain(self._rank, self._stream.handle)
+        self._stream.held = []
 
     def retire(self, *, busy: bool) -> None:
         if busy:
-            self._lane.mark()
-        self._lane.retire(owned=False)
+            self._stream.mark()
+        self._stream.retire(owned=False)
 
 
 class Calls:
     """Lends each thread a ``Call``."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankContext) -> None:
         self._rank = rank
         self._spare: list[Call] = []
 

@@ -11,9 +11,9 @@ import ctypes
 from collections import deque
 
 from rmacore import api, toolkit
+from rmacore_device._cuda_stream import PinnedWord
 from rmacore_device._driver import call, cu
 from rmacore_device._gpu import Gpu
-from rmacore_device._lanes import PinnedWord
 
 SLOTS = 16384
 STEP = 8 * SLOTS

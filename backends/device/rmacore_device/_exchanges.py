@@ -8,24 +8,25 @@ from __future__ import annotations
 
 import pickle
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from rmacore import api
+from rmacore.toolkit._common import by_peer
+from rmacore.toolkit._memory import round_up
 from rmacore_device._blocking import Calls
-from rmacore_device._heap import rounded
 from rmacore_device._phases import Count, Phase
-from rmacore_device._rank import Rank
+from rmacore_device._rank import RankContext
 from rmacore_device._runs import DeviceRun
 from rmacore_device._segments import Together
 from rmacore_device._tiling import WIDEST
-from rmacore_device._transfers import Transfer
+from rmacore_device._transfers import GpuTransfer
 
 STAGING_BYTES = 4 << 20
 """The most that a receiver holds for one sender."""
 
 
-class Terms(NamedTuple):
+class PeerSetup(NamedTuple):
     """What a rank tells each peer: its two counters, and how it takes that peer's legs."""
 
     ready: api.Counter
@@ -35,10 +36,14 @@ class Terms(NamedTuple):
 
 
 def plan(
-    transport: api.Transport, rank: Rank, calls: Calls, together: Together, exchange: api.Exchange
+    transport: api.Transport,
+    rank: RankContext,
+    calls: Calls,
+    together: Together,
+    exchange: api.Exchange,
 ) -> DeviceRun:
     """Collective. If it fails, it does so on every rank."""
-    sends, receives = _by_peer(exchange.sends), _by_peer(exchange.receives)
+    sends, receives = by_peer(exchange.sends), by_peer(exchange.receives)
     sends.pop(rank.number, None)
     receives.pop(rank.number, None)
     scratch = transport.reserve(sum(map(_staging_needed, receives.values())))
@@ -51,7 +56,7 @@ def plan(
         transport.release(scratch)
 
     def route(peer: int) -> str:
-        staged = any(peer in terms and any(terms[peer].staged) for terms in (ours, theirs))
+        staged = any(peer in setup and any(setup[peer].staged) for setup in (ours, theirs))
         return transport.route(peer) + (", through staging" if staged else "")
 
     def build() -> None:
@@ -60,8 +65,8 @@ def plan(
 
     try:
         together(lambda: counters.extend(rank.counters.new() for _ in range(2)))
-        ours = _offer(sends, receives, scratch, counters)
-        mail = transport.exchange({peer: pickle.dumps(terms) for peer, terms in ours.items()})
+        ours = _setups(sends, receives, scratch, counters)
+        mail = transport.exchange({peer: pickle.dumps(setup) for peer, setup in ours.items()})
         theirs = {peer: pickle.loads(data) for peer, data in mail.items()}
         together(build)
     except BaseException:
@@ -75,84 +80,77 @@ def plan(
     return run
 
 
-def _by_peer(legs: Iterable[api.Leg]) -> dict[int, list[api.Leg]]:
-    grouped = defaultdict(list)
-    for leg in legs:
-        grouped[leg.peer].append(leg)
-    return dict(sorted(grouped.items()))
-
-
 def _is_staged(receive: api.Leg) -> bool:
-    # A receiver does its own sums, so that they come in the same order on every run.
+    # Stage reductions too, so that the receiver applies them in the same order on every run.
     return not receive.exposed or receive.reduction is not None
 
 
 def _staging_needed(receives: Sequence[api.Leg]) -> int:
     """For the legs from one sender."""
-    nbytes = sum(rounded(leg.here.nbytes, WIDEST) for leg in receives if _is_staged(leg))
+    nbytes = sum(round_up(leg.here.nbytes, WIDEST) for leg in receives if _is_staged(leg))
     return min(nbytes, STAGING_BYTES)
 
 
-def _offer(
+def _setups(
     sends: dict[int, list[api.Leg]],
     receives: dict[int, list[api.Leg]],
     scratch: api.Scratch,
     counters: Sequence[api.Counter],
-) -> dict[int, Terms]:
-    """This rank's terms for each of its peers."""
-    terms = {}
+) -> dict[int, PeerSetup]:
+    """This rank's setup for each of its peers."""
+    setup = {}
     offset = scratch.offset
     for peer in sorted({*sends, *receives}):
         legs = receives.get(peer, [])
-        terms[peer] = Terms(counters[0], counters[1], [_is_staged(leg) for leg in legs], offset)
+        setup[peer] = PeerSetup(counters[0], counters[1], [_is_staged(leg) for leg in legs], offset)
         offset += _staging_needed(legs)
-    return terms
+    return setup
 
 
 def _phases_of(
-    rank: Rank,
+    rank: RankContext,
     exchange: api.Exchange,
     staging: api.Segment,
-    ours: dict[int, Terms],
-    theirs: dict[int, Terms],
+    ours: dict[int, PeerSetup],
+    theirs: dict[int, PeerSetup],
 ) -> list[Phase]:
-    """This rank's part, once it and its peers have stated their terms."""
+    """This rank's part, once it has exchanged setups with its peers."""
     me, counters = rank.number, rank.counters
-    sends, receives = _by_peer(exchange.sends), _by_peer(exchange.receives)
+    sends, receives = by_peer(exchange.sends), by_peer(exchange.receives)
     own = zip(sends.pop(me, []), receives.pop(me, []), strict=True)
     # Phase 2k + 1 sends round k, and phase 2k + 2 takes it in.
     phases: defaultdict[int, Phase] = defaultdict(Phase)
-    work: defaultdict[int, list[Transfer]] = defaultdict(list)
-    work[1] = [Transfer(send.here, receive.here, receive.reduction) for send, receive in own]
+    work: defaultdict[int, list[GpuTransfer]] = defaultdict(list)
+    work[1] = [GpuTransfer(send.here, receive.here, receive.reduction) for send, receive in own]
 
     def in_staging(owner: int, offset: int, nbytes: int) -> api.Local:
         return rank.segments.local(api.Remote(api.Form.run(nbytes, offset), staging, owner))
 
     for peer, legs in sends.items():
-        terms = theirs[peer]
-        for leg, staged in zip(legs, terms.staged, strict=True):
+        setup = theirs[peer]
+        for leg, staged in zip(legs, setup.staged, strict=True):
             if not staged:
                 assert leg.there
-                work[1].append(Transfer(leg.here, rank.segments.local(leg.there)))
-        rounds = _rounds([leg for leg, staged in zip(legs, terms.staged, strict=True) if staged])
+                work[1].append(GpuTransfer(leg.here, rank.segments.local(leg.there)))
+        rounds = _rounds([leg for leg, staged in zip(legs, setup.staged, strict=True) if staged])
         for turn, cuts in enumerate(rounds):
             ready = counters.word(ours[peer].ready, peer)
             phases[2 * turn + 1].waits.append(Count(ready, 1, turn + 1, len(rounds), peer))
             work[2 * turn + 1] += [
-                Transfer(leg.here, in_staging(peer, terms.offset + offset, leg.here.nbytes))
+                GpuTransfer(leg.here, in_staging(peer, setup.offset + offset, leg.here.nbytes))
                 for leg, offset in cuts
             ]
-            phases[2 * turn + 1].signals.append(counters.signal_address(terms.arrived))
+            phases[2 * turn + 1].signals.append(counters.signal_address(setup.arrived))
     for peer, legs in receives.items():
-        terms = ours[peer]
+        setup = ours[peer]
         rounds = _rounds([leg for leg in legs if _is_staged(leg)])
         for turn, cuts in enumerate(rounds):
             phases[2 * turn].signals.append(counters.signal_address(theirs[peer].ready))
-            arrived = counters.word(terms.arrived, peer)
+            arrived = counters.word(setup.arrived, peer)
             phases[2 * turn + 2].waits.append(Count(arrived, 1, turn + 1, len(rounds), peer))
             work[2 * turn + 2] += [
-                Transfer(
-                    in_staging(me, terms.offset + offset, leg.here.nbytes), leg.here, leg.reduction
+                GpuTransfer(
+                    in_staging(me, setup.offset + offset, leg.here.nbytes), leg.here, leg.reduction
                 )
                 for leg, offset in cuts
             ]
@@ -174,5 +172,5 @@ def _rounds(legs: Sequence[api.Leg]) -> list[list[tuple[api.Leg, int]]]:
             nbytes = min(leg.here.nbytes - done, STAGING_BYTES - used)
             rounds[-1].append((leg._replace(here=leg.here.cut(done, nbytes)), used))
             done += nbytes
-            used += rounded(nbytes, WIDEST)
+            used += round_up(nbytes, WIDEST)
     return rounds

@@ -7,23 +7,23 @@ import threading
 from collections.abc import Callable
 
 from rmacore_device import _interop
-from rmacore_device._rank import Rank
-from rmacore_device._streams import Stream
+from rmacore_device._rank import RankContext
+from rmacore_device._streams import DeviceQueue
 
 _KEPT = 8
-# This handle is another stream in each thread.
+# CUDA's per-thread default stream: the one handle names another stream in each thread.
 _PER_THREAD_STREAM = 2
 
 
 class ForeignStreams:
     """One queue for each stream in use. A queue keeps its stream alive."""
 
-    def __init__(self, rank: Rank) -> None:
+    def __init__(self, rank: RankContext) -> None:
         self._rank = rank
         self._lock = threading.Lock()
-        self._queues: dict[tuple[int, int], Stream] = {}
+        self._queues: dict[tuple[int, int], DeviceQueue] = {}
 
-    def queue(self, foreign: object) -> Stream:
+    def queue(self, foreign: object) -> DeviceQueue:
         handle = _interop.stream_handle(foreign)
         key = handle, threading.get_ident() if handle == _PER_THREAD_STREAM else 0
         with self._lock:
@@ -33,7 +33,7 @@ class ForeignStreams:
                 for old in list(self._queues)[:-_KEPT]:
                     if self._queues[old].is_spent:
                         self._queues.pop(old).close(abandoned=True)
-                queue = Stream(self._rank, foreign, handle)
+                queue = DeviceQueue(self._rank, foreign, handle)
             self._queues[key] = queue
         return queue
 
@@ -51,7 +51,7 @@ class ForeignStreams:
         """Finishes what is not blocked, and returns whether that was all. Raises what failed."""
         finished: list[bool] = []
 
-        def close(queue: Stream) -> None:
+        def close(queue: DeviceQueue) -> None:
             finished.append(queue.close(abandoned=False))
 
         with contextlib.ExitStack() as stack:

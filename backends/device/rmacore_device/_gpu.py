@@ -12,16 +12,12 @@ from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from rmacore import api
 from rmacore_device import _compile
 from rmacore_device._driver import attribute, call, cu
 from rmacore_device._heap import ALIGNMENT, Heap
-
-if TYPE_CHECKING:
-    from rmacore_device._lanes import Lane
-    from rmacore_device._runs import DeviceRun
 
 PATIENCE = 30.0
 """How long an allocation lets pending waits finish before it gives up, in seconds."""
@@ -75,6 +71,16 @@ class Launch:
         call(cu.cuLaunchKernel, gpu.kernels[self.kernel], *shape, 0, stream, arguments, 0)
 
 
+class WaitingStream(Protocol):
+    def idle(self) -> bool:
+        """Whether all that was submitted to it is done."""
+
+
+class StartedRun(Protocol):
+    def commit_one(self) -> bool:
+        """Submits one more phase. False if none is left that a peer could be waiting for."""
+
+
 class Gpu:
     """One GPU's primary context, which CuPy and PyTorch use too. It lasts as the process does."""
 
@@ -89,13 +95,13 @@ class Gpu:
         self.can_flush = bool(attribute(self.device, "CAN_FLUSH_REMOTE_WRITES"))
         self.lock = threading.RLock()
         """Held to submit a wait, and to do what must not happen behind one."""
-        self.waiting: set[Lane] = set()
-        """The lanes that may have a wait pending."""
-        self.started: dict[DeviceRun, None] = {}
+        self.waiting: set[WaitingStream] = set()
+        """The streams that may have a wait pending."""
+        self.started: dict[StartedRun, None] = {}
         """The runs that are not yet wholly submitted, oldest first."""
         self.abandoned: list[object] = []
         """Memory that a lost peer may still have open, and that so may never be freed."""
-        self._chores: deque[tuple[Callable[[], bool], Callable[[], object]]] = deque()
+        self._deferred: deque[tuple[Callable[[], bool], Callable[[], object]]] = deque()
         self._events: list[Any] = []
         self._streams: list[int] = []
         self.memory = Heap(self, 32 << 20, pinned=False)
@@ -111,7 +117,7 @@ class Gpu:
             name: call(cu.cuModuleGetFunction, module, f"rmacore_{name}".encode())
             for name in _KERNELS
         }
-        # Lazy loading finishes at a kernel's first launch. With a failed status none does a thing.
+        # Launch each kernel once to finish lazy loading, with a failed status so that it is idle.
         failed = self.memory.take(ALIGNMENT)
         call(cu.cuMemsetD8Async, failed.address, 1, ALIGNMENT, self.rescue_stream)
         for name in _KERNELS:
@@ -128,7 +134,7 @@ class Gpu:
 
     def blocked(self) -> bool:
         """Whether a wait may be pending. Call it with the lock held."""
-        self.waiting = {lane for lane in self.waiting if not lane.idle()}
+        self.waiting = {stream for stream in self.waiting if not stream.idle()}
         return bool(self.waiting)
 
     @contextmanager
@@ -148,22 +154,22 @@ class Gpu:
                 )
             time.sleep(0.001)
 
-    def later(self, chore: Callable[[], object], ready: Callable[[], bool] = lambda: True) -> None:
-        """Leaves a chore to ``tidy``, for when it is ready. A finaliser may call this."""
-        self._chores.append((ready, chore))
+    def later(self, work: Callable[[], object], ready: Callable[[], bool] = lambda: True) -> None:
+        """Defers work to ``tidy``, which does it once ``ready()``. A finaliser may call this."""
+        self._deferred.append((ready, work))
 
     def tidy(self) -> None:
-        """Does the chores and frees unused memory, unless a wait is pending."""
+        """Does the deferred work and frees unused memory, unless a wait is pending."""
         self.enter()
         with self.lock:
             if self.blocked():
                 return
-            for _ in range(len(self._chores)):
-                ready, chore = self._chores.popleft()
+            for _ in range(len(self._deferred)):
+                ready, work = self._deferred.popleft()
                 if ready():
-                    chore()
+                    work()
                 else:
-                    self._chores.append((ready, chore))
+                    self._deferred.append((ready, work))
             self.memory.free_unused()
 
     def take_stream(self) -> int:

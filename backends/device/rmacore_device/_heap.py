@@ -10,23 +10,31 @@ import bisect
 import contextlib
 import threading
 from collections import deque
-from typing import TYPE_CHECKING
+from typing import Protocol
 
+from rmacore.toolkit._memory import round_up
 from rmacore_device._driver import call, cu
 
-if TYPE_CHECKING:
-    from rmacore_device._gpu import Gpu
-
 ALIGNMENT = 256
-# An IPC handle exposes whole pages of this size, so no block shares one.
+# An IPC handle exposes whole pages of this size, so no allocation shares one.
 _PAGE = 2 << 20
 
 
-class Block:
+class WaitTracker(Protocol):
+    """What a heap asks of its GPU: whether a wait is pending there."""
+
+    lock: threading.RLock
+
+    def blocked(self) -> bool: ...
+
+    def unblocked(self, what: str) -> contextlib.AbstractContextManager[None]: ...
+
+
+class Allocation:
     """One allocation of the driver's. ``host`` is the CPU's address of pinned memory, else 0."""
 
     def __init__(self, nbytes: int, pinned: bool) -> None:
-        self.nbytes = rounded(nbytes, _PAGE)
+        self.nbytes = round_up(nbytes, _PAGE)
         self.host = 0
         if pinned:
             flags = cu.CU_MEMHOSTALLOC_PORTABLE | cu.CU_MEMHOSTALLOC_DEVICEMAP
@@ -41,42 +49,44 @@ class Block:
         """The offsets and lengths of a slab that are free, in order."""
 
     def free(self) -> None:
-        """Frees GPU memory. Pinned pieces are all small, so their blocks are slabs, and stay."""
+        """Frees GPU memory. Pinned memory is all in slabs, which are never freed."""
         call(cu.cuCtxSynchronize)
         call(cu.cuMemFree, self.address)
 
 
-Extent = tuple[Block, int, int]
+Extent = tuple[Allocation, int, int]
 
 
 class Piece:
-    """Memory of a block. It goes back to its heap when nothing refers to it any more."""
+    """Memory of an allocation. It goes back to its heap when nothing refers to it any more."""
 
-    def __init__(self, block: Block, offset: int, nbytes: int, returns: deque[Extent]) -> None:
-        self.block = block
-        self.address = block.address + offset
-        self.host = block.host + offset
+    def __init__(
+        self, allocation: Allocation, offset: int, nbytes: int, returns: deque[Extent]
+    ) -> None:
+        self.allocation = allocation
+        self.address = allocation.address + offset
+        self.host = allocation.host + offset
         self.nbytes = nbytes
         self._returns = returns
         self._offset = offset
 
     def __del__(self) -> None:
-        # A finaliser may run anywhere, so it takes no lock and makes no driver call.
-        self._returns.append((self.block, self._offset, self.nbytes))
+        # Take no lock and make no driver call: a finaliser may run anywhere.
+        self._returns.append((self.allocation, self._offset, self.nbytes))
 
 
 class Heap:
-    """GPU or pinned memory. Slabs last as long as the process; a large piece is its own block."""
+    """GPU or pinned memory, from slabs that are never freed. Large pieces are allocated alone."""
 
-    def __init__(self, gpu: Gpu, slab_bytes: int, *, pinned: bool) -> None:
+    def __init__(self, gpu: WaitTracker, slab_bytes: int, *, pinned: bool) -> None:
         self._gpu = gpu
         self._slab_bytes = slab_bytes
         self._pinned = pinned
         self._lock = threading.Lock()
-        self._slabs: list[Block] = []
+        self._slabs: list[Allocation] = []
         self._returned: deque[Extent] = deque()
         self._quarantined: deque[Extent] = deque()
-        self._unused_blocks: deque[Extent] = deque()
+        self._unused_allocations: deque[Extent] = deque()
         self._add_slab()
 
     def take(self, nbytes: int, *, lent: bool = False) -> Piece:
@@ -85,12 +95,12 @@ class Heap:
         A piece that is ``lent`` to the application may still be in use by its kernels when it
         comes back, so it is reused only after the GPU has been idle.
         """
-        nbytes = rounded(max(nbytes, 1), ALIGNMENT)
+        nbytes = round_up(max(nbytes, 1), ALIGNMENT)
         what = f"allocate {nbytes} bytes"
         if nbytes > self._slab_bytes // 4:
             with self._gpu.unblocked(what):
                 self.free_unused()
-                return Piece(Block(nbytes, self._pinned), 0, nbytes, self._unused_blocks)
+                return Piece(Allocation(nbytes, self._pinned), 0, nbytes, self._unused_allocations)
         while not (place := self._carve(nbytes)):
             with self._gpu.unblocked(what):
                 self._make_room()
@@ -111,8 +121,8 @@ class Heap:
 
     def free_unused(self) -> None:
         """Gives large pieces back to the driver. No wait may be pending."""
-        while self._unused_blocks:
-            self._unused_blocks.popleft()[0].free()
+        while self._unused_allocations:
+            self._unused_allocations.popleft()[0].free()
 
     def _make_room(self) -> None:
         count = len(self._quarantined)
@@ -123,7 +133,7 @@ class Heap:
         self._returned.extend([self._quarantined.popleft() for _ in range(count)])
 
     def _add_slab(self) -> None:
-        slab = Block(self._slab_bytes, self._pinned)
+        slab = Allocation(self._slab_bytes, self._pinned)
         slab.is_slab = True
         self._slabs.append(slab)
 
@@ -133,7 +143,7 @@ class Heap:
                 slab, offset, length = self._returned.popleft()
                 _merge(slab.gaps, offset, length)
 
-    def _carve(self, nbytes: int) -> tuple[Block, int] | None:
+    def _carve(self, nbytes: int) -> tuple[Allocation, int] | None:
         self._take_back()
         with self._lock:
             for slab in self._slabs:
@@ -143,11 +153,6 @@ class Heap:
                         slab.gaps[index : index + 1] = rest
                         return slab, offset
         return None
-
-
-def rounded(nbytes: int, unit: int) -> int:
-    """Up to a multiple of ``unit``."""
-    return -(-nbytes // unit) * unit
 
 
 def _merge(gaps: list[tuple[int, int]], offset: int, length: int) -> None:

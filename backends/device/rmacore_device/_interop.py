@@ -9,7 +9,7 @@ from rmacore_device import _cupy
 from rmacore_device._driver import LEGACY_STREAM, DriverError, call, cu, finished
 from rmacore_device._gpu import Gpu
 from rmacore_device._heap import Piece
-from rmacore_device._segments import Parts
+from rmacore_device._segments import PeerAddresses
 
 
 def current_stream() -> int:
@@ -23,7 +23,7 @@ def stream_handle(stream: Any) -> int:
         handle = stream.__cuda_stream__()[1]
     else:
         handle = getattr(stream, "cuda_stream", None)
-    # A bare number is not taken: a wrong one would crash the driver.
+    # Refuse a bare number: a wrong one would crash the driver.
     if not isinstance(handle, int):
         raise TypeError(
             f"stream must come from team.stream(), or be a CUDA stream of CuPy, PyTorch or another "
@@ -39,7 +39,7 @@ def stream_handle(stream: Any) -> int:
 
 def follow(gpu: Gpu, producer: int, stream: int) -> None:
     """Orders a stream after what is now on another."""
-    # An idle stream needs no event, which could get stuck behind a wait in a shared queue.
+    # Skip the event for an idle stream: it could get stuck behind a wait in a shared queue.
     if producer != stream and not finished(cu.cuStreamQuery, producer):
         gpu.order(producer, stream)
 
@@ -47,7 +47,7 @@ def follow(gpu: Gpu, producer: int, stream: int) -> None:
 def foreign_array(local: api.Local) -> Any:
     """The GPU array behind these bytes, unless it is ours or CuPy's; else None."""
     array = getattr(local.owner, "source", local.owner)
-    if not local.on_device or isinstance(array, Parts | Piece) or _cupy.is_array(array):
+    if not local.on_device or isinstance(array, PeerAddresses | Piece) or _cupy.is_array(array):
         return None
     return array
 
@@ -63,7 +63,7 @@ def follow_producer(gpu: Gpu, array: Any, stream: int) -> None:
 
 def check_reachable(gpu: Gpu, local: api.Local) -> None:
     """Refuses memory of another GPU. A kernel that touched it would ruin the context."""
-    if not local.on_device or not local.nbytes or isinstance(local.owner, Parts | Piece):
+    if not local.on_device or not local.nbytes or isinstance(local.owner, PeerAddresses | Piece):
         return
     address = local.address + local.form.low
     attributes = cu.CUpointer_attribute

@@ -29,7 +29,7 @@ OPTIONS = {
 _has_warned = False
 
 
-class Seat(NamedTuple):
+class GpuInfo(NamedTuple):
     """A rank's GPU, as its peers can identify it: ordinals differ between processes."""
 
     uuid: bytes
@@ -151,18 +151,18 @@ def check_architecture(ordinal: int) -> None:
         raise unavailable(f"GPU {ordinal} is sm_{architecture}, and NVRTC compiles for {known}")
 
 
-def seat_of(device: object) -> Seat:
+def describe_gpu(device: object) -> GpuInfo:
     from rmacore_device._driver import attribute, call, cu
 
     uuid = bytes(call(cu.cuDeviceGetUuid, device).bytes)
     bus = bytes(call(cu.cuDeviceGetPCIBusId, 32, device)).split(b"\0")[0]
-    return Seat(uuid, bus, bool(attribute(device, "MPS_ENABLED")))
+    return GpuInfo(uuid, bus, bool(attribute(device, "MPS_ENABLED")))
 
 
-def warn_if_shared(rank: int, seats: Sequence[Seat]) -> None:
+def warn_if_shared(rank: int, gpus: Sequence[GpuInfo]) -> None:
     """Says, once, that ranks will take turns on a GPU. Their results are the same."""
     global _has_warned
-    uuids = [seat.uuid for seat in seats if not seat.has_mps]
+    uuids = [info.uuid for info in gpus if not info.has_mps]
     if rank == 0 and len(set(uuids)) < len(uuids) and not _has_warned:
         _has_warned = True
         logging.getLogger("rmacore.device").warning(
@@ -170,25 +170,25 @@ def warn_if_shared(rank: int, seats: Sequence[Seat]) -> None:
         )
 
 
-def check_peers(device: object, rank: int, seats: Sequence[Seat]) -> bool:
+def check_peers(device: object, rank: int, gpus: Sequence[GpuInfo]) -> bool:
     """Refuses a peer's GPU that this one cannot reach. True if it has atomics with them all."""
     from rmacore_device._driver import DriverError, call, cu
 
     has_atomics = True
-    for peer, seat in enumerate(seats):
-        if seat.uuid == seats[rank].uuid:
+    for peer, info in enumerate(gpus):
+        if info.uuid == gpus[rank].uuid:
             continue
         try:
-            other = call(cu.cuDeviceGetByPCIBusId, seat.bus)
+            other = call(cu.cuDeviceGetByPCIBusId, info.bus)
         except DriverError:
             raise unavailable(
-                f"rank {rank} cannot see the GPU of rank {peer} ({seat.bus.decode()}); let "
+                f"rank {rank} cannot see the GPU of rank {peer} ({info.bus.decode()}); let "
                 "CUDA_VISIBLE_DEVICES list all of the team's GPUs, and choose by the option gpu"
             ) from None
         if not call(cu.cuDeviceCanAccessPeer, device, other):
             raise unavailable(
-                f"the GPU of rank {rank} ({seats[rank].bus.decode()}) has no peer access to that "
-                f"of rank {peer} ({seat.bus.decode()}); choose GPUs that have, by the option gpu "
+                f"the GPU of rank {rank} ({gpus[rank].bus.decode()}) has no peer access to that "
+                f"of rank {peer} ({info.bus.decode()}); choose GPUs that have, by the option gpu "
                 "(nvidia-smi topo -p2p r lists them)"
             )
         native = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED

@@ -9,13 +9,13 @@ from dataclasses import replace
 from rmacore import api
 from rmacore_device._gpu import Gpu
 from rmacore_device._tiling import WIDEST
-from rmacore_device._transfers import Transfer
+from rmacore_device._transfers import GpuTransfer
 
 
 class Mirrors:
-    """One for each stretch of host memory that the transfers touch."""
+    """A GPU copy of each range of host memory that the transfers touch."""
 
-    def __init__(self, gpu: Gpu, transfers: Sequence[Transfer]) -> None:
+    def __init__(self, gpu: Gpu, transfers: Sequence[GpuTransfer]) -> None:
         read = [each.source for each in transfers]
         read += [each.target for each in transfers if each.reduction]
         read = [side for side in read if not side.on_device]
@@ -43,5 +43,5 @@ class Mirrors:
 
 
 def _span(side: api.Local) -> tuple[int, int]:
-    """It starts on a boundary, so that a mirror is aligned as its original is."""
+    """The range of addresses, widened so that a mirror is aligned as its original is."""
     return (side.address + side.form.low) // WIDEST * WIDEST, side.address + side.form.high

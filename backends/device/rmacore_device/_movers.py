@@ -12,10 +12,10 @@ from functools import partial
 
 from rmacore import api, toolkit
 from rmacore_device import _interop, _transfers
+from rmacore_device._cuda_stream import CudaStream
 from rmacore_device._heap import Piece
-from rmacore_device._lanes import Lane
-from rmacore_device._rank import Rank
-from rmacore_device._transfers import Transfer
+from rmacore_device._rank import RankContext
+from rmacore_device._transfers import GpuTransfer
 
 _STAGE_BYTES = 1 << 20
 _holders = itertools.count(1)
@@ -30,11 +30,11 @@ def on_gpu(piece: Piece, nbytes: int, offset: int = 0) -> api.Local:
 
 
 class Mover(ABC):
-    """A lane, with a pinned buffer through which host memory travels."""
+    """A stream, with a pinned buffer through which host memory travels."""
 
-    def __init__(self, rank: Rank, handle: int) -> None:
+    def __init__(self, rank: RankContext, handle: int) -> None:
         self._rank = rank
-        self._lane = Lane(rank.gpu, handle)
+        self._stream = CudaStream(rank.gpu, handle)
         self._stage: Piece | None = None
         self._codes: weakref.WeakKeyDictionary[api.Form, Piece] = weakref.WeakKeyDictionary()
 
@@ -55,10 +55,10 @@ class Mover(ABC):
         for side in (source, target):
             _interop.check_reachable(gpu, side)
             if (array := _interop.foreign_array(side)) is not None:
-                _interop.follow_producer(gpu, array, self._lane.handle)
-        self._lane.held += source, target
+                _interop.follow_producer(gpu, array, self._stream.handle)
+        self._stream.held += source, target
         if source.on_device and target.on_device:
-            self._launch(Transfer(source, target, reduction))
+            self._launch(GpuTransfer(source, target, reduction))
         elif target.on_device:
             self._upload(source, target, reduction)
         elif source.on_device:
@@ -87,16 +87,16 @@ class Mover(ABC):
 
     def _address(self, word: api.Word) -> int:
         address, parts = self._rank.segments.word(word)
-        self._lane.held.append(parts)
+        self._stream.held.append(parts)
         return address
 
-    def _launch(self, transfer: Transfer, before: HostStep | None = None) -> None:
-        # Sending a long code uses the stage, so it comes before the step that fills it.
+    def _launch(self, transfer: GpuTransfer, before: HostStep | None = None) -> None:
+        # Build the launches first: uploading a long form uses the stage that ``before`` fills.
         launches = [_transfers.single(part, self._code_at) for part in _transfers.parts(transfer)]
         if before:
             self._in_turn(before)
         for launch in launches:
-            self._lane.launch(launch)
+            self._stream.launch(launch)
 
     def _code_at(self, form: api.Form) -> int:
         piece = self._codes.get(form)
@@ -104,7 +104,7 @@ class Mover(ABC):
             piece = self._rank.gpu.memory.take(form.code.nbytes)
             self.move(toolkit.local_bytes(form.code), on_gpu(piece, form.code.nbytes))
             self._codes[form] = piece
-        self._lane.held.append(piece)
+        self._stream.held.append(piece)
         return piece.address
 
     def _upload(
@@ -118,26 +118,26 @@ class Mover(ABC):
             span_here = api.Local(api.Form.run(span, form.low), source.address, source.owner)
             there = replace(source, address=staged.address - form.low, on_device=True)
             self._launch(
-                Transfer(there, target, reduction), partial(toolkit.copy, span_here, stage)
+                GpuTransfer(there, target, reduction), partial(toolkit.copy, span_here, stage)
             )
             return
         for start, nbytes in _chunks(source.nbytes):
             staged, stage = self._staged(nbytes)
             fill = partial(toolkit.copy, source.cut(start, nbytes), stage)
-            self._launch(Transfer(staged, target.cut(start, nbytes), reduction), fill)
+            self._launch(GpuTransfer(staged, target.cut(start, nbytes), reduction), fill)
 
     def _download(
         self, source: api.Local, target: api.Local, reduction: api.Reduction | None
     ) -> None:
         for start, nbytes in _chunks(source.nbytes):
             staged, stage = self._staged(nbytes)
-            self._launch(Transfer(source.cut(start, nbytes), staged))
+            self._launch(GpuTransfer(source.cut(start, nbytes), staged))
             self._in_turn(partial(toolkit.copy, stage, target.cut(start, nbytes), reduction))
 
     def _staged(self, nbytes: int) -> tuple[api.Local, api.Local]:
         """The start of the stage, for the GPU and for the CPU. Stream order lets one serve all."""
         stage = self._stage = self._stage or self._rank.gpu.pinned.take(_STAGE_BYTES)
-        self._lane.held.append(stage)
+        self._stream.held.append(stage)
         return on_gpu(stage, nbytes), api.Local(api.Form.run(nbytes), stage.host, stage)
 
 

@@ -2,23 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
 from rmacore import api, toolkit
+from rmacore.toolkit._common import unrolled
 from rmacore_device import _counters, _transfers
+from rmacore_device._cuda_stream import COMPARISONS, PinnedWord, WordTest
 from rmacore_device._gpu import Launch
 from rmacore_device._heap import Piece
-from rmacore_device._lanes import COMPARISONS, PinnedWord, Test
 from rmacore_device._mirrors import Mirrors
 from rmacore_device._movers import Mover, on_gpu
-from rmacore_device._rank import Rank
-from rmacore_device._transfers import Transfer
+from rmacore_device._rank import RankContext
+from rmacore_device._transfers import GpuTransfer
 
-# Each new transfer is checked against its whole group, so groups found that way stay small.
+# The largest group that steps are merged into. Each is checked against the whole group.
 _MOST_CHECKED = 64
 
 
@@ -34,9 +35,9 @@ class Count(NamedTuple):
     def wanted(self, run: int) -> int:
         return self.reach + self.period * run
 
-    def test(self, run: int) -> Test:
+    def test(self, run: int) -> WordTest:
         geq = COMPARISONS["geq"]
-        return Test(self.first.address, self.terms, _counters.STEP, geq, self.wanted(run))
+        return WordTest(self.first.address, self.terms, _counters.STEP, geq, self.wanted(run))
 
     def seen(self) -> int:
         return _counters.total(self.first, self.terms)
@@ -45,11 +46,11 @@ class Count(NamedTuple):
 @dataclass
 class Phase:
     waits: list[Count] = field(default_factory=list)
-    groups: list[list[Transfer]] = field(default_factory=list)
+    groups: list[list[GpuTransfer]] = field(default_factory=list)
     """Each is one launch: independent copies, or a single reduction."""
     signals: list[int] = field(default_factory=list)
 
-    def add(self, transfers: Sequence[Transfer]) -> None:
+    def add(self, transfers: Sequence[GpuTransfer]) -> None:
         """Adds transfers of which no copy depends on another. Reductions keep their order."""
         if copies := [each for each in transfers if not each.reduction]:
             self.groups.append(copies)
@@ -58,11 +59,11 @@ class Phase:
                 self.groups += [[one_pass] for one_pass in _transfers.repeatable(each)]
 
 
-def phases_of(rank: Rank, steps: Sequence[api.Step]) -> list[Phase]:
+def phases_of(rank: RankContext, steps: Sequence[api.Step]) -> list[Phase]:
     """The steps, in the order listed. A signal is put off until the next wait."""
     counters = rank.counters
     phases = [Phase()]
-    for step in _unrolled(steps):
+    for step in unrolled(steps):
         phase = phases[-1]
         if isinstance(step, api.Await):
             if phase.groups or phase.signals:
@@ -74,20 +75,15 @@ def phases_of(rank: Rank, steps: Sequence[api.Step]) -> list[Phase]:
         elif isinstance(step, api.Signal):
             phase.signals.append(counters.signal_address(step.counter))
         elif isinstance(step, api.Put):
-            _append(phase, Transfer(step.source, rank.segments.local(step.target)))
+            _append(phase, GpuTransfer(step.source, rank.segments.local(step.target)))
             if step.signal:
                 phase.signals.append(counters.signal_address(step.signal))
         else:
-            _append(phase, Transfer(step.source, step.target, step.reduction))
+            _append(phase, GpuTransfer(step.source, step.target, step.reduction))
     return phases
 
 
-def _unrolled(steps: Sequence[api.Step]) -> Iterator[api.Await | api.Signal | api.Put | api.Copy]:
-    for step in steps:
-        yield from step.unrolled() if isinstance(step, api.Repeat) else [step]
-
-
-def _append(phase: Phase, transfer: Transfer) -> None:
+def _append(phase: Phase, transfer: GpuTransfer) -> None:
     if not transfer.source.nbytes:
         return
     group = phase.groups[-1] if phase.groups else []
@@ -97,7 +93,7 @@ def _append(phase: Phase, transfer: Transfer) -> None:
         phase.add([transfer])
 
 
-def _independent(one: Transfer, other: Transfer) -> bool:
+def _independent(one: GpuTransfer, other: GpuTransfer) -> bool:
     if one.reduction or other.reduction:
         return False
     pairs = (one.target, other.target), (one.target, other.source), (one.source, other.target)
@@ -109,11 +105,11 @@ def _independent(one: Transfer, other: Transfer) -> bool:
 
 
 def load(
-    rank: Rank, phases: Sequence[Phase], mirrors: Mirrors, mover: Mover
+    rank: RankContext, phases: Sequence[Phase], mirrors: Mirrors, mover: Mover
 ) -> tuple[list[list[Launch]], Piece]:
     """Each phase's launches, and the GPU memory in which their forms and tables now are."""
 
-    def parts(each: Transfer) -> list[Transfer]:
+    def parts(each: GpuTransfer) -> list[GpuTransfer]:
         source, target = mirrors.of(each.source), mirrors.of(each.target)
         return _transfers.parts(each._replace(source=source, target=target))
 
@@ -132,7 +128,7 @@ def load(
         address += form.code.nbytes
     tables: list[int] = []
 
-    def launch(group: list[Transfer]) -> Launch:
+    def launch(group: list[GpuTransfer]) -> Launch:
         if len(group) == 1:
             return _transfers.single(group[0], codes.__getitem__)
         batch, table = _transfers.batch(group, codes, address + 8 * len(tables))

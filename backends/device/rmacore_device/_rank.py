@@ -19,7 +19,7 @@ class _ThisThread(threading.local):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rank:
+class RankContext:
     number: int
     timeout: float
     gpu: Gpu

@@ -12,18 +12,19 @@ import threading
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from rmacore import api, toolkit
+from rmacore import api
+from rmacore.toolkit._reference.run_order import order_of
 from rmacore_device import _interop, _phases
 from rmacore_device._blocking import Calls, await_gpu
+from rmacore_device._cuda_stream import COMPARISONS, PASSED, CudaStream, WordTest, signal_launches
 from rmacore_device._driver import call, cu, finished
 from rmacore_device._gpu import PATIENCE, Gpu, Launch
-from rmacore_device._lanes import COMPARISONS, PASSED, Lane, Test, signal_launches
 from rmacore_device._mirrors import Mirrors
 from rmacore_device._phases import Count, Phase
-from rmacore_device._rank import Rank
+from rmacore_device._rank import RankContext
 
 
-class _Stage(NamedTuple):
+class _PreparedPhase(NamedTuple):
     """A phase, ready to submit."""
 
     waits: list[Count]
@@ -36,7 +37,7 @@ class DeviceRun(api.Run):
 
     def __init__(
         self,
-        rank: Rank,
+        rank: RankContext,
         calls: Calls,
         name: str,
         phases: Sequence[Phase],
@@ -47,8 +48,8 @@ class DeviceRun(api.Run):
         self.cleanup: Callable[[], None] = lambda: None
         """Gives back its counters and staging, if it is closed with no peer still writing them."""
         self.number = -1
-        """Of the latest run."""
-        self.order = toolkit.BaseTransport._order_of(self)
+        """The number of the latest run, from 0."""
+        self.order = order_of(self)
         """A wait counts as finished once it is submitted, until its stream is found to fail."""
         self.lock = threading.RLock()
         self._rank = rank
@@ -68,8 +69,8 @@ class DeviceRun(api.Run):
         self._opening: list[int] = []
         if phases and not phases[0].waits and not phases[0].groups:
             self._opening, phases, work = phases[0].signals, phases[1:], work[1:]
-        self._stages = [
-            _Stage(
+        self._phases = [
+            _PreparedPhase(
                 phase.waits,
                 launches + signal_launches(phase.signals),
                 sum(each.source.nbytes for group in phase.groups for each in group),
@@ -77,12 +78,12 @@ class DeviceRun(api.Run):
             for phase, launches in zip(phases, work, strict=True)
         ]
         self._peers = {count.peer for phase in phases for count in phase.waits}
-        self._next = len(self._stages)
+        self._next = len(self._phases)
         self._ended = True
         self._closed = False
-        self.lane = Lane(rank.gpu, rank.gpu.take_stream())
-        self.lane.guarded = True
-        self.lane.held = [program, self.mirrors, rank.counters, *(side.owner for side in sides)]
+        self.stream = CudaStream(rank.gpu, rank.gpu.take_stream())
+        self.stream.guarded = True
+        self.stream.held = [program, self.mirrors, rank.counters, *(side.owner for side in sides)]
         rank.watcher.watched.add(self)
 
     # Calls without a stream
@@ -97,7 +98,7 @@ class DeviceRun(api.Run):
             self.check()
             if self.in_flight:
                 self.commit()
-                call(cu.cuStreamWaitEvent, stream, self.lane.tail, 0)
+                call(cu.cuStreamWaitEvent, stream, self.stream.tail, 0)
             if self.mirrors.uploads:
                 with self._calls() as mover:
                     for source, target in self.mirrors.uploads:
@@ -121,21 +122,21 @@ class DeviceRun(api.Run):
 
     def _done(self) -> bool:
         self._serve()
-        if self.lane.failed:
+        if self.stream.failed:
             return True
-        if self._next == len(self._stages) and finished(cu.cuStreamQuery, self.lane.handle):
+        if self._next == len(self._phases) and finished(cu.cuStreamQuery, self.stream.handle):
             return True
-        self.check_hope(self.number)
+        self.raise_if_peer_finished(self.number)
         return False
 
     def _serve(self) -> bool:
         """Submits the phases whose waits are over. True if there were any."""
-        # Whoever has the lock is submitting already.
+        # Do nothing if another thread has the lock: that one is submitting already.
         if not self.lock.acquire(blocking=False):
             return False
         try:
             first = self._next
-            while self._next < len(self._stages) and not self._unmet(self._next, self.number):
+            while self._next < len(self._phases) and not self._unmet(self._next, self.number):
                 self._rank.gpu.enter()
                 self._submit(waiting=False)
             return self._next > first
@@ -143,13 +144,13 @@ class DeviceRun(api.Run):
             self.lock.release()
 
     def _serve_quietly(self) -> bool:
-        # The run is broken off, and its own wait will say so.
+        # Ignore an error: it has broken the run off, and the run's own wait will raise.
         with contextlib.suppress(api.RmaError, MemoryError):
             return self._serve()
         return False
 
     def _unmet(self, index: int, number: int) -> Count | None:
-        waits = self._stages[index].waits
+        waits = self._phases[index].waits
         return next((count for count in waits if count.seen() < count.wanted(number)), None)
 
     # What streams use too, with the lock held
@@ -165,45 +166,45 @@ class DeviceRun(api.Run):
         for array in self._foreign_arrays:
             _interop.follow_producer(gpu, array, stream)
         for launch in signal_launches(self._opening, upstream=status):
-            launch.submit(gpu, stream, self.lane.status)
-        gpu.order(stream, self.lane.handle)
+            launch.submit(gpu, stream, self.stream.status)
+        gpu.order(stream, self.stream.handle)
         self.number += 1
         self._next = 0
         self._ended, self.order.state = False, "started"
-        if self._stages:
+        if self._phases:
             gpu.started[self] = None
             self._rank.engine.add(self._serve_quietly)
         self._serve()
 
     def commit(self) -> None:
-        """Submits the rest of the run. ``PASSED`` then counts it, and the lane's tail ends it."""
-        while self._next < len(self._stages):
+        """Submits the rest of the run. ``PASSED`` then counts it, and the stream's tail ends it."""
+        while self._next < len(self._phases):
             self._submit(waiting=True)
-        self.lane.note(PASSED, self.number + 1)
-        call(cu.cuEventRecord, self.lane.tail, self.lane.handle)
+        self.stream.note(PASSED, self.number + 1)
+        call(cu.cuEventRecord, self.stream.tail, self.stream.handle)
 
     def commit_one(self) -> bool:
         """Submits one more phase. False if none is left that a peer could be waiting for."""
         with self.lock:
-            if self._next == len(self._stages) or not self._stages[self._next].launches:
+            if self._next == len(self._phases) or not self._phases[self._next].launches:
                 return False
             self._submit(waiting=True)
             return True
 
     def _submit(self, *, waiting: bool) -> None:
-        stage = self._stages[self._next]
+        phase = self._phases[self._next]
         try:
-            if waiting and stage.waits:
-                self._submit_waits(stage.waits)
-            for launch in stage.launches:
-                self.lane.launch(launch)
+            if waiting and phase.waits:
+                self._submit_waits(phase.waits)
+            for launch in phase.launches:
+                self.stream.launch(launch)
         except BaseException:
-            # Part of a phase cannot be taken back, nor safely repeated.
+            # Break the run off: part of a phase can be neither undone nor safely repeated.
             self.abort()
             raise
         finally:
             self._next += 1
-            if self._next == len(self._stages):
+            if self._next == len(self._phases):
                 self._stop_serving()
 
     def _stop_serving(self) -> None:
@@ -214,20 +215,20 @@ class DeviceRun(api.Run):
         number = self.number
         if self._rank.parks_schedules and all(count.terms == 1 for count in waits):
             counts = [(count.first, count.wanted(number)) for count in waits]
-            self.lane.park(counts, self._rank.flushes)
+            self.stream.park(counts, self._rank.flushes)
         else:
-            self.lane.wait([count.test(number) for count in waits])
+            self.stream.wait([count.test(number) for count in waits])
 
-    def passed(self, number: int) -> Test:
-        """What holds once that run, which is committed, has ended."""
-        return Test(self.lane.word(PASSED).address, 1, 0, COMPARISONS["geq"], number + 1)
+    def passed(self, number: int) -> WordTest:
+        """The test that holds once that run has ended. The run must be committed."""
+        return WordTest(self.stream.word(PASSED).address, 1, 0, COMPARISONS["geq"], number + 1)
 
     def has_passed(self, number: int) -> bool:
-        return bool(self.lane.words[PASSED] > number)
+        return bool(self.stream.words[PASSED] > number)
 
     def check(self) -> None:
         """Raises if the schedule has been broken off."""
-        if self.lane.failed:
+        if self.stream.failed:
             raise self._rank.watcher.failure or api.RmaError(
                 f"{self.name} was broken off on rank {self._rank.number}, because a stream that "
                 "ran it failed or was closed: close it and plan again"
@@ -238,13 +239,13 @@ class DeviceRun(api.Run):
             self.check()
             self.order.require_running(self)
 
-    def check_hope(self, number: int) -> None:
+    def raise_if_peer_finished(self, number: int) -> None:
         """Raises ``PeerError`` if that run needs a rank that has finished."""
         me, is_closing = self._rank.number, self._rank.counters.is_closing
         for peer in self._peers:
-            # In this order: what a closing rank has not sent by now, it never will.
+            # Read the counts after seeing that the peer is closing, when they are final.
             if peer != me and is_closing(peer):
-                waits = (count for stage in self._stages for count in stage.waits)
+                waits = (count for phase in self._phases for count in phase.waits)
                 if any(
                     count.peer == peer and count.seen() < count.wanted(number) for count in waits
                 ):
@@ -256,7 +257,7 @@ class DeviceRun(api.Run):
 
     def expired(self, number: int, timeout: float) -> api.WaitTimeout:
         """The error of a wait for that run."""
-        unmet = (self._unmet(index, number) for index in range(len(self._stages)))
+        unmet = (self._unmet(index, number) for index in range(len(self._phases)))
         cause = "its GPU has work left"
         if count := next(filter(None, unmet), None):
             cause = (
@@ -268,17 +269,17 @@ class DeviceRun(api.Run):
         )
 
     def watch(self) -> bool:
-        self.lane.release()
+        self.stream.release()
         return False
 
     def abort(self) -> None:
-        self.lane.abort()
+        self.stream.abort()
 
     def __str__(self) -> str:
         return self.name
 
     def moved(self) -> int:
-        return sum(stage.nbytes for stage in self._stages[: self._next]) if self.number >= 0 else 0
+        return sum(phase.nbytes for phase in self._phases[: self._next]) if self.number >= 0 else 0
 
     def route(self, peer: int) -> str:
         return self._route(peer)
@@ -292,20 +293,20 @@ class DeviceRun(api.Run):
         whole = False
         try:
             if not abandoned:
-                queued = self._next == len(self._stages)
+                queued = self._next == len(self._phases)
                 with contextlib.suppress(api.PeerError):
                     whole = queued and await_gpu(rank, self._done, PATIENCE, self.name)
-                whole &= not self.lane.failed
+                whole &= not self.stream.failed
         finally:
             with self.lock:
                 self._stop_serving()
-                self._next = len(self._stages)
+                self._next = len(self._phases)
                 if not whole:
                     self.abort()
-                    self.lane.mark()
-                    self.lane.settle(self.watch)
+                    self.stream.mark()
+                    self.stream.settle(self.watch)
                 rank.watcher.watched.discard(self)
-                self.lane.retire(owned=True)
+                self.stream.retire(owned=True)
         if whole:
             self.cleanup()
 

@@ -32,7 +32,7 @@ class Export(NamedTuple):
     released: api.Counter
 
 
-class Parts:
+class PeerAddresses:
     """Where each rank's part is in this process. Queued work holds it, which keeps them open."""
 
     def __init__(self, addresses: list[int]) -> None:
@@ -48,7 +48,7 @@ class Segments:
         self._rank = rank
         self._size = size
         self._keys = itertools.count(1)
-        self._parts: dict[int, Parts] = {}
+        self._parts: dict[int, PeerAddresses] = {}
         self._exported: dict[api.Counter, Piece] = {}
         self._retiring: set[api.Counter] = set()
         self._slabs: dict[bytes, int] = {}
@@ -77,24 +77,24 @@ class Segments:
             pieces.clear()
             raise
         piece = self._exported[released[0]] = pieces[0]
-        parts = Parts([piece.address] * self._size)
-        blocks: list[int] = []
+        parts = PeerAddresses([piece.address] * self._size)
+        allocations: list[int] = []
         counters = [export.released for export in exports]
         finaliser = weakref.finalize(
-            parts, self._gpu.later, lambda: self._release(blocks, counters)
+            parts, self._gpu.later, lambda: self._release(allocations, counters)
         )
         finaliser.atexit = False
 
         def open_all() -> None:
             for rank, export in enumerate(exports):
                 if rank != self._rank:
-                    parts.addresses[rank] = self._open(export, blocks) + export.offset
+                    parts.addresses[rank] = self._open(export, allocations) + export.offset
 
         together(open_all)
         self._parts[key] = parts
         return api.Segment(key, piece.address, nbytes, piece)
 
-    def _open(self, export: Export, blocks: list[int]) -> int:
+    def _open(self, export: Export, allocations: list[int]) -> int:
         if export.in_slab and export.handle in self._slabs:
             return self._slabs[export.handle]
         handle = cu.CUipcMemHandle()
@@ -106,11 +106,11 @@ class Segments:
         if export.in_slab:
             self._slabs[export.handle] = address
         else:
-            blocks.append(address)
+            allocations.append(address)
         return address
 
-    def _release(self, blocks: list[int], counters: list[api.Counter]) -> None:
-        for address in self._opened.intersection(blocks):
+    def _release(self, allocations: list[int], counters: list[api.Counter]) -> None:
+        for address in self._opened.intersection(allocations):
             self._opened.remove(address)
             call(cu.cuIpcCloseMemHandle, address)
         for counter in counters:
@@ -125,12 +125,12 @@ class Segments:
             remote.form, address, parts, True, start=remote.start, nbytes=remote.nbytes
         )
 
-    def word(self, word: api.Word) -> tuple[int, Parts]:
+    def word(self, word: api.Word) -> tuple[int, PeerAddresses]:
         """A word's address in this process, and what keeps it valid."""
         parts = self._find(word.segment)
         return parts.addresses[word.rank] + word.offset, parts
 
-    def _find(self, segment: api.Segment) -> Parts:
+    def _find(self, segment: api.Segment) -> PeerAddresses:
         try:
             return self._parts[segment.key]
         except KeyError:
@@ -166,8 +166,10 @@ class Segments:
 
 
 def _export(piece: Piece, released: api.Counter) -> Export:
-    block = piece.block
-    if not block.handle:
-        handle = call(cu.cuIpcGetMemHandle, block.address)
-        block.handle = ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
-    return Export(block.handle, piece.address - block.address, block.is_slab, released)
+    allocation = piece.allocation
+    if not allocation.handle:
+        handle = call(cu.cuIpcGetMemHandle, allocation.address)
+        allocation.handle = ctypes.string_at(handle.getPtr(), cu.CU_IPC_HANDLE_SIZE)
+    return Export(
+        allocation.handle, piece.address - allocation.address, allocation.is_slab, released
+    )

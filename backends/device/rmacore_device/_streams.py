@@ -9,41 +9,41 @@ from typing import Any, Concatenate, ParamSpec
 
 from rmacore import api
 from rmacore_device import _counters, _cupy, _interop
-from rmacore_device._driver import call, cu
-from rmacore_device._lanes import (
+from rmacore_device._cuda_stream import (
     COMPARISONS,
     FLUSH,
     PASSED,
-    Test,
+    WordTest,
 )
+from rmacore_device._driver import call, cu
 from rmacore_device._runs import DeviceRun, commit_started
-from rmacore_device._supervision import Supervised, Wait
+from rmacore_device._supervision import QueuedWait, SupervisedStream
 
 P = ParamSpec("P")
 
-# A kernel that is this late with its deadline has not been able to start.
+# Seconds past its deadline after which a wait kernel is taken not to have started.
 _OVERDUE = 1.0
 
 
 def _queued(
-    operation: Callable[Concatenate[Stream, P], None],
-) -> Callable[Concatenate[Stream, P], None]:
+    operation: Callable[Concatenate[DeviceQueue, P], None],
+) -> Callable[Concatenate[DeviceQueue, P], None]:
     """Submits an operation after the caller's own GPU work, unless the stream has failed."""
 
     @wraps(operation)
-    def submit(self: Stream, /, *args: P.args, **kwargs: P.kwargs) -> None:
+    def submit(self: DeviceQueue, /, *args: P.args, **kwargs: P.kwargs) -> None:
         with self._lock:
             if self._accepts():
                 _interop.follow(self._rank.gpu, _interop.current_stream(), self.handle)
                 try:
                     operation(self, *args, **kwargs)
                 finally:
-                    self._lane.mark()
+                    self._stream.mark()
 
     return submit
 
 
-class Stream(Supervised, api.Queue):
+class DeviceQueue(SupervisedStream, api.Queue):
     """Submits each operation to the GPU at once."""
 
     @_queued
@@ -98,16 +98,16 @@ class Stream(Supervised, api.Queue):
         for counter in filter(None, counters):
             self._note_use(counter)
             addresses.append(self._rank.counters.signal_address(counter))
-        self._lane.signal(addresses, amount)
+        self._stream.signal(addresses, amount)
 
     @_queued
     def write_value(self, word: api.Word, value: int) -> None:
         self._note_use(word.segment)
-        self._lane.write(self._address(word), value)
+        self._stream.write(self._address(word), value)
 
     @_queued
     def wait(self, condition: api.Condition, timeout: float) -> None:
-        rank, lane, place = self._rank, self._lane, condition.place
+        rank, stream, place = self._rank, self._stream, condition.place
         condition = api.Condition(*condition)  # As the GPU sees it, whatever a subclass adds.
         commit_started(rank.gpu)
         expired = partial(condition.expired, timeout=timeout)
@@ -115,32 +115,36 @@ class Stream(Supervised, api.Queue):
         if isinstance(place, api.Counter):
             counters = rank.counters
             column = counters.word(place).address, counters.terms, _counters.STEP
-            wait = Wait(condition, expired, lambda: condition.holds(counters.read(place)))
-            lane.wait([Test(*column, comparison, condition.value)], timeout, self._ticket(wait))
+            wait = QueuedWait(condition, expired, lambda: condition.holds(counters.read(place)))
+            stream.wait(
+                [WordTest(*column, comparison, condition.value)], timeout, self._ticket(wait)
+            )
             self._note_use(place)
             return
-        test = Test(self._address(place), 1, 0, comparison, condition.value)
-        ticket: int = self._ticket(Wait(condition, expired, lambda: lane.words[PASSED] >= ticket))
+        test = WordTest(self._address(place), 1, 0, comparison, condition.value)
+        ticket: int = self._ticket(
+            QueuedWait(condition, expired, lambda: stream.words[PASSED] >= ticket)
+        )
         self._note_use(place.segment)
         parks = rank.parks_values and (condition.comparison != "nor" or rank.gpu.has_nor)
         if parks and timeout == math.inf:
             self._park_on_value(test, ticket)
         else:
-            lane.wait([test], timeout, ticket)
-        lane.note(PASSED, ticket)
+            stream.wait([test], timeout, ticket)
+        stream.note(PASSED, ticket)
 
     @_queued
     def _expect_generation(self, counter: api.Counter, generation: int, error: Exception) -> None:
         """Fails the stream with ``error`` if, when it gets here, the counter has been freed."""
         address = self._rank.counters.generation_word(counter).address
-        ticket = self._ticket(Wait(counter, lambda _: error, lambda: True))
-        self._lane.wait([Test(address, 1, 0, COMPARISONS["eq"], generation)], 0, ticket)
+        ticket = self._ticket(QueuedWait(counter, lambda _: error, lambda: True))
+        self._stream.wait([WordTest(address, 1, 0, COMPARISONS["eq"], generation)], 0, ticket)
 
-    def _park_on_value(self, test: Test, ticket: int) -> None:
+    def _park_on_value(self, test: WordTest, ticket: int) -> None:
         flags = test.comparison | FLUSH * self._rank.flushes
         satisfying = 0 if test.comparison == COMPARISONS["nor"] else test.value
         self._rescues.append((ticket, test.address, satisfying))
-        self._lane.block_by(
+        self._stream.block_by(
             partial(call, cu.cuStreamWaitValue64, self.handle, test.address, test.value, flags)
         )
 
@@ -157,8 +161,8 @@ class Stream(Supervised, api.Queue):
         with run.lock:
             for source, target in run.mirrors.uploads:
                 self.move(source, target)
-            run.begin(self.handle, self._lane.status if self._lane.guarded else 0)
-            self._lane.held.append(run)
+            run.begin(self.handle, self._stream.status if self._stream.guarded else 0)
+            self._stream.held.append(run)
 
     @_queued
     def finish(self, run: api.Run, timeout: float) -> None:
@@ -172,8 +176,13 @@ class Stream(Supervised, api.Queue):
     def _join(self, run: DeviceRun, timeout: float) -> int:
         """Queues a wait for the run, and returns its ticket. A run that is late still goes on."""
         number = self._awaited[run] = run.number
-        is_over, check_hope = partial(run.has_passed, number), partial(run.check_hope, number)
-        wait = Wait(run.name, lambda _: run.expired(number, timeout), is_over, check_hope)
+        is_over, raise_if_peer_finished = (
+            partial(run.has_passed, number),
+            partial(run.raise_if_peer_finished, number),
+        )
+        wait = QueuedWait(
+            run.name, lambda _: run.expired(number, timeout), is_over, raise_if_peer_finished
+        )
         wait.late_run, wait.patience = run, timeout + _OVERDUE
         ticket = self._ticket(wait)
         commit_started(self._rank.gpu, run)
@@ -181,10 +190,12 @@ class Stream(Supervised, api.Queue):
             run.commit()
         if timeout == math.inf:
             self._joined[run] = number
-            self._lane.block_by(partial(call, cu.cuStreamWaitEvent, self.handle, run.lane.tail, 0))
+            self._stream.block_by(
+                partial(call, cu.cuStreamWaitEvent, self.handle, run.stream.tail, 0)
+            )
         else:
-            self._lane.wait([run.passed(number)], timeout, ticket)
-        self._lane.signal([], upstream=run.lane.status)
+            self._stream.wait([run.passed(number)], timeout, ticket)
+        self._stream.signal([], upstream=run.stream.status)
         return ticket
 
     @_queued

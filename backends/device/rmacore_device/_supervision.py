@@ -1,4 +1,4 @@
-"""The life of a stream: what it waits for, the CPU's steps in it, its failure and its end."""
+"""Tracks a stream's waits and host steps, reports its failure, and closes it."""
 
 from __future__ import annotations
 
@@ -13,8 +13,7 @@ from functools import partial
 
 from rmacore import api
 from rmacore_device._blocking import await_gpu
-from rmacore_device._driver import call, cu, finished
-from rmacore_device._lanes import (
+from rmacore_device._cuda_stream import (
     ABORTED,
     COMPARISONS,
     FAILURE,
@@ -22,10 +21,11 @@ from rmacore_device._lanes import (
     PASSED,
     REACHED,
     SEEN,
-    Test,
+    WordTest,
 )
+from rmacore_device._driver import call, cu, finished
 from rmacore_device._movers import HostStep, Mover
-from rmacore_device._rank import Rank
+from rmacore_device._rank import RankContext
 from rmacore_device._runs import DeviceRun
 
 # A stream that is being closed counts as blocked when one wait has taken this long.
@@ -33,26 +33,26 @@ _GRACE = 0.5
 
 
 @dataclass
-class Wait:
+class QueuedWait:
     """A queued wait, as errors describe it."""
 
     what: object
     expired: Callable[[int], Exception]
     """Given the value that the wait last saw."""
     is_over: Callable[[], bool]
-    check_hope: Callable[[], None] = lambda: None
+    raise_if_peer_finished: Callable[[], None] = lambda: None
     late_run: DeviceRun | None = None
     """A run whose own waits may hold up this one's deadline, in a shared hardware queue."""
     patience: float = math.inf
     reached_at: float | None = None
 
 
-class Supervised(Mover):
+class SupervisedStream(Mover):
     """A CUDA stream that the watcher can release: its own, or the application's ``foreign`` one."""
 
-    def __init__(self, rank: Rank, foreign: object = None, handle: int = 0) -> None:
+    def __init__(self, rank: RankContext, foreign: object = None, handle: int = 0) -> None:
         super().__init__(rank, handle or rank.gpu.take_stream())
-        self.handle = self._lane.handle
+        self.handle = self._stream.handle
         self.foreign = foreign
         self._lock = threading.RLock()
         self._error: BaseException | None = None
@@ -63,7 +63,7 @@ class Supervised(Mover):
         """The ticket that precedes, or is, the latest operation on each counter and segment."""
         self._finishes: dict[DeviceRun, tuple[int, int]] = {}
         """The run's number and the ticket of the latest wait that ends each schedule."""
-        self._waits: weakref.WeakValueDictionary[int, Wait] = weakref.WeakValueDictionary()
+        self._waits: weakref.WeakValueDictionary[int, QueuedWait] = weakref.WeakValueDictionary()
         self._steps: deque[tuple[int, HostStep, bool]] = deque()
         self._stepping = threading.Lock()
         self._awaited: dict[DeviceRun, int] = {}
@@ -80,12 +80,12 @@ class Supervised(Mover):
         if self._closed:
             raise api.ClosedError("the stream is closed")
         self._rank.gpu.enter()
-        lane = self._lane
+        stream = self._stream
         if self.foreign is not None:
             self.report()
-        elif self._error or lane.failed:
+        elif self._error or stream.failed:
             return False
-        if lane.guarded:
+        if stream.guarded:
             self.let_go()
         return True
 
@@ -96,14 +96,14 @@ class Supervised(Mover):
             self._awaited.clear()
             self._joined.clear()
             self._rescues.clear()
-            self._lane.reset()
+            self._stream.reset()
 
-    def _ticket(self, wait: Wait) -> int:
+    def _ticket(self, wait: QueuedWait) -> int:
         """Numbers a wait that comes next, and has the stream say when it gets there."""
         ticket = self._last_ticket = self._last_ticket + 1
         self._waits[ticket] = wait
-        self._lane.held.append(wait)
-        self._lane.note(REACHED, ticket)
+        self._stream.held.append(wait)
+        self._stream.note(REACHED, ticket)
         return ticket
 
     def _note_use(self, place: api.Counter | api.Segment) -> None:
@@ -115,7 +115,7 @@ class Supervised(Mover):
             tickets = [self._uses.pop(place) for place in list(self._uses) if is_closed(place)]
         if not tickets:
             return
-        words, last = self._lane.words, max(tickets)
+        words, last = self._stream.words, max(tickets)
         self._rank.gpu.enter()
 
         def has_passed(ticket: int) -> bool:
@@ -141,38 +141,38 @@ class Supervised(Mover):
         self._finishes.clear()
 
     def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
-        lane = self._lane
+        stream = self._stream
         its_turn = not self._steps and finished(cu.cuStreamQuery, self.handle)
-        if its_turn and ((lane.failed and not always) or step() is not False):
+        if its_turn and ((stream.failed and not always) or step() is not False):
             return
         # The stream says when it has come this far, and stops at a gate until the step is done.
         ticket = self._last_ticket = self._last_ticket + 1
         self._steps.append((ticket, step, always))
-        lane.note(REACHED, ticket)
+        stream.note(REACHED, ticket)
         if self._rank.gpu.has_memops:
-            lane.park([(lane.word(GATE), ticket)])
+            stream.park([(stream.word(GATE), ticket)])
         else:
-            lane.wait([Test(lane.word(GATE).address, 1, 0, COMPARISONS["geq"], ticket)])
+            stream.wait([WordTest(stream.word(GATE).address, 1, 0, COMPARISONS["geq"], ticket)])
         self._rank.watcher.wake()
 
     def watch(self) -> bool:
-        lane = self._lane
+        stream = self._stream
         with self._stepping:
             while self._steps:
                 ticket, step, always = self._steps[0]
-                # In this order: a stream that has come this far has failed already, or will not.
-                reached, failed = lane.words[REACHED] >= ticket, lane.failed
+                # Read the failure second: a stream that has got here cannot fail any more.
+                reached, failed = stream.words[REACHED] >= ticket, stream.failed
                 if failed:
                     if always:
                         step()
                 elif not reached or not self._try(step):
                     break
                 else:
-                    lane.words[GATE] = ticket
+                    stream.words[GATE] = ticket
                 self._steps.popleft()
                 self._rank.watcher.wake()
             self._enforce_deadline()
-            if lane.failed:
+            if stream.failed:
                 self._release()
         return bool(self._steps)
 
@@ -186,20 +186,20 @@ class Supervised(Mover):
             return False
 
     def _enforce_deadline(self) -> None:
-        ticket = self._lane.words[REACHED]
+        ticket = self._stream.words[REACHED]
         wait = self._waits.get(ticket)
         if wait and wait.late_run and wait is self.blocked_in():
             wait.reached_at = wait.reached_at or time.monotonic()
             if time.monotonic() > wait.reached_at + wait.patience:
-                self._lane.words[FAILURE] = ticket
+                self._stream.words[FAILURE] = ticket
                 wait.late_run.abort()
 
     def _release(self) -> None:
-        self._lane.release()
+        self._stream.release()
         for run, number in tuple(self._joined.items()):
             if not run.has_passed(number):
                 run.abort()
-        passed, gpu = self._lane.words[PASSED], self._rank.gpu
+        passed, gpu = self._stream.words[PASSED], self._rank.gpu
         for ticket, address, satisfying in tuple(self._rescues):
             if ticket > passed:
                 gpu.enter()
@@ -207,19 +207,19 @@ class Supervised(Mover):
                 break
 
     def abort(self) -> None:
-        self._lane.abort()
+        self._stream.abort()
 
     def _drained(self) -> bool:
         self.watch()
-        # The application may have destroyed its stream since, so only our event is asked.
+        # Ask only our own event: the application may have destroyed its stream.
         if self.foreign is not None:
-            return self._lane.idle() and not self._steps
+            return self._stream.idle() and not self._steps
         return finished(cu.cuStreamQuery, self.handle) and not self._steps
 
-    def blocked_in(self) -> Wait | None:
+    def blocked_in(self) -> QueuedWait | None:
         """The wait that holds the stream up now."""
-        wait = self._waits.get(self._lane.words[REACHED])
-        return wait if wait and not wait.is_over() and not self._lane.failed else None
+        wait = self._waits.get(self._stream.words[REACHED])
+        return wait if wait and not wait.is_over() and not self._stream.failed else None
 
     def synchronize(self, timeout: float) -> None:
         if not self._drain(timeout):
@@ -239,7 +239,7 @@ class Supervised(Mover):
 
         def ready() -> bool:
             if wait := self.blocked_in():
-                wait.check_hope()
+                wait.raise_if_peer_finished()
             return self._drained()
 
         self._rank.gpu.enter()
@@ -248,7 +248,7 @@ class Supervised(Mover):
         except BaseException as error:
             self._interrupted = not isinstance(error, api.RmaError)
             self.abort()
-            self._lane.settle(self.watch)
+            self._stream.settle(self.watch)
             self._take_error()
             raise
 
@@ -256,7 +256,7 @@ class Supervised(Mover):
         """The stream's first error. It is forgotten, unless more work has come meanwhile."""
         with self._lock:
             idle = self._drained()
-            failure, seen = self._lane.words[FAILURE], self._lane.words[SEEN]
+            failure, seen = self._stream.words[FAILURE], self._stream.words[SEEN]
             error = self._error
             if failure:
                 self._reopen_runs(failure)
@@ -269,7 +269,7 @@ class Supervised(Mover):
                 )
             if idle:
                 if failure:
-                    # Sending a code may be among what was skipped.
+                    # Forget the uploaded forms: an upload may have been skipped.
                     self._codes.clear()
                 self._error = None
                 self._reset()
@@ -277,20 +277,20 @@ class Supervised(Mover):
 
     def report(self) -> None:
         """Raises the error of a stream that nobody synchronises through rmacore, if it has one."""
-        if self._lane.failed:
+        if self._stream.failed:
             self.synchronize(self._rank.timeout)
 
     def let_go(self) -> None:
         """Drops the arrays and windows that finished work used."""
         with self._lock:
-            lane = self._lane
-            if lane.idle() and not self._steps and not lane.failed:
+            stream = self._stream
+            if stream.idle() and not self._steps and not stream.failed:
                 self._reset()
 
     @property
     def is_spent(self) -> bool:
         """Whether closing it would lose nothing."""
-        return self._drained() and not self._lane.failed
+        return self._drained() and not self._stream.failed
 
     def close(self, abandoned: bool) -> bool:
         if self._closed:
@@ -303,23 +303,25 @@ class Supervised(Mover):
             return drained
         finally:
             if not drained:
-                self._reopen_runs(self._lane.words[FAILURE] or self._lane.words[REACHED])
-            # Before the lock: another thread may hold it, stuck in a launch queue that is full.
+                self._reopen_runs(self._stream.words[FAILURE] or self._stream.words[REACHED])
+            # Abort before taking the lock, whose holder may be stuck in a full launch queue.
             self.abort()
             self._rank.gpu.enter()
             with self._lock:
                 self._closed = True
                 self.watch()
-                self._lane.settle(self.watch)
+                self._stream.settle(self.watch)
                 self._rank.watcher.watched.discard(self)
-                self._lane.retire(owned=self.foreign is None)
+                self._stream.retire(owned=self.foreign is None)
 
     def _drain_unless_blocked(self) -> bool:
         deadline = time.monotonic() + self._rank.timeout
         while True:
             # Another stream's wait counts too, since the two may share a hardware queue.
             streams = [
-                each for each in tuple(self._rank.watcher.watched) if isinstance(each, Supervised)
+                each
+                for each in tuple(self._rank.watcher.watched)
+                if isinstance(each, SupervisedStream)
             ]
             if self._drain(_GRACE / 8):
                 return True

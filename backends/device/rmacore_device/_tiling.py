@@ -12,7 +12,7 @@ import numpy as np
 from rmacore import api
 
 WIDEST = 16
-# Below this, rearranging costs the host more than it saves the GPU.
+# The smallest copy to rearrange. Below it, that costs the host more than it saves the GPU.
 _WORTH_ARRANGING = 64 << 10
 # A square of this side is one block of threads.
 _SQUARE = 16

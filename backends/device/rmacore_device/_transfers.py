@@ -27,7 +27,7 @@ _TYPES = (
 _MOST_PASSES = 64
 
 
-class Transfer(NamedTuple):
+class GpuTransfer(NamedTuple):
     """A copy or a reduction between two places that the GPU can reach."""
 
     source: api.Local
@@ -54,17 +54,17 @@ def _name(dtype: np.dtype[np.generic]) -> str:
     return "timedelta64" if dtype.kind == "m" else dtype.name
 
 
-def parts(transfer: Transfer) -> list[Transfer]:
+def parts(transfer: GpuTransfer) -> list[GpuTransfer]:
     """The transfer, in the shape in which the GPU does it best."""
     if transfer.reduction:
         # An element that no atomic can update must not meet its repeats in other threads.
         return (
             list(repeatable(transfer)) if element(transfer.reduction).itemsize > 8 else [transfer]
         )
-    return [Transfer(*pair) for pair in arranged(transfer.source, transfer.target)]
+    return [GpuTransfer(*pair) for pair in arranged(transfer.source, transfer.target)]
 
 
-def single(transfer: Transfer, code_at: Callable[[api.Form], int]) -> Launch:
+def single(transfer: GpuTransfer, code_at: Callable[[api.Form], int]) -> Launch:
     """A launch of one transfer. ``code_at`` says where a code too long to go along is."""
     codes = [side.form.code for side in transfer[:2]]
     places = [
@@ -120,7 +120,7 @@ def fetch(
 
 
 def batch(
-    copies: Sequence[Transfer], codes: Mapping[api.Form, int], table_at: int
+    copies: Sequence[GpuTransfer], codes: Mapping[api.Form, int], table_at: int
 ) -> tuple[Launch, list[int]]:
     """One launch of independent copies, and the table that it will look for at ``table_at``."""
     table: list[int] = []
@@ -132,7 +132,7 @@ def batch(
     return Launch("copy_batch", [table_at, len(copies), tiles], tiles, _THREADS), table
 
 
-def _words(transfer: Transfer, codes: Sequence[int], unit: int, first_tile: int) -> list[int]:
+def _words(transfer: GpuTransfer, codes: Sequence[int], unit: int, first_tile: int) -> list[int]:
     source, target = transfer.source, transfer.target
     return [
         *(source.address, codes[0], source.start),
@@ -141,7 +141,7 @@ def _words(transfer: Transfer, codes: Sequence[int], unit: int, first_tile: int)
     ]
 
 
-def repeatable(transfer: Transfer) -> Iterator[Transfer]:
+def repeatable(transfer: GpuTransfer) -> Iterator[GpuTransfer]:
     """A reduction as passes that give the same bits on every run.
 
     Threads add in any order, which matters where floats meet in one target. Pass ``n`` has the
@@ -168,7 +168,7 @@ def repeatable(transfer: Transfer) -> Iterator[Transfer]:
             replace(side, form=api.Form.run(dtype.itemsize).placed(at[chosen]), start=0, nbytes=-1)
             for side, at in ((transfer.source, sources), (transfer.target, targets))
         )
-        yield Transfer(source, target, transfer.reduction)
+        yield GpuTransfer(source, target, transfer.reduction)
 
 
 def _nested(form: api.Form) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, Literal, TypeVar
 import numpy as np
 
 from rmacore import api, toolkit
+from rmacore.toolkit._common import BytesByTransfer
 from rmacore_device import _cupy, _exchanges, _interop, _joining, _phases
 from rmacore_device._blocking import Calls, drain
 from rmacore_device._counters import Counters
@@ -20,16 +21,16 @@ from rmacore_device._foreign import ForeignStreams
 from rmacore_device._gpu import Gpu, open_gpu
 from rmacore_device._heap import Piece
 from rmacore_device._movers import on_gpu
-from rmacore_device._rank import Rank
+from rmacore_device._rank import RankContext
 from rmacore_device._runs import DeviceRun
 from rmacore_device._segments import Segments
-from rmacore_device._streams import Stream
+from rmacore_device._streams import DeviceQueue
 from rmacore_device._watcher import Watcher
 
 T = TypeVar("T")
 
 
-class DeviceTransport(toolkit.BaseTransport):
+class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
     """Its own operations follow CuPy's current stream, and are complete on return."""
 
     xp = _cupy.xp
@@ -48,21 +49,21 @@ class DeviceTransport(toolkit.BaseTransport):
 
     def open(self) -> None:
         self._host.open()
-        seats = self._together(self._take_gpu)
+        gpus = self._together(self._take_gpu)
         gpu, waits = self._gpu, self._waits
-        self._seats = seats
-        atomics = self._together(lambda: _joining.check_peers(gpu.device, self.rank, seats))
-        _joining.warn_if_shared(self.rank, seats)
+        self._gpus = gpus
+        atomics = self._together(lambda: _joining.check_peers(gpu.device, self.rank, gpus))
+        _joining.warn_if_shared(self.rank, gpus)
         counters = Counters(self._host)
         try:
             self._together(lambda: counters.pin(gpu))
         except BaseException:
             gpu.later(counters.unpin)
             raise
-        # Without a flush, a memory operation may see a signal before another GPU's data.
-        one_gpu = len({seat.uuid for seat in seats}) == 1
+        # Wait by memory operations only where a signal cannot overtake another GPU's data.
+        one_gpu = len({info.uuid for info in gpus}) == 1
         parks = gpu.has_memops and (one_gpu or gpu.can_flush) and waits != "kernel"
-        self._here = Rank(
+        self._here = RankContext(
             number=self.rank,
             timeout=self.timeout,
             gpu=gpu,
@@ -81,14 +82,14 @@ class DeviceTransport(toolkit.BaseTransport):
         self._opened = True
         self._watcher.start()
 
-    def _take_gpu(self) -> _joining.Seat:
+    def _take_gpu(self) -> _joining.GpuInfo:
         self._waits = _joining.choose_waits(self._options.get("waits", "auto"))
         ordinal = _joining.choose_gpu(self._options.get("gpu"), self.rank, self._gpu_count)
         _joining.check_architecture(ordinal)
         self._gpu: Gpu = open_gpu(ordinal)
         self._gpu.enter()
         _cupy.use_device(ordinal)
-        return _joining.seat_of(self._gpu.device)
+        return _joining.describe_gpu(self._gpu.device)
 
     @property
     def gpu_ordinal(self) -> int:
@@ -146,7 +147,7 @@ class DeviceTransport(toolkit.BaseTransport):
         gpu.later(unmap)
         everyone = False
         try:
-            # Abandoning must be quick, and must not hide the error that caused it.
+            # Skip this when abandoning, which must be quick and must not hide its cause.
             if not abandoned:
                 gpu.tidy()
                 everyone = all(self._host.allgather(b"." * unmapped.is_set()))
@@ -171,7 +172,7 @@ class DeviceTransport(toolkit.BaseTransport):
         self._here.segments.tidy()
 
     def _drain(self) -> None:
-        """What the caller has computed on the GPU must precede a signal or a collective."""
+        """Waits for the caller's GPU work, which must precede a signal or a collective."""
         if self._opened:
             self._gpu.enter()
             drain(self._here, _interop.current_stream())
@@ -180,14 +181,14 @@ class DeviceTransport(toolkit.BaseTransport):
         self._host.progress(pause)
 
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-        # The host would call a wait hopeless once all peers are closing, but a stream may end it.
-        streams = any(isinstance(each, Stream) for each in tuple(self._watcher.watched))
+        # Skip the check for finished peers if there is a stream: it may still signal.
+        streams = any(isinstance(each, DeviceQueue) for each in tuple(self._watcher.watched))
         return self._host.block(ready, timeout, str(what) if streams else what)
 
     def route(self, rank: int) -> str:
         if rank == self.rank:
             return "copy kernels"
-        where = "the same" if self._seats[rank].uuid == self._seats[self.rank].uuid else "a peer"
+        where = "the same" if self._gpus[rank].uuid == self._gpus[self.rank].uuid else "a peer"
         return f"copy kernels over CUDA IPC, on {where} GPU"
 
     # Memory
@@ -215,7 +216,7 @@ class DeviceTransport(toolkit.BaseTransport):
         with gpu.lock:
             if not gpu.blocked():
                 return _cupy.empty(shape, dtype)
-        # CuPy's pool might have to ask the driver.
+        # Use our own heap: CuPy's pool might call the driver, and deadlock behind the wait.
         piece = gpu.memory.take(math.prod(shape) * dtype.itemsize, lent=True)
         return _cupy.array_over(piece, gpu.ordinal, shape, dtype, "C")
 
@@ -328,14 +329,6 @@ class DeviceTransport(toolkit.BaseTransport):
         for counter in filter(None, counters):
             self._here.counters.add(counter, 1)
 
-    def put_bytes(self, segment: api.Segment, rank: int, offset: int, data: memoryview) -> None:
-        target = api.Remote(api.Form.run(data.nbytes, offset), segment, rank)
-        self.put(toolkit.local_bytes(data), target, None, None)
-
-    def get_bytes(self, segment: api.Segment, rank: int, offset: int, out: memoryview) -> None:
-        source = api.Remote(api.Form.run(out.nbytes, offset), segment, rank)
-        self.get(source, toolkit.local_bytes(out), None, None)
-
     # Schedules and streams
 
     def plan_exchange(self, exchange: api.Exchange) -> api.Run:
@@ -357,4 +350,4 @@ class DeviceTransport(toolkit.BaseTransport):
 
     def stream(self, foreign: object = None) -> api.Queue:
         self._gpu.enter()
-        return Stream(self._here) if foreign is None else self._foreign.queue(foreign)
+        return DeviceQueue(self._here) if foreign is None else self._foreign.queue(foreign)

@@ -1,4 +1,4 @@
-// One-thread kernels that signal, wait and update a word. _lanes.py fills in the structures.
+// One-thread kernels that signal, wait and update a word. _cuda_stream.py fills in the structures.
 
 const int MOST_SIGNALS = 16;
 const int MOST_CONDITIONS = 8;

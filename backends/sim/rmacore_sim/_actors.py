@@ -15,7 +15,7 @@ from rmacore_sim._network import Cell
 from rmacore_sim._sites import PROGRAM_END, PROGRAM_START, Site
 
 
-class State(enum.Enum):
+class ActorState(enum.Enum):
     READY = enum.auto()
     POLLING = enum.auto()
     BLOCKED = enum.auto()
@@ -42,7 +42,7 @@ class Wait:
     """Whether the limit is the team's default, which guards against hangs and expects none."""
     collective: bool = False
     probe: Callable[[], bool] | None = None
-    """Tests for what wakes nobody: a kernel's direct store to a word."""
+    """Polls the condition, since a kernel's direct store to a word wakes nobody."""
     expired: bool = False
     deadlock: str | None = None
     error: Exception | None = None
@@ -55,7 +55,7 @@ class Actor:
     def __init__(self, strand: Strand, *, is_stream: bool = False, is_guest: bool = False) -> None:
         self.strand, self.is_stream, self.is_guest = strand, is_stream, is_guest
         self.thread = threading.current_thread()
-        self.state = State.READY
+        self.state = ActorState.READY
         self.gate = threading.Lock()
         self.gate.acquire()
         self.depth = 0
@@ -70,23 +70,28 @@ class Actor:
         self.idle = False
         """Whether its latest poll was one with nothing else to do."""
         self.looks: deque[Hashable] = deque(maxlen=4)
-        """What it last read from peers, which tells a loop that waits from one that works."""
+        """Its latest reads from peers. A repeated one marks a polling loop."""
         self.patience = 1.0
-        """The seconds that it may sleep outside rmacore and keep the turn, and so the replay."""
+        """The seconds that it may sleep outside rmacore before it loses the turn."""
         self.standstill: str | None = None
         """Who waited for what when its wait expired, to go with the ``WaitTimeout``."""
         self.cancelled = False
 
     def wake(self) -> None:
-        if self.state is State.BLOCKED:
-            self.state = State.READY
+        if self.state is ActorState.BLOCKED:
+            self.state = ActorState.READY
 
     def begin_at(self, site: Site) -> None:
         self.site = self.fallback_site = site
 
 
-class DeadlockError(api.DeadlockError, api.WaitTimeout):
+class TimedDeadlockError(api.DeadlockError, api.WaitTimeout):
     """A deadlock that the team's default timeout would end on another backend, so it is both."""
+
+
+# Messages show it by its public name, and pickles of version 0.1 look for it under that.
+TimedDeadlockError.__name__ = "DeadlockError"
+DeadlockError = TimedDeadlockError
 
 
 def report_waits(actors: Sequence[Actor]) -> str:

@@ -1,8 +1,8 @@
-"""Vector clocks: what each sequence of events knows to be over.
+"""Vector clocks, which track the happens-before order of events.
 
 Every event takes its time from one counter, and belongs to a component: a strand, or a channel
-whose transfers complete later. It is known to be over once the clock's entry for that component
-has reached its time. Since time never repeats, a component can be used again without being reset.
+whose transfers complete later. It happens before whatever has a clock whose entry for that
+component has reached its time. Time never repeats, so a component is reused without a reset.
 """
 
 from typing import NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ _GROWTH = 64
 
 
 class Stamp(NamedTuple):
-    """What a signal teaches: a clock, and that ``components`` are over up to ``time``."""
+    """The clock that a signal carries, with ``components`` advanced to ``time``."""
 
     clock: Clock
     components: tuple[int, ...] = ()
@@ -30,7 +30,7 @@ class Clocks:
         self.now = 0
         self.width = 0
         self.busy: set[Strand] = set()
-        """The strands that may act without first learning from another."""
+        """The strands that may act without first synchronising with another."""
         self._unused: list[int] = []
 
     def tick(self) -> int:
@@ -46,8 +46,8 @@ class Clocks:
     def give_back(self, component: int) -> None:
         self._unused.append(component)
 
-    def common_knowledge(self) -> Clock:
-        """What precedes every event that is still to come."""
+    def lower_bound(self) -> Clock:
+        """The clock of what happens before every event that is still to come."""
         floor = np.full(self.width, self.now, np.int32)
         for strand in self.busy:
             np.minimum(floor, strand.clock, out=floor)
@@ -72,7 +72,7 @@ class Strand:
         return self._clock
 
     def step(self) -> int:
-        """The time of a new event that is over at once."""
+        """Makes an event that completes at once, and returns its time."""
         time = self._clocks.tick()
         self._writable()[self.component] = time
         return time
@@ -81,13 +81,14 @@ class Strand:
         self._shared = True
         return Stamp(self._clock, components, time)
 
-    def learn(self, stamp: Stamp) -> None:
+    def join(self, stamp: Stamp) -> None:
+        """Orders this strand's later events after the stamp."""
         known = self._writable()[: len(stamp.clock)]
         np.maximum(known, stamp.clock, out=known)
         for component in stamp.components:
-            self.learn_of(component, stamp.time)
+            self.advance(component, stamp.time)
 
-    def learn_of(self, component: int, time: int) -> None:
+    def advance(self, component: int, time: int) -> None:
         if self.clock[component] < time:
             self._writable()[component] = time
 
@@ -108,7 +109,7 @@ class Strand:
 
 
 def merged(stamps: list[Stamp]) -> Stamp:
-    """What all of these strands' stamps teach together."""
+    """The join of these strands' stamps."""
     clock = np.zeros(max(len(stamp.clock) for stamp in stamps), np.int32)
     for stamp in stamps:
         known = clock[: len(stamp.clock)]

@@ -34,9 +34,9 @@ class Access(NamedTuple):
     operation: Operation
     footprint: Footprint
     kind: Hashable
-    """Two accesses of one kind need no order, unless that is ``WRITE``."""
-    witnesses: tuple[int, int]
-    """It is over for whoever knows either of these components at ``time``."""
+    """Accesses of the same kind do not conflict, unless that is ``WRITE``."""
+    components: tuple[int, int]
+    """It happens before any clock in which either component has reached ``time``."""
     time: int
 
 
@@ -47,7 +47,7 @@ class History:
         self._rows: dict[Hashable, int] = {}
         self._kinds: dict[Hashable, int] = {}
         self._weight = 0
-        # Their numbers again, so that all but the few suspects are ruled out at once.
+        # The accesses' ranges and times as columns, to rule most of them out in one pass.
         self._table = np.empty((_FIELDS, _LEAST_ROWS), np.int64)
 
     def conflict(self, new: Access, known: Clock) -> tuple[Access, Offsets] | None:
@@ -77,20 +77,20 @@ class History:
 
     def _insert(self, access: Access) -> None:
         footprint = access.footprint
-        # Whatever races with an access also races with a later repeat, which takes its place.
-        key = footprint.key, access.kind, access.witnesses
+        # A repeat replaces the earlier access: whatever races with that races with this too.
+        key = footprint.key, access.kind, access.components
         row = self._rows.setdefault(key, len(self._accesses))
         self._accesses[row : row + 1] = [access]
         self._weight += footprint.weight
         kind = self._kinds.setdefault(access.kind, len(self._kinds))
         extent = footprint.low, footprint.high, footprint.period, footprint.width
-        self._table[:, row] = *extent, kind, access.time, *access.witnesses
+        self._table[:, row] = *extent, kind, access.time, *access.components
 
     def _compact(self) -> None:
-        floor = self._clocks.common_knowledge()
+        floor = self._clocks.lower_bound()
         kept, weight = [], 0
         for access in reversed(self._accesses):
-            if all(floor[witness] < access.time for witness in access.witnesses):
+            if all(floor[component] < access.time for component in access.components):
                 weight += access.footprint.weight
                 if weight <= _MOST_WEIGHT or not access.footprint.weight:
                     kept.append(access)

@@ -15,7 +15,7 @@ from rmacore_sim._clocks import Stamp, Strand
 from rmacore_sim._footprints import Transferred
 from rmacore_sim._history import READ, WRITE, Access, Operation
 from rmacore_sim._memory import Memory, changed_bytes, packed
-from rmacore_sim._network import Cell, Channel, Flight
+from rmacore_sim._network import Cell, Flight, SimChannel
 from rmacore_sim._sites import Site
 from rmacore_sim._teams import SharedTeam
 
@@ -55,8 +55,8 @@ class Issuer:
             self._touch_now(source, READ, f"the reading of the source of {name}")
         else:
             local = self._channel(target.rank, local=True)
-            witnesses = local.component, channel.component
-            self._touch(source, READ, f"the reading of the source of {name}", witnesses, time)
+            components = local.component, channel.component
+            self._touch(source, READ, f"the reading of the source of {name}", components, time)
             read_late = partial(self._read_late, source, data, name)
             reading = self._complete_locally(local, read_late, done, time)
 
@@ -69,14 +69,14 @@ class Issuer:
 
         if data:
             kind = self._kind_of(reduction)
-            witnesses = channel.component, channel.component
-            self._record(memory, Transferred(target), kind, name, witnesses, time)
-        may_hurry = memory.overwritten and not (channel.flights or reading)
+            components = channel.component, channel.component
+            self._record(memory, Transferred(target), kind, name, components, time)
+        may_land_early = memory.overwritten and not (channel.flights or reading)
         effect = land if data else _nothing
         flight = self._network.send(Flight(channel, effect, after=reading, nbytes=len(data)))
         if signal is not None:
             flight = self._send_signal(signal, 1)
-        self._maybe_hurry(flight, may_hurry)
+        self._maybe_land_early(flight, may_land_early)
 
     def get(
         self, source: Remote, target: Local, signal: Counter | None, done: Counter | None
@@ -106,8 +106,8 @@ class Issuer:
         self._copy(source, target, reduction)
 
     def signal(self, counter: Counter, amount: int) -> None:
-        may_hurry = not self._channel(counter.rank).flights
-        self._maybe_hurry(self._send_signal(counter, amount), may_hurry)
+        may_land_early = not self._channel(counter.rank).flights
+        self._maybe_land_early(self._send_signal(counter, amount), may_land_early)
 
     def write_value(self, word: Word, value: int) -> None:
         memory, cell = self._team.memory(word), self._team.cell(word)
@@ -125,12 +125,12 @@ class Issuer:
                 test()
             self._team.members[word.rank].process.wake()
 
-        may_hurry = not channel.flights
+        may_land_early = not channel.flights
         flight = self._network.send(Flight(channel, land, cell, is_signal=True))
         if word.rank == self._rank:
             self._network.land(flight)
         else:
-            self._maybe_hurry(flight, may_hurry)
+            self._maybe_land_early(flight, may_land_early)
 
     def fetch(self, word: Word, width: int, op: FetchOp, operand: int, expected: int) -> int:
         place = _bytes_of(word, width)
@@ -150,17 +150,17 @@ class Issuer:
             for word, operand, wanted in zip(words, operands, expected, strict=True)
         ]
         memory.accept(memory.local(target))
-        # Locks and tickets are built from these, so each is ordered after the one before.
+        # Order each atomic after the one before, since locks and tickets are built from them.
         cells = {self._team.cell(word): word for word in words}
         for cell in cells:
-            cell.teach(self._strand)
+            cell.acquire(self._strand)
         stamp = self._strand.stamp()
         for cell, word in cells.items():
             cell.arrive(self.peek(word, width), None, stamp)
         return old
 
     def peek(self, place: Counter | Word, width: int = 8) -> int:
-        """The value, without learning from it."""
+        """Reads the value without synchronising."""
         if isinstance(place, Counter):
             return self._team.cell(place).value
         address = self._team.memory(place).segment.address + place.offset
@@ -172,7 +172,7 @@ class Issuer:
             # Any kernel of the owner may have stored it through its address.
             for actor in self._team.members[place.rank].process.actors:
                 cell.arrive(value, actor.strand, actor.strand.stamp())
-        cell.teach(self._strand, count)
+        cell.acquire(self._strand, count)
         if reader:
             reader.interest[cell] = None
         return value
@@ -185,19 +185,19 @@ class Issuer:
         for key, channel in channels.items():
             sender, issued = key[0], self._process.clocks.now
             if isinstance(sender, Strand) and not sender.retired:
-                # What a stream is not known to have issued could as well have come later.
+                # Cover only what the stream is known to have issued: the rest could come later.
                 issued = self._strand.clock[sender.component]
             elif isinstance(sender, Strand) and self._strand is self._process.strand:
                 self._process.clocks.give_back(self._member.channels.pop(key).component)
-            self._strand.learn_of(channel.component, issued)
+            self._strand.advance(channel.component, issued)
 
     def complete_here(self) -> None:
         """Completes what this strand has sent to its own rank."""
         channel = self._channel(self._rank)
         self._network.drain([channel])
-        self._strand.learn_of(channel.component, self._process.clocks.now)
+        self._strand.advance(channel.component, self._process.clocks.now)
 
-    def _channel(self, rank: int, local: bool = False) -> Channel:
+    def _channel(self, rank: int, local: bool = False) -> SimChannel:
         return self._member.channel((self._sender, rank, local))
 
     def _send_signal(self, counter: Counter, amount: int, after: Flight | None = None) -> Flight:
@@ -209,7 +209,7 @@ class Issuer:
         return self._network.send(Flight(channel, land, cell, after, is_signal=True))
 
     def _complete_locally(
-        self, channel: Channel, effect: Callable[[], None], done: Counter, time: int
+        self, channel: SimChannel, effect: Callable[[], None], done: Counter, time: int
     ) -> Flight:
         cell, stamp = self._team.cell(done), self._strand.stamp((channel.component,), time)
 
@@ -223,11 +223,11 @@ class Issuer:
         cell.arrive((cell.value + amount) % 2**64, sender, stamp)
         self._team.members[rank].process.wake()
 
-    def _maybe_hurry(self, flight: Flight, allowed: bool) -> None:
+    def _maybe_land_early(self, flight: Flight, allowed: bool) -> None:
         scheduler = self._process.scheduler
-        if allowed and scheduler.hasty and scheduler.random.random() < 0.5:
+        if allowed and scheduler.eager and scheduler.random.random() < 0.5:
             self._network.land(flight)
-            scheduler.hurried = True
+            scheduler.landed_early = True
 
     def _read_late(self, source: Local, data: bytearray, name: str) -> None:
         if changed := changed_bytes(source, data):
@@ -268,12 +268,12 @@ class Issuer:
         self._touch(side, kind, name, (own, own), self._strand.step())
 
     def _touch(
-        self, side: Local, kind: Hashable, name: str, witnesses: tuple[int, int], time: int
+        self, side: Local, kind: Hashable, name: str, components: tuple[int, int], time: int
     ) -> None:
         """Records an access to this rank's memory, if that lies in a window."""
         if side.nbytes and (memory := self._process.locate(side)):
             footprint = Transferred(side, side.address - memory.segment.address)
-            self._record(memory, footprint, kind, name, witnesses, time)
+            self._record(memory, footprint, kind, name, components, time)
 
     def _record(
         self,
@@ -281,11 +281,11 @@ class Issuer:
         footprint: Transferred,
         kind: Hashable,
         name: str,
-        witnesses: tuple[int, int],
+        components: tuple[int, int],
         time: int,
     ) -> None:
         operation = Operation(name, self._strand.name, self._site)
-        access = Access(operation, footprint, kind, witnesses, time)
+        access = Access(operation, footprint, kind, components, time)
         self._process.record(memory, access, self._strand)
 
 
@@ -295,6 +295,10 @@ def words_of(place: Remote, width: int) -> Iterator[Word]:
         for first, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
             for offset in range(first, first + length, width):
                 yield Word(place.segment, place.rank, offset)
+
+
+MakeIssuer = Callable[[Strand, Site, Hashable], Issuer]
+"""Gives the issuer of a strand at a line. A sender other than None shares its channels."""
 
 
 def _bytes_of(word: Word, width: int) -> Remote:

@@ -1,4 +1,4 @@
-"""What is under way between ranks. Nothing lands until somebody needs it to."""
+"""The transfers and signals in flight. Each is delivered only when something needs it."""
 
 from __future__ import annotations
 
@@ -11,14 +11,14 @@ from weakref import WeakKeyDictionary
 
 from rmacore_sim._clocks import Stamp, Strand
 
-# Old transfers land unasked once they have been this many calls under way, or hold this much.
+# The oldest transfers land anyway after this many calls, or when this many bytes are in flight.
 _LONGEST_FLIGHT = 100_000
 _MOST_BYTES = 256 << 20
 _MOST_UNSEEN = 1024
 
 
 class Cell:
-    """A counter or a word: what is on its way there, and what seeing its value teaches."""
+    """A counter or a word: the updates in flight to it, and the clocks of those that arrived."""
 
     def __init__(self) -> None:
         self.value = 0
@@ -26,7 +26,7 @@ class Cell:
         self._unseen: deque[tuple[int, object, Stamp]] = deque()
         self._latest: dict[object, tuple[int, Stamp]] = {}
         self._arrivals = 0
-        self._taught: WeakKeyDictionary[Strand, int] = WeakKeyDictionary()
+        self._acquired: WeakKeyDictionary[Strand, int] = WeakKeyDictionary()
 
     def arrive(self, value: int, sender: object, stamp: Stamp) -> None:
         """A sender's later stamps must include its earlier ones."""
@@ -35,15 +35,15 @@ class Cell:
         if len(self._unseen) > _MOST_UNSEEN:
             self._see_oldest()
 
-    def teach(self, strand: Strand, count: int | None = None) -> None:
-        """A wait for ``count`` learns only from the arrivals that it takes to get there."""
+    def acquire(self, strand: Strand, count: int | None = None) -> None:
+        """Orders the strand after the arrivals; with ``count``, only those needed to reach it."""
         while self._unseen and (count is None or self._unseen[0][0] < count):
             self._see_oldest()
-        if self._arrivals and (taught := self._taught.get(strand, 0)) < self._arrivals:
-            self._taught[strand] = self._arrivals
+        if self._arrivals and (acquired := self._acquired.get(strand, 0)) < self._arrivals:
+            self._acquired[strand] = self._arrivals
             for number, stamp in self._latest.values():
-                if number > taught:
-                    strand.learn(stamp)
+                if number > acquired:
+                    strand.join(stamp)
 
     def _see_oldest(self) -> None:
         _, sender, stamp = self._unseen.popleft()
@@ -51,7 +51,7 @@ class Cell:
         self._latest[sender] = self._arrivals, stamp
 
 
-class Channel:
+class SimChannel:
     """Transfers from one strand to one rank, and the component of the clocks that tracks them."""
 
     def __init__(self, component: int) -> None:
@@ -63,7 +63,7 @@ class Channel:
 class Flight:
     """An effect that has yet to happen."""
 
-    channel: Channel
+    channel: SimChannel
     effect: Callable[[], None]
     cell: Cell | None = None
     after: Flight | None = None
@@ -94,13 +94,13 @@ class Network:
             self._land_together(list(earlier))
         self._land_alone(flight)
 
-    def drain(self, channels: list[Channel]) -> None:
+    def drain(self, channels: list[SimChannel]) -> None:
         self._land_together([flight for channel in channels for flight in channel.flights])
 
     def deliver(self, cells: list[Cell]) -> None:
         """Lands one arrival each at some of these cells, which all expect one."""
         for cell in self._random.sample(cells, self._random.randint(1, len(cells))):
-            firsts: dict[Channel, Flight] = {}
+            firsts: dict[SimChannel, Flight] = {}
             for flight in itertools.islice(cell.inbound, 256):
                 firsts.setdefault(flight.channel, flight)
             if firsts:
@@ -123,7 +123,7 @@ class Network:
             self.land_oldest()
 
     def _land_together(self, flights: list[Flight]) -> None:
-        """The data in any order, and then the signals in theirs."""
+        """Lands the data in a random order, and then the signals in order."""
         data = [flight for flight in flights if not flight.is_signal]
         self._random.shuffle(data)
         for flight in [*data, *(flight for flight in flights if flight.is_signal)]:

@@ -1,4 +1,4 @@
-"""What is a process on other backends: one rank of a job, in all of its teams."""
+"""One rank of a job, in all of its teams: what is a process on other backends."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from types import TracebackType
 
 from rmacore import api, toolkit
 from rmacore.api import Local
-from rmacore_sim._actors import Actor, Cancelled, State
+from rmacore_sim._actors import Actor, ActorState, Cancelled
 from rmacore_sim._clocks import Clocks, Strand
 from rmacore_sim._history import STORE, Access, Operation
 from rmacore_sim._memory import Memory, changed_bytes, packed
@@ -18,7 +18,7 @@ from rmacore_sim._options import SimOptions
 from rmacore_sim._scheduler import Scheduler
 from rmacore_sim._sites import PROGRAM_END, Site, calling_site
 
-# Each costs a comparison in every call, so only the latest few are watched.
+# How many of the latest queued buffers are watched. Each costs a comparison in every call.
 _MOST_QUEUED_BUFFERS = 8
 
 _this_thread = threading.local()
@@ -50,7 +50,7 @@ class Process:
         clocks.busy.add(self.strand)
         self.actors: list[Actor] = []
         self.word_tests: list[Callable[[], object]] = []
-        """Made around each write of this rank to its own words, so that no wait misses a value."""
+        """Called around each write of this rank to its own words, so no wait misses a value."""
         self.streams_made = 0
         self.ended = False
         self._starts: list[int] = []
@@ -93,9 +93,9 @@ class Process:
             return
         if actor.is_guest:
             self.actors.append(actor)
-        # It may have synchronised with this rank's other threads in ways that cannot be seen.
+        # Order it after this rank's other threads: it may have synchronised with them unseen.
         for other in self.actors:
-            actor.strand.learn(other.strand.stamp())
+            actor.strand.join(other.strand.stamp())
 
     # Memory
 
@@ -172,11 +172,11 @@ class Process:
             raise race
 
     def find_stores(self, actor: Actor, until: Site) -> None:
-        """Takes all that has changed since the actor's last call for its stores."""
+        """Records all that has changed since the actor's last call as its stores."""
         strand = actor.strand
         store = Operation("a local store", strand.name, until, actor.site)
-        # A thread that runs freely could have made them just as well.
-        sure = not any(a.state is State.AWAY and a.strand is not strand for a in self.actors)
+        # Record nothing while another thread runs freely: the stores may be that one's.
+        sure = not any(a.state is ActorState.AWAY and a.strand is not strand for a in self.actors)
         for memory in self._watched:
             if (stored := memory.stores()) and sure:
                 own = strand.component
@@ -188,7 +188,7 @@ class Process:
 
 
 class SimCall:
-    """One stay of a thread in the simulation."""
+    """One call of a thread into the simulation, as a context manager."""
 
     __slots__ = ("_actor", "_process", "_quiet", "_steady")
 
@@ -212,7 +212,7 @@ class SimCall:
                 process.raise_race(actor)
                 process.scheduler.network.age()
                 if not self._steady:
-                    process.scheduler.maybe_give_way(actor)
+                    process.scheduler.maybe_yield(actor)
         except BaseException:
             self._leave()
             raise
@@ -230,7 +230,7 @@ class SimCall:
                 self._actor.standstill = None
             if error is None and not self._quiet and self._actor.depth == 1:
                 self._process.raise_race(self._actor)
-                self._process.scheduler.give_way_if_hurried(self._actor)
+                self._process.scheduler.yield_after_early_landing(self._actor)
         finally:
             self._leave()
 

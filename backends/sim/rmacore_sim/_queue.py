@@ -7,18 +7,18 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from rmacore import api
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Word
+from rmacore.toolkit._reference.run_order import order_of
 from rmacore_sim import _waiting
-from rmacore_sim._actors import Actor, Cancelled, SimulatedThread, State, Wait
+from rmacore_sim._actors import Actor, ActorState, Cancelled, SimulatedThread, Wait
 from rmacore_sim._clocks import Stamp, Strand
 from rmacore_sim._history import Operation
+from rmacore_sim._issuer import MakeIssuer
+from rmacore_sim._process import Process
 from rmacore_sim._sites import Site
-
-if TYPE_CHECKING:
-    from rmacore_sim._transport import SimTransport
 
 # In simulated time: a stream that is being closed counts as blocked when it stands still so long.
 _GRACE_SECONDS = 0.5
@@ -29,7 +29,7 @@ _Uses = tuple[Counter | api.Segment | None, ...]
 
 
 @dataclass(eq=False)
-class _Task:
+class _SimWork:
     work: Callable[[], object]
     site: Site
     stamp: Stamp
@@ -42,14 +42,22 @@ class _Task:
 
 
 class SimQueue(api.Queue):
-    def __init__(self, transport: SimTransport) -> None:
-        self._transport = transport
-        process = self._process = transport.process
+    """``wait`` is the transport's, which also takes the watch that was set up on queueing."""
+
+    def __init__(
+        self,
+        transport: api.Transport,
+        process: Process,
+        issuer: MakeIssuer,
+        wait: Callable[[Condition, float, _waiting.WordWatch | None], None],
+    ) -> None:
+        self._transport, self._process = transport, process
+        self._make_issuer, self._wait = issuer, wait
         process.streams_made += 1
         name = f"stream {process.streams_made} of rank {process.rank}"
         self._actor = Actor(Strand(process.clocks, name), is_stream=True)
-        self._actor.depth, self._actor.state = 1, State.BLOCKED
-        self._tasks: deque[_Task] = deque()  # The first is the one being done.
+        self._actor.depth, self._actor.state = 1, ActorState.BLOCKED
+        self._tasks: deque[_SimWork] = deque()  # The first is the one being done.
         self._done = 0
         self._after_done = self._actor.strand.stamp()
         self._error: BaseException | None = None
@@ -97,19 +105,19 @@ class SimQueue(api.Queue):
         self._add(partial(self._transport.write_value, word, value), (word.segment,))
 
     def wait(self, condition: Condition, timeout: float) -> None:
-        watch, place = self._transport.watch(condition), condition.place
+        watch, place = _waiting.watch_for(condition), condition.place
         uses = (place if isinstance(place, Counter) else place.segment,)
-        self._add(partial(self._transport.wait, condition, timeout, watch), uses, watch)
+        self._add(partial(self._wait, condition, timeout, watch), uses, watch)
 
     def start(self, run: api.Run) -> None:
-        order = self._transport._order_of(run)
+        order = order_of(run)
         with self._process.call():
             call = order.queue_start()
             work = partial(order.start, self._transport, run, call)
             self._add(work, at_end=partial(order.end, call))
 
     def finish(self, run: api.Run, timeout: float) -> None:
-        order = self._transport._order_of(run)
+        order = order_of(run)
         with self._process.call():
             call = order.queue_finish(run)
             work = partial(order.finish, self._transport, run, timeout, call)
@@ -123,7 +131,9 @@ class SimQueue(api.Queue):
             if actor is self._actor:
                 raise api.RmaError("a kernel cannot synchronize its own stream, which waits for it")
             wanted = self._done + len(self._tasks)
-            wait = self._transport.new_wait(lambda: self._actor.strand.name, timeout)
+            wait = _waiting.new_wait(
+                self._process, self._transport, lambda: self._actor.strand.name, timeout
+            )
             if not self._block(actor, lambda: self._done >= wanted, wait):
                 raise api.WaitTimeout(
                     f"rank {self._transport.rank} waited {timeout:g} s for "
@@ -160,11 +170,11 @@ class SimQueue(api.Queue):
         return self._block(actor, lambda: self._done > done, wait)
 
     def _block(self, actor: Actor, ready: Callable[[], bool], wait: Wait) -> bool:
-        # A lost peer fails the task that needs it, and that is the error to raise.
+        # Do not check for lost peers: the task that needs one fails, with the error to raise.
         return _waiting.block(self._process, actor, ready, wait, lambda: None)
 
     def _join(self, actor: Actor) -> None:
-        actor.strand.learn(self._after_done)
+        actor.strand.join(self._after_done)
         error, self._error = self._error, None
         if error:
             raise error
@@ -192,7 +202,9 @@ class SimQueue(api.Queue):
         at_end: Callable[[], None] | None = None,
     ) -> None:
         with self._process.call() as actor:
-            self._tasks.append(_Task(work, actor.site, actor.strand.stamp(), uses, watch, at_end))
+            self._tasks.append(
+                _SimWork(work, actor.site, actor.strand.stamp(), uses, watch, at_end)
+            )
             self._process.clocks.busy.add(self._actor.strand)
             self._actor.wake()
 
@@ -205,7 +217,7 @@ class SimQueue(api.Queue):
         done: Counter | None,
     ) -> None:
         def work() -> None:
-            issuer = self._transport.issuer(self._actor.strand, self._actor.site)
+            issuer = self._make_issuer(self._actor.strand, self._actor.site, None)
             issuer.put(source, target, signal, None, reduction)
 
         name = "an accumulate" if reduction else "a put"
@@ -240,8 +252,8 @@ class SimQueue(api.Queue):
             self._add(work, uses, at_end=partial(process.unwatch_queued, buffer))
 
     def _finish_transfer(self, rank: int, done: Counter | None) -> None:
-        """What a stream does to its own rank is over before its next task."""
-        issuer = self._transport.issuer(self._actor.strand, self._actor.site)
+        """Raises ``done``, and completes transfers to this rank before the next task."""
+        issuer = self._make_issuer(self._actor.strand, self._actor.site, None)
         if done is not None:
             issuer.signal(done, 1)
         if done is not None or rank == self._transport.rank:
@@ -276,14 +288,16 @@ class SimQueue(api.Queue):
                 process.clocks.busy.discard(actor.strand)
             if not (self._closing or process.scheduler.stopping):
                 with contextlib.suppress(Cancelled):
-                    process.scheduler.give_way(actor, State.READY if self._tasks else State.BLOCKED)
+                    process.scheduler.yield_turn(
+                        actor, ActorState.READY if self._tasks else ActorState.BLOCKED
+                    )
         process.word_tests.remove(self._test_front)
         actor.strand.retire()
         process.end_actor(actor)
 
-    def _do(self, task: _Task) -> None:
+    def _do(self, task: _SimWork) -> None:
         actor = self._actor
-        actor.strand.learn(task.stamp)
+        actor.strand.join(task.stamp)
         actor.begin_at(task.site)
         self._error = self._error or task.revoked
         skipped = bool(self._error) or actor.cancelled or self._process.scheduler.stopping

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, cast
 
 from rmacore import api, toolkit
 from rmacore.api import Counter, Local, Reduction, Remote
 from rmacore_sim._clocks import Strand
 from rmacore_sim._history import Operation
-from rmacore_sim._issuer import Issuer
+from rmacore_sim._issuer import Issuer, MakeIssuer
 from rmacore_sim._memory import changed_bytes, packed
-
-if TYPE_CHECKING:
-    from rmacore_sim._transport import SimTransport
+from rmacore_sim._process import Process
 
 
 class _StepTransport:
@@ -21,8 +19,8 @@ class _StepTransport:
 
     issuer: Issuer
 
-    def __init__(self, transport: SimTransport) -> None:
-        self._transport = transport
+    def __init__(self, transport: api.Transport, process: Process) -> None:
+        self._transport, self._process = transport, process
 
     def put(self, source: Local, target: Remote, signal: Counter | None, done: None) -> None:
         self.issuer.put(source, target, signal, done)
@@ -34,28 +32,30 @@ class _StepTransport:
         self.issuer.signal(counter, amount)
 
     def read(self, counter: Counter) -> int:
-        return self.issuer.read(counter, self._transport.process.scheduler.holder)
+        return self.issuer.read(counter, self._process.scheduler.holder)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._transport, name)
 
 
 class SimRun(toolkit.StepRun):
-    """``sources`` are bytes that must not change during a run."""
+    """A schedule's steps, with a check that its ``sources`` do not change during a run."""
 
     def __init__(
         self,
-        transport: SimTransport,
+        transport: api.Transport,
+        process: Process,
+        issuer: MakeIssuer,
         name: str,
         steps: Sequence[api.Step],
         lowered: toolkit.Lowered | None = None,
         sources: Sequence[Local] = (),
     ) -> None:
-        self._steps = _StepTransport(transport)
+        self._steps = _StepTransport(transport, process)
         super().__init__(cast(toolkit.BaseTransport, self._steps), name, steps, lowered)
-        self._owner, self._process = transport, transport.process
+        self._process, self._make_issuer = process, issuer
         self._strand = Strand(self._process.clocks, f"{self} of rank {self._process.rank}")
-        # Stores to a window are found with their place and time, which makes a better report.
+        # Watch only the application's own arrays: stores to a window get a better report anyway.
         self._sources = [
             source
             for source in sources
@@ -67,17 +67,17 @@ class SimRun(toolkit.StepRun):
     def start(self) -> None:
         with self._process.call() as actor:
             self._site = actor.site
-            self._strand.learn(actor.strand.stamp())
+            self._strand.join(actor.strand.stamp())
             self._process.clocks.busy.add(self._strand)
             self._contents = [packed(source) for source in self._sources]
-            self._steps.issuer = self._owner.issuer(self._strand, actor.site, "schedules")
+            self._steps.issuer = self._make_issuer(self._strand, actor.site, "schedules")
             super().start()
             self._process.wake()
 
     def finish(self, timeout: float) -> None:
         with self._process.call() as actor:
             super().finish(timeout)
-            actor.strand.learn(self._strand.stamp())
+            actor.strand.join(self._strand.stamp())
             self._process.clocks.busy.discard(self._strand)
             contents, self._contents = self._contents, []
             for source, content in zip(self._sources, contents, strict=False):

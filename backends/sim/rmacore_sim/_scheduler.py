@@ -10,14 +10,14 @@ import threading
 from collections.abc import Callable
 from random import Random
 
-from rmacore_sim._actors import Actor, Cancelled, SimulatedThread, State, Wait, report_waits
+from rmacore_sim._actors import Actor, ActorState, Cancelled, SimulatedThread, Wait, report_waits
 from rmacore_sim._network import Network
 
 # What polling costs in simulated time while nothing else can go on, about what it does in real
 # time; and what a call costs that gives way likewise but seems to be getting somewhere.
 _POLL_SECONDS, _WORK_SECONDS = 1e-4, 1e-6
 _IDLE_POLLS_PER_LANDING = 8
-# An actor that never waits gives way all the same.
+# The calls after which an actor yields, even if it never waits.
 _LONGEST_TURN = 256
 # How long the application's own threads get to end what looks like a deadlock, in real time.
 _PATIENCE_SECONDS = 2.0
@@ -28,9 +28,9 @@ class Scheduler:
         self.seed = seed
         self.random = Random(str(seed))
         self.network = Network(self.random)
-        self.hasty = seed % 2 == 1
-        """Some bugs need a stream or an overwrite to come early, so every other seed has that."""
-        self.hurried = False
+        self.eager = seed % 2 == 1
+        """Whether streams and overwrites may come early, which some bugs need to show."""
+        self.landed_early = False
         self.now = 0.0
         self.actors: list[Actor] = []
         self.holder: Actor | None = None
@@ -39,7 +39,7 @@ class Scheduler:
         self._idle_polls = 0
         self._stalled_for = 0.0
         self._bystanders = set(threading.enumerate())
-        # Guards ``holder``, the next two, and each change to or from ``State.AWAY``.
+        # Guards ``holder``, the next two, and each change to or from ``ActorState.AWAY``.
         self._mutex = threading.Lock()
         self._arrivals: list[Actor] = []
         self._vacant = True
@@ -47,24 +47,24 @@ class Scheduler:
 
     # For the actor that has the turn
 
-    def maybe_give_way(self, actor: Actor) -> None:
+    def maybe_yield(self, actor: Actor) -> None:
         if actor.calls % _LONGEST_TURN == 0:
             self.go_last(actor)
         elif self.random.random() < self._switch_rate:
-            self.give_way(actor, State.READY)
+            self.yield_turn(actor, ActorState.READY)
 
-    def give_way_if_hurried(self, actor: Actor) -> None:
+    def yield_after_early_landing(self, actor: Actor) -> None:
         """Lets a peer act on a signal that landed early, before its sender goes on."""
-        hurried, self.hurried = self.hurried, False
-        if hurried:
-            self.give_way(actor, State.READY)
+        landed_early, self.landed_early = self.landed_early, False
+        if landed_early:
+            self.yield_turn(actor, ActorState.READY)
 
     def go_last(self, actor: Actor, idle: bool = False) -> None:
         """Gives way as a waiter would, but without a wait that could be part of a deadlock."""
         actor.idle = idle
-        self.give_way(actor, State.POLLING)
+        self.yield_turn(actor, ActorState.POLLING)
 
-    def give_way(self, actor: Actor, state: State) -> None:
+    def yield_turn(self, actor: Actor, state: ActorState) -> None:
         """Returns when it is this actor's turn again."""
         actor.state = state
         self._pass_turn()
@@ -73,7 +73,7 @@ class Scheduler:
             raise Cancelled
 
     def end(self, actor: Actor) -> None:
-        actor.state = State.ENDED
+        actor.state = ActorState.ENDED
         self.actors.remove(actor)
         self._pass_turn()
 
@@ -86,7 +86,7 @@ class Scheduler:
             actor.calls += 1
             if self.holder is actor:
                 return False
-            actor.state = State.READY
+            actor.state = ActorState.READY
             self._arrivals.append(actor)
         self.resume()
         self.await_turn(actor)
@@ -100,7 +100,7 @@ class Scheduler:
                 if self.holder is actor:
                     actor.gate.acquire(blocking=False)
                 else:
-                    actor.state = State.AWAY
+                    actor.state = ActorState.AWAY
                     self._arrivals = [other for other in self._arrivals if other is not actor]
             raise
 
@@ -119,7 +119,7 @@ class Scheduler:
         with self._mutex:
             if self.holder is not actor or actor.depth or actor.calls != calls:
                 return
-            actor.state, self.holder = State.AWAY, None
+            actor.state, self.holder = ActorState.AWAY, None
         self._pass_turn()
 
     def interrupt(self, raise_in: Callable[[Actor], None]) -> None:
@@ -140,10 +140,10 @@ class Scheduler:
             with self._mutex:
                 if self._arrivals and chosen is None:
                     continue
-                if chosen is None or chosen.state is not State.AWAY:
+                if chosen is None or chosen.state is not ActorState.AWAY:
                     self.holder, self._vacant = chosen, chosen is None
                     if chosen:
-                        chosen.state = State.READY
+                        chosen.state = ActorState.READY
                         chosen.gate.release()
                     return
 
@@ -151,18 +151,22 @@ class Scheduler:
         if self._arrivals:
             with self._mutex:
                 arrivals, self._arrivals = self._arrivals, []
-            self.actors += [a for a in arrivals if a.state is State.READY and a not in self.actors]
+            self.actors += [
+                a for a in arrivals if a.state is ActorState.READY and a not in self.actors
+            ]
             self._stalled_for = 0.0
         if self.stopping:
-            return next((actor for actor in self.actors if actor.state is not State.AWAY), None)
+            return next(
+                (actor for actor in self.actors if actor.state is not ActorState.AWAY), None
+            )
         while True:
-            ready = self._in_state(State.READY)
+            ready = self._in_state(ActorState.READY)
             ranks = [actor for actor in ready if not actor.is_stream]
             if ranks:
-                return self.random.choice(ready if self.hasty else ranks)
+                return self.random.choice(ready if self.eager else ranks)
             if self._wake_probed():
                 continue
-            pollers = self._in_state(State.POLLING)
+            pollers = self._in_state(ActorState.POLLING)
             expecting = self._any_expecting()
             if ready or expecting:
                 group = self.random.choice([each for each in (ready, expecting, pollers) if each])
@@ -185,9 +189,9 @@ class Scheduler:
         return []
 
     def _blocked(self) -> list[tuple[Actor, Wait]]:
-        return [(actor, actor.wait) for actor in self._in_state(State.BLOCKED) if actor.wait]
+        return [(actor, actor.wait) for actor in self._in_state(ActorState.BLOCKED) if actor.wait]
 
-    def _in_state(self, state: State) -> list[Actor]:
+    def _in_state(self, state: ActorState) -> list[Actor]:
         return [actor for actor in self.actors if actor.state is state]
 
     def _wake_probed(self) -> bool:
@@ -213,7 +217,7 @@ class Scheduler:
         return bool(overdue)
 
     def _end_standstill(self) -> bool:
-        """Nothing can go on. Returns false if only real time can tell whether it stays so."""
+        """Expires a wait or reports a deadlock. False if an outside thread may yet act."""
         blocked = self._blocked()
         if not blocked or self._outsiders_may_act():
             return self._expire()
@@ -223,7 +227,7 @@ class Scheduler:
             earliest.standstill = f"No rank or stream could go on (seed {self.seed}):\n{report}"
             self.now = max(self.now, first.deadline)
             return self._expire()
-        # Streams and collectives only wait for some rank, so they are the last to be blamed.
+        # Blame streams and collectives last: they only wait for some rank.
         lateness = {actor: (actor.is_stream, wait.collective) for actor, wait in blocked}
         least = min(lateness.values())
         for actor, wait in blocked:
@@ -233,7 +237,7 @@ class Scheduler:
         return True
 
     def _outsiders_may_act(self) -> bool:
-        if self._in_state(State.AWAY):
+        if self._in_state(ActorState.AWAY):
             return True
         return self._stalled_for < _PATIENCE_SECONDS and any(
             not isinstance(thread, SimulatedThread) and thread not in self._bystanders

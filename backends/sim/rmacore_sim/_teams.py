@@ -12,23 +12,23 @@ from rmacore import api
 from rmacore.api import Counter, Remote, Word
 from rmacore_sim._clocks import Stamp, merged
 from rmacore_sim._memory import Memory
-from rmacore_sim._network import Cell, Channel
+from rmacore_sim._network import Cell, SimChannel
 from rmacore_sim._process import Process
 
 _MOST_COUNTERS = 1 << 16
 
 
 @dataclass(eq=False)
-class Meeting:
+class Rendezvous:
     """One collective call."""
 
     entries: dict[int, Any] = field(default_factory=dict)
     stamps: dict[int, Stamp] = field(default_factory=dict)
     outcome: Stamp | None = None
-    """What it teaches, once every rank has come."""
+    """The join of the stamps, once every rank has arrived."""
 
 
-class Member:
+class TeamMember:
     """One rank's place in a team."""
 
     def __init__(self, process: Process) -> None:
@@ -37,7 +37,7 @@ class Member:
         self.keys = itertools.count()
         self.counters: list[Cell] = []
         self.generations: list[int] = []
-        self.channels: dict[tuple[Hashable, int, bool], Channel] = {}
+        self.channels: dict[tuple[Hashable, int, bool], SimChannel] = {}
         self.joined = self.closed = False
         self._freed: deque[int] = deque()
 
@@ -58,9 +58,9 @@ class Member:
         self.generations[slot] += 1
         self._freed.append(slot)
 
-    def channel(self, key: tuple[Hashable, int, bool]) -> Channel:
+    def channel(self, key: tuple[Hashable, int, bool]) -> SimChannel:
         if key not in self.channels:
-            self.channels[key] = Channel(self.process.clocks.take())
+            self.channels[key] = SimChannel(self.process.clocks.take())
         return self.channels[key]
 
     def drain(self) -> None:
@@ -70,8 +70,8 @@ class Member:
 
 class SharedTeam:
     def __init__(self, processes: Sequence[Process]) -> None:
-        self.members = [Member(process) for process in processes]
-        self._meeting = Meeting()
+        self.members = [TeamMember(process) for process in processes]
+        self._rendezvous = Rendezvous()
         self._loss: tuple[int, str] | None = None
 
     @property
@@ -91,17 +91,17 @@ class SharedTeam:
         words = self.memory(place).words
         return words.get(place.offset) or words.setdefault(place.offset, Cell())
 
-    def attend(self, rank: int, entry: Any, stamp: Stamp) -> Meeting:
-        meeting = self._meeting
-        meeting.entries[rank], meeting.stamps[rank] = entry, stamp
-        if len(meeting.entries) == len(self.members):
-            meeting.outcome = merged(list(meeting.stamps.values()))
-            self._meeting = Meeting()
+    def attend(self, rank: int, entry: Any, stamp: Stamp) -> Rendezvous:
+        rendezvous = self._rendezvous
+        rendezvous.entries[rank], rendezvous.stamps[rank] = entry, stamp
+        if len(rendezvous.entries) == len(self.members):
+            rendezvous.outcome = merged(list(rendezvous.stamps.values()))
+            self._rendezvous = Rendezvous()
             self._wake()
-        return meeting
+        return rendezvous
 
     def lose(self, rank: int, how: str) -> None:
-        """What was sent before a rank went still counts."""
+        """Records that a rank is gone, after delivering all that was sent."""
         if not self._loss:
             self._loss = rank, how
             for member in self.members:

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from rmacore import api, toolkit
-from rmacore.api import Condition, Counter, Form, Local, Reduction, Remote, Segment, Word
+from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
+from rmacore.toolkit._common import BytesByTransfer
 from rmacore_sim import _waiting
 from rmacore_sim._actors import Actor, Wait
 from rmacore_sim._clocks import Strand
@@ -23,11 +23,11 @@ from rmacore_sim._world import World
 
 CAPABILITIES = api.Capabilities(detects_peer_failure=True, processes=False)
 
-# A loop of gets or atomics that is this long, in a team that has lost a rank, waits for that rank.
+# The gets or atomics after a rank's loss that raise PeerError: a loop is waiting for that rank.
 _POLLS_AFTER_A_LOSS = 32
 
 
-class SimTransport(toolkit.BaseTransport):
+class SimTransport(BytesByTransfer, toolkit.BaseTransport):
     _takes_extended_ops = True
 
     def __init__(
@@ -80,37 +80,33 @@ class SimTransport(toolkit.BaseTransport):
 
     def _meet(self, entry: Any) -> list[Any]:
         with self.process.call(steady=True) as actor:
-            meeting = self._team.attend(self.rank, entry, actor.strand.stamp())
+            rendezvous = self._team.attend(self.rank, entry, actor.strand.stamp())
 
             def describe() -> str:
-                ranks = (p.rank for r, p in enumerate(self.processes) if r not in meeting.entries)
+                ranks = (
+                    p.rank for r, p in enumerate(self.processes) if r not in rendezvous.entries
+                )
                 call = f"{actor.site.call}()" if actor.site.call else "a collective call"
                 return f"rank(s) {', '.join(map(str, ranks))} to join in {call}"
 
-            wait = self.new_wait(describe, self.timeout)
+            wait = self._new_wait(describe, self.timeout)
             wait.collective = True
             try:
-                if not self._block(actor, lambda: meeting.outcome is not None, wait):
+                if not self._block(actor, lambda: rendezvous.outcome is not None, wait):
                     raise api.WaitTimeout(
                         f"rank {self.rank} waited {self.timeout:g} s for {describe()}"
                     )
             finally:
-                if meeting.outcome is None:
-                    del meeting.entries[self.rank]
-            assert meeting.outcome is not None
-            actor.strand.learn(meeting.outcome)
-            return [meeting.entries[rank] for rank in range(self.size)]
+                if rendezvous.outcome is None:
+                    del rendezvous.entries[self.rank]
+            assert rendezvous.outcome is not None
+            actor.strand.join(rendezvous.outcome)
+            return [rendezvous.entries[rank] for rank in range(self.size)]
 
     # Waiting
 
-    def new_wait(self, describe: Callable[[], str], timeout: float) -> Wait:
-        deadline = self.process.scheduler.now + timeout
-        return Wait(describe, deadline, timeout, inherited=timeout == self.timeout)
-
-    def watch(self, condition: Condition) -> _waiting.WordWatch | None:
-        if isinstance(word := condition.place, Counter):
-            return None
-        return _waiting.WordWatch(condition, partial(self._load, word))
+    def _new_wait(self, describe: Callable[[], str], timeout: float) -> Wait:
+        return _waiting.new_wait(self.process, self, describe, timeout)
 
     def progress(self, pause: float) -> None:
         self._team.check_peers()
@@ -122,21 +118,21 @@ class SimTransport(toolkit.BaseTransport):
 
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
         with self.process.call() as actor:
-            return self._block(actor, ready, self.new_wait(what.__str__, timeout))
+            return self._block(actor, ready, self._new_wait(what.__str__, timeout))
 
     def wait(
         self, condition: Condition, timeout: float, watch: _waiting.WordWatch | None = None
     ) -> None:
         with self.process.call() as actor:
             issuer, place = self._issuer(actor), condition.place
-            cell, watch = self._team.cell(place), watch or self.watch(condition)
+            cell, watch = self._team.cell(place), watch or _waiting.watch_for(condition)
             test = watch.test if watch else lambda: condition.holds(cell.value)
 
             def ready() -> bool:
                 actor.interest[cell] = None
                 return test()
 
-            wait = self.new_wait(lambda: f"{condition} (it is {issuer.peek(place)})", timeout)
+            wait = self._new_wait(lambda: f"{condition} (it is {issuer.peek(place)})", timeout)
             if watch:
                 wait.probe = test
             self.process.word_tests.append(test)
@@ -161,7 +157,7 @@ class SimTransport(toolkit.BaseTransport):
             self.process.wake()
 
     def _look(self, actor: Actor, at: Hashable) -> None:
-        """Reading from a peer may be a loop's way to wait, so it gives way as a poll does."""
+        """Yields as a poll does, since a loop may be waiting by reading from a peer."""
         _waiting.poll(self.process, actor, idle=at in actor.looks)
         actor.looks.append(at)
         self._count_poll()
@@ -170,10 +166,6 @@ class SimTransport(toolkit.BaseTransport):
         self._polls_after_loss += self._team.is_broken
         if self._polls_after_loss > _POLLS_AFTER_A_LOSS:
             self._team.check_peers()
-
-    @staticmethod
-    def _load(word: Word) -> int:
-        return toolkit.load(word.segment.address + word.offset)
 
     # Memory
 
@@ -196,7 +188,7 @@ class SimTransport(toolkit.BaseTransport):
             memory = self._member.memories[segment.key]
             memory.become_window(actor.site, shape, dtype, order)
             self.process.watch(memory)
-            # The peers get this far before any uses the window, so that a report can describe it.
+            # Let the peers get this far before any uses the window, so a report can describe it.
             self.process.scheduler.go_last(actor)
         return super().array(segment, shape, dtype, order)
 
@@ -296,14 +288,6 @@ class SimTransport(toolkit.BaseTransport):
         with self.process.call() as actor:
             self._issuer(actor).copy(source, target, reduction)
 
-    def put_bytes(self, segment: Segment, rank: int, offset: int, data: memoryview) -> None:
-        target = Remote(Form.run(data.nbytes, offset), segment, rank)
-        self.put(toolkit.local_bytes(data), target, None, None)
-
-    def get_bytes(self, segment: Segment, rank: int, offset: int, out: memoryview) -> None:
-        source = Remote(Form.run(out.nbytes, offset), segment, rank)
-        self.get(source, toolkit.local_bytes(out), None, None)
-
     def flush(self, rank: int | None = None) -> None:
         with self.process.call() as actor:
             if any(channel.flights for channel in self._member.channels.values()):
@@ -316,11 +300,13 @@ class SimTransport(toolkit.BaseTransport):
         with self.process.call(steady=True):
             lowered = toolkit.lower_exchange(self, exchange, compact=True)
             sources = [leg.here for leg in exchange.sends]
-            return SimRun(self, exchange.name, lowered.steps, lowered, sources)
+            return SimRun(
+                self, self.process, self.issuer, exchange.name, lowered.steps, lowered, sources
+            )
 
     def plan_steps(self, name: str, steps: Sequence[api.Step]) -> api.Run:
         with self.process.call(steady=True):
-            return SimRun(self, name, steps)
+            return SimRun(self, self.process, self.issuer, name, steps)
 
     def start(self, run: api.Run) -> None:
         with self.process.call():
@@ -334,4 +320,4 @@ class SimTransport(toolkit.BaseTransport):
         if foreign is not None:
             return super().stream(foreign)
         with self.process.call(steady=True):
-            return SimQueue(self)
+            return SimQueue(self, self.process, self.issuer, self.wait)

@@ -4,9 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from rmacore import api
-from rmacore_sim._actors import Actor, DeadlockError, State, Wait
+from rmacore import api, toolkit
+from rmacore_sim._actors import Actor, ActorState, TimedDeadlockError, Wait
 from rmacore_sim._process import Process
+
+
+def new_wait(
+    process: Process, transport: api.Transport, describe: Callable[[], str], timeout: float
+) -> Wait:
+    deadline = process.scheduler.now + timeout
+    return Wait(describe, deadline, timeout, inherited=timeout == transport.timeout)
 
 
 def serve(process: Process) -> None:
@@ -47,7 +54,7 @@ def block(
                 wait.expired = True
                 scheduler.go_last(actor, idle=True)
             else:
-                scheduler.give_way(actor, State.BLOCKED)
+                scheduler.yield_turn(actor, ActorState.BLOCKED)
     finally:
         actor.wait = outer
         actor.interest.clear()
@@ -58,16 +65,25 @@ def _deadlock(process: Process, wait: Wait) -> api.DeadlockError:
     if not wait.expired:
         return api.DeadlockError(f"{text}:\n{wait.deadlock}")
     limit = f" of {wait.timeout:g} s" if wait.inherited else ""
-    return DeadlockError(f"{text}, so the team's timeout{limit} would expire:\n{wait.deadlock}")
+    return TimedDeadlockError(
+        f"{text}, so the team's timeout{limit} would expire:\n{wait.deadlock}"
+    )
 
 
 class WordWatch:
     """A wait on a word, which stays met once the word has held a value that ends it."""
 
-    def __init__(self, condition: api.Condition, peek: Callable[[], int]) -> None:
-        self._condition, self._peek = condition, peek
+    def __init__(self, condition: api.Condition, address: int) -> None:
+        self._condition, self._address = condition, address
         self._met = False
 
     def test(self) -> bool:
-        self._met = self._met or self._condition.holds(self._peek())
+        self._met = self._met or self._condition.holds(toolkit.load(self._address))
         return self._met
+
+
+def watch_for(condition: api.Condition) -> WordWatch | None:
+    """None for a counter, which only grows and so needs no watching."""
+    if isinstance(word := condition.place, api.Counter):
+        return None
+    return WordWatch(condition, word.segment.address + word.offset)

@@ -12,7 +12,7 @@ Counts: TypeAlias = Mapping[int, int]
 
 
 class Load(NamedTuple):
-    """What every rank knows about one rank. All but ``edges`` count blocks."""
+    """One rank's counts, which every rank knows. All but ``edges`` count blocks."""
 
     edges: int
     """The other ranks that it sends to."""
@@ -43,19 +43,19 @@ class Allgather(NamedTuple):
     value: Any
 
 
-class Exchange(NamedTuple):
+class SendMessages(NamedTuple):
     """Answered with the messages for this rank, by sender."""
 
     messages: Mapping[int, Any]
 
 
-Conversation: TypeAlias = Generator[Allgather | Exchange, Any, T]
+Conversation: TypeAlias = Generator[Allgather | SendMessages, Any, T]
 """One rank's side of a collective computation. It yields each request to whoever drives it."""
 
 
 def in_lock_step(
     conversations: Sequence[Conversation[T]],
-    listen: Callable[[Sequence[Allgather | Exchange]], object] | None = None,
+    listen: Callable[[Sequence[Allgather | SendMessages]], object] | None = None,
 ) -> list[T]:
     """Drives all ranks in this thread, to check or time a planner. ``listen`` sees each turn."""
     answers: list[Any] = [None] * len(conversations)
@@ -75,6 +75,6 @@ def in_lock_step(
         values = [request.value for request in requests if isinstance(request, Allgather)]
         answers = [values or {} for _ in requests]
         for sender, request in enumerate(requests):
-            if isinstance(request, Exchange):
+            if isinstance(request, SendMessages):
                 for receiver, message in request.messages.items():
                     answers[receiver][sender] = message

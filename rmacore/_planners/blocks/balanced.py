@@ -1,6 +1,6 @@
 """The balanced planner: every rank is busy in every round, and there is no root.
 
-Padded with phantom transfers, the matrix of counts has equal row and column sums M, so it is a sum
+Padded with dummy transfers, the matrix of counts has equal row and column sums M, so it is a sum
 of M permutations. After any number of those, a rank is no fuller than at the start or at the end.
 So that timeline can be cut into rounds anywhere, and is cut where some rank's intake is used up.
 """
@@ -16,7 +16,7 @@ from rmacore._memory.forms import Int64s
 from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Counts, Load
 from rmacore._planners.blocks.credits import plan_by_credits
 
-# Every rank repeats the matching, at about 30 µs an edge. These keep that near a tenth of a second.
+# The largest problem to solve by matching, which every rank repeats at about 30 µs an edge.
 MATRIX_RANKS = 256
 MATRIX_EDGES = 4096
 
@@ -71,14 +71,14 @@ def _cut(timeline: Iterator[tuple[int, Int64s]], intakes: Int64s, rank: int) -> 
 
 def _timeline(rows: Sequence[Counts]) -> Iterator[tuple[int, Int64s]]:
     """Permutations, each as its number of repeats and every rank's real sender (or -1)."""
-    matching = _Matching(rows, _phantoms(rows))
+    matching = _Matching(rows, _dummies(rows))
     while matching.repair():
         length = int(matching.left.min())
         yield length, matching.real_senders
         matching.advance(length)
 
 
-def _phantoms(rows: Sequence[Counts]) -> list[dict[int, int]]:
+def _dummies(rows: Sequence[Counts]) -> list[dict[int, int]]:
     """Transfers from net receivers to net senders, and idle ones, that make all sums equal."""
     sent = [sum(row.values()) for row in rows]
     received = [0] * len(rows)
@@ -88,34 +88,34 @@ def _phantoms(rows: Sequence[Counts]) -> list[dict[int, int]]:
     busiest = max(*sent, *received)
     gains = [got - gave for got, gave in zip(received, sent, strict=True)]
     losers = [rank for rank, gain in enumerate(gains) if gain < 0]
-    phantoms: list[dict[int, int]] = []
+    dummies: list[dict[int, int]] = []
     for rank in range(len(rows)):
         idle = busiest - max(sent[rank], received[rank])
-        phantoms.append({rank: idle} if idle else {})
+        dummies.append({rank: idle} if idle else {})
         while gains[rank] > 0:
             loser = losers[-1]
-            phantoms[rank][loser] = count = min(gains[rank], -gains[loser])
+            dummies[rank][loser] = count = min(gains[rank], -gains[loser])
             gains[rank] -= count
             gains[loser] += count
             if not gains[loser]:
                 losers.pop()
-    return phantoms
+    return dummies
 
 
 class _Matching:
-    """A perfect matching of senders and receivers, over edges that wear out.
+    """A perfect matching of senders and receivers, over edges whose weights run down to zero.
 
     An edge is ``(receiver, is_real)`` in its sender's table. The weights of matched edges are kept
     in ``left``, by receiver, so that time passes for all of them in one operation.
     """
 
-    def __init__(self, real: Sequence[Counts], phantom: Sequence[Counts]) -> None:
+    def __init__(self, real: Sequence[Counts], dummy: Sequence[Counts]) -> None:
         size = len(real)
         self.left = np.zeros(size, np.int64)
         self.real_senders = np.full(size, -1, np.int64)
         self._weights = [
             {(to, True): n for to, n in real[rank].items()}
-            | {(to, False): n for to, n in phantom[rank].items()}
+            | {(to, False): n for to, n in dummy[rank].items()}
             for rank in range(size)
         ]
         self._senders: dict[int, int] = {}
@@ -138,7 +138,7 @@ class _Matching:
         return True
 
     def _augment(self, start: int) -> None:
-        """Breadth first, since each rank on the path has a transfer split in two."""
+        """Finds the shortest augmenting path: each rank on it has a transfer split in two."""
         reached_by: dict[int, tuple[int, tuple[int, bool]]] = {}
         frontier = [start]
         for sender in frontier:

@@ -14,8 +14,8 @@ from rmacore._planners.blocks.actions import (
     Allgather,
     Conversation,
     Counts,
-    Exchange,
     Load,
+    SendMessages,
 )
 
 _ENDLESS = sys.maxsize
@@ -28,7 +28,7 @@ def plan_by_credits(rank: int, load: Load, receives: Counts) -> Conversation[lis
     spare = load.spare
     while True:
         offers = _shares(owed, min(load.intake, spare + load.overflow))
-        asked: Counts = yield Exchange(offers)
+        asked: Counts = yield SendMessages(offers)
         gain = sum(offers.values()) - sum(asked.values())
         times = min((yield Allgather(_repeats(offers, owed, spare, gain))))
         if times == _ENDLESS:

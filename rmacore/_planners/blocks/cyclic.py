@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import NamedTuple
 
-from rmacore._planners.blocks.actions import Action, Conversation, Counts, Exchange, Load
+from rmacore._planners.blocks.actions import Action, Conversation, Counts, Load, SendMessages
 
 _ROOT = 0
 
@@ -50,12 +50,14 @@ def plan_cyclic(
     edges = iter(sorted(sends.items(), key=lambda edge: (edge[0] < rank, edge[0])))
     actions: list[Action] = []
     while True:
-        orders = yield Exchange(root.walk() if root else {})
+        orders = yield SendMessages(root.walk() if root else {})
         moves, edges_wanted, is_last = orders.get(_ROOT, _Order())
         actions += (action for move in moves for action in move.actions())
         if is_last:
             return actions
-        chunks = yield Exchange({_ROOT: list(islice(edges, edges_wanted))} if edges_wanted else {})
+        chunks = yield SendMessages(
+            {_ROOT: list(islice(edges, edges_wanted))} if edges_wanted else {}
+        )
         if root:
             root.take(chunks)
 

@@ -13,7 +13,7 @@ from rmacore._planners.blocks.actions import Action, Counts, Load
 from rmacore._planners.blocks.routing import AWAITED, NO_SLOTS, Arrivals, Departures, Slots
 
 
-class Way(enum.Enum):
+class ReceiveMode(enum.Enum):
     """How a rank receives. The values are for ``explain()``."""
 
     DIRECT = "written straight into dead slots"
@@ -38,36 +38,36 @@ class Landing(NamedTuple):
     """The most blocks that scratch holds at once."""
 
 
-def choose_way(
+def choose_mode(
     rank: int, departures: Departures, arrivals: Arrivals, scratch: int, exposed: bool
-) -> tuple[Way, Load]:
-    """For a rank with room for ``scratch`` blocks, whose slots peers can write if ``exposed``."""
+) -> tuple[ReceiveMode, Load]:
+    """How a rank with ``scratch`` blocks of room receives. ``exposed``: peers can write it."""
     incoming = sum(finals.size for finals in arrivals.finals.values())
     outgoing = [slots.size for to, slots in departures.slots.items() if to != rank]
     spare = arrivals.origin.size - departures.live.size
     always_spare = min(spare, spare + sum(outgoing) - incoming)
     fits = exposed and incoming <= spare
     if fits and not (incoming and (arrivals.origin[departures.live] == AWAITED).any()):
-        way = Way.DIRECT
+        mode = ReceiveMode.DIRECT
     elif 2 * incoming <= scratch:
-        # The other half serves the local moves, which arrivals in the array would only disorder.
-        way = Way.HELD
+        # Hold all arrivals in half of the scratch, and leave the rest for the local moves.
+        mode = ReceiveMode.HELD
     elif fits or (exposed and always_spare > scratch):
-        way = Way.DIRECT
+        mode = ReceiveMode.DIRECT
     else:
-        way = Way.STAGED
-    if way is Way.DIRECT:
-        return way, Load(len(outgoing), incoming, spare, incoming if fits else always_spare, 0)
-    return way, Load(len(outgoing), incoming, spare, scratch, scratch)
+        mode = ReceiveMode.STAGED
+    if mode is ReceiveMode.DIRECT:
+        return mode, Load(len(outgoing), incoming, spare, incoming if fits else always_spare, 0)
+    return mode, Load(len(outgoing), incoming, spare, scratch, scratch)
 
 
 def land(
-    way: Way, actions: Sequence[Action], departures: Departures, arrivals: Arrivals
+    mode: ReceiveMode, actions: Sequence[Action], departures: Departures, arrivals: Arrivals
 ) -> Landing:
     """Dry-runs the actions, and enters in ``arrivals.origin`` where they leave each block."""
     receives = [(action.times, action.receives) for action in actions]
     finals = _in_time(arrivals.finals, receives)
-    if way is Way.DIRECT:
+    if mode is ReceiveMode.DIRECT:
         counts = [sum(action.receives.values()) for action in actions]
         slots = _choose_slots(actions, counts, finals, departures, arrivals, leave_first=False)
         direct = _by_sender(slots, receives)
@@ -84,7 +84,7 @@ def land(
     height = highest = arrived = 0
     for times, sends, senders in actions:
         count, freed = sum(senders.values()), sum(sends.values())
-        draining = 0 if way is Way.HELD else min(height + count, free + freed)
+        draining = 0 if mode is ReceiveMode.HELD else min(height + count, free + freed)
         position = height
         for sender, each in senders.items():
             places[sender].append((position, count - draining))
@@ -96,7 +96,7 @@ def land(
         free += times * (freed - draining)
         height += times * (count - draining)
         highest = max(highest, position, height)
-    if way is Way.HELD:
+    if mode is ReceiveMode.HELD:
         return Landing(places, {}, drains, NO_SLOTS, finals, highest)
     counts = [count for _, count in drains]
     finals = np.concatenate(drained)

@@ -56,7 +56,7 @@ def _slides(sources: Slots, targets: Slots) -> list[Slide | Rotation]:
 
 
 def _rotation(cycle: Slots, width: int) -> Rotation:
-    # Odd, so that the pieces of a regular cycle do not all fall into the same cache sets.
+    # Use an odd width, so that the pieces of a regular cycle fall into different cache sets.
     width = min((width - 1) | 1, cycle.size)
     rows, longer = divmod(cycle.size, width)
     slots = np.empty(cycle.size, np.int32)

@@ -28,7 +28,7 @@ class _Released(BaseException):
 
 
 @dataclass(eq=False)
-class _Task:
+class _QueuedWork:
     work: Callable[[], object]
     uses: tuple[Counter | Segment | None, ...] = ()
     watch: Watch | None = None
@@ -49,7 +49,7 @@ _current = threading.local()
 
 def release_if_cancelled() -> None:
     """Called by waits. On a stream's thread, raises once the stream has given up on the task."""
-    task: _Task | None = getattr(_current, "task", None)
+    task: _QueuedWork | None = getattr(_current, "task", None)
     if task is not None:
         if task.revoked:
             raise task.revoked
@@ -62,7 +62,7 @@ class HostQueue(api.Queue):
 
     def __init__(self, transport: api.Transport, watchers: Watchers | None = None) -> None:
         self._transport = transport
-        self._tasks: deque[_Task] = deque()  # The first is the one being done.
+        self._tasks: deque[_QueuedWork] = deque()  # The first is the one being done.
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._closing = self._released = self._skipped = False
@@ -99,32 +99,32 @@ class HostQueue(api.Queue):
         self.launch(self._transport.copy, (source, target, reduction))
 
     def signal(self, counter: Counter, amount: int) -> None:
-        self._add(_Task(partial(self._transport.signal, counter, amount), (counter,)))
+        self._add(_QueuedWork(partial(self._transport.signal, counter, amount), (counter,)))
 
     def write_value(self, word: Word, value: int) -> None:
-        self._add(_Task(partial(self._transport.write_value, word, value), (word.segment,)))
+        self._add(_QueuedWork(partial(self._transport.write_value, word, value), (word.segment,)))
 
     def wait(self, condition: Condition, timeout: float) -> None:
         if isinstance(place := condition.place, Counter):
-            self._add(_Task(partial(self._transport.wait, condition, timeout), (place,)))
+            self._add(_QueuedWork(partial(self._transport.wait, condition, timeout), (place,)))
         else:
             watch = Watch(self._transport, condition)
-            self._add(_Task(partial(watch.wait, timeout), (place.segment,), watch))
+            self._add(_QueuedWork(partial(watch.wait, timeout), (place.segment,), watch))
 
     def start(self, run: Run) -> None:
         order = order_of(run)
         call = order.queue_start()
         work = partial(order.start, self._transport, run, call)
-        self._add(_Task(work, at_end=partial(order.end, call)))
+        self._add(_QueuedWork(work, at_end=partial(order.end, call)))
 
     def finish(self, run: Run, timeout: float) -> None:
         order = order_of(run)
         call = order.queue_finish(run)
         work = partial(order.finish, self._transport, run, timeout, call)
-        self._add(_Task(work, at_end=partial(order.end, call), grace=_SCHEDULE_GRACE_SECONDS))
+        self._add(_QueuedWork(work, at_end=partial(order.end, call), grace=_SCHEDULE_GRACE_SECONDS))
 
     def launch(self, function: Callable[..., object], args: tuple[Any, ...]) -> None:
-        self._add(_Task(partial(function, *args)))
+        self._add(_QueuedWork(partial(function, *args)))
 
     def synchronize(self, timeout: float) -> None:
         if threading.current_thread() is self._thread:
@@ -171,11 +171,11 @@ class HostQueue(api.Queue):
         self, work: Callable[[], None], place: Remote, signal: Counter | None, done: Counter | None
     ) -> None:
         """The next task may use the local buffer, so the transfer is not left to finish later."""
-        self._add(_Task(work, (place.segment, signal, done)))
+        self._add(_QueuedWork(work, (place.segment, signal, done)))
         if done is not None:
             self.signal(done, 1)
 
-    def _add(self, task: _Task) -> None:
+    def _add(self, task: _QueuedWork) -> None:
         with self._changed:
             self._tasks.append(task)
             self._changed.notify_all()
@@ -197,7 +197,7 @@ class HostQueue(api.Queue):
                 f"{len(self._tasks)} operation(s) to do"
             )
 
-    def _await(self, task: _Task, timeout: float) -> bool:
+    def _await(self, task: _QueuedWork, timeout: float) -> bool:
         deadline = time.monotonic() + timeout
         while True:
             left = deadline - time.monotonic()
@@ -240,7 +240,7 @@ class HostQueue(api.Queue):
                 task.work, task.uses, task.watch, task.over = tuple, (), None, True
                 self._changed.notify_all()
 
-    def _next_task(self) -> _Task | None:
+    def _next_task(self) -> _QueuedWork | None:
         with self._changed:
             self._changed.wait_for(lambda: self._tasks or self._closing)
             if not self._tasks:
@@ -250,7 +250,7 @@ class HostQueue(api.Queue):
                 task.begin_grace()
             return task
 
-    def _do(self, task: _Task) -> None:
+    def _do(self, task: _QueuedWork) -> None:
         self._error = self._error or task.revoked
         if self._error:
             return

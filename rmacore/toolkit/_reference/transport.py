@@ -283,8 +283,6 @@ class BaseTransport(api.Transport):
 
     # Schedules and streams
 
-    _order_of = staticmethod(run_order.order_of)
-
     def plan_exchange(self, exchange: api.Exchange) -> api.Run:
         lowered = lower_exchange(self, exchange, compact=True)
         return StepRun(self, exchange.name, lowered.steps, lowered)
@@ -293,10 +291,10 @@ class BaseTransport(api.Transport):
         return StepRun(self, name, steps)
 
     def start(self, run: api.Run) -> None:
-        self._order_of(run).start(self, run)
+        run_order.order_of(run).start(self, run)
 
     def finish(self, run: api.Run, timeout: float) -> None:
-        self._order_of(run).finish(self, run, timeout)
+        run_order.order_of(run).finish(self, run, timeout)
 
     def stream(self, foreign: object = None) -> api.Queue:
         if foreign is not None:

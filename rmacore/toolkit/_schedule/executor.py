@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import threading
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING
 
 from rmacore import api
-from rmacore.api import Await, Copy, Put, Repeat, Signal, Step
+from rmacore.api import Await, Copy, Put, Signal, Step
+from rmacore.toolkit._common import unrolled
 from rmacore.toolkit._schedule.lowering import Lowered
 
 if TYPE_CHECKING:
@@ -76,7 +77,7 @@ class StepRun(LoweredRun):
 
     def start(self) -> None:
         with self._busy:
-            lanes = map(_unrolled, self._lanes.values())
+            lanes = map(unrolled, self._lanes.values())
             self._pending = [(step, rest) for rest in lanes if (step := next(rest, None))]
             self._runs += 1
             self._moved = 0
@@ -144,11 +145,3 @@ class StepRun(LoweredRun):
             transport.copy(step.source, step.target, step.reduction)
         self._moved += step.source.nbytes
         return True
-
-
-def _unrolled(steps: Sequence[Step]) -> Iterator[_Plain]:
-    for step in steps:
-        if isinstance(step, Repeat):
-            yield from step.unrolled()
-        else:
-            yield step

@@ -20,10 +20,10 @@ _MOST_SIGNALS, _MOST_CONDITIONS = 16, 8
 ABORTED = 1
 FLUSH = int(cu.CUstreamWaitValue_flags.CU_STREAM_WAIT_VALUE_FLUSH)
 
-# The words of a lane's pinned memory. The first two are the kernels' Status.
+# The words of a stream's pinned memory. The first two are the kernels' Status.
 FAILURE, SEEN, RESULT, REACHED, GATE, PASSED = range(6)
 
-# Satisfies any cyclic "geq" on a count, which all ones would not.
+# The value written to release a wait. It satisfies any cyclic "geq", which all ones would not.
 _RELEASED = 2**62
 _FOREVER = 2**63 - 1
 _MOST_MEMOPS = 255
@@ -31,7 +31,7 @@ _SETTLING = 1.0
 _HELD_PER_EVENT = 64
 
 
-class Test(NamedTuple):
+class WordTest(NamedTuple):
     """The kernels' Condition: the sum of ``terms`` words, ``step`` apart, against ``value``."""
 
     address: int
@@ -48,8 +48,8 @@ class PinnedWord(NamedTuple):
     host: int
 
 
-class Lane:
-    """Submits to a stream. Its owner does the locking."""
+class CudaStream:
+    """Submits kernels, signals and waits to one CUDA stream. Its owner does the locking."""
 
     def __init__(self, gpu: Gpu, handle: int) -> None:
         self.gpu = gpu
@@ -65,7 +65,7 @@ class Lane:
         self.tail = gpu.take_event()
         self._older: deque[tuple[Any, list[object]]] = deque()
         self._parked_on: set[int] = set()
-        # Keeps a late release from opening the words of a lane that has been reset.
+        # Keeps a late release from opening the words of a stream that has been reset.
         self._releasing = threading.Lock()
 
     def word(self, index: int) -> PinnedWord:
@@ -79,7 +79,7 @@ class Lane:
         launch.submit(self.gpu, self.handle, self.status if self.guarded else 0)
 
     def signal(self, addresses: Sequence[int], amount: int = 1, upstream: int = 0) -> None:
-        """Adds to words. If the status at ``upstream`` has failed, this lane fails instead."""
+        """Adds to words. If the status at ``upstream`` has failed, this stream fails instead."""
         self.guarded |= bool(upstream)
         for launch in signal_launches(addresses, amount, upstream):
             self.launch(launch)
@@ -94,19 +94,19 @@ class Lane:
     def write(self, address: int, value: int) -> None:
         """Stores a word, after everything before it is visible."""
         if self.guarded or not self.gpu.has_memops:
-            # A memory operation could not be skipped, and would announce data that never came.
+            # Use a kernel: a memory operation cannot be skipped after a failure.
             self.update(address, 8, "store", value)
         else:
             call(cu.cuStreamWriteValue64, self.handle, address, value, 0)
 
     def note(self, index: int, value: int) -> None:
-        """Stores one of the lane's own words. After a failure it may or may not."""
+        """Stores one of the stream's own words. After a failure it may or may not."""
         if self.gpu.has_memops:
             call(cu.cuStreamWriteValue64, self.handle, self.word(index).address, value, 0)
         else:
             self.update(self.word(index).address, 8, "store", value)
 
-    def wait(self, tests: Sequence[Test], timeout: float = math.inf, ticket: int = 0) -> None:
+    def wait(self, tests: Sequence[WordTest], timeout: float = math.inf, ticket: int = 0) -> None:
         """Waits in a kernel. At the deadline, the status becomes ``ticket``."""
         nanoseconds = _FOREVER if timeout * 1e9 >= _FOREVER else int(timeout * 1e9)
 
@@ -151,7 +151,7 @@ class Lane:
         self.release()
 
     def release(self) -> None:
-        """Ends the parked waits of a failed lane. Repeat it, as a peer's signal can undo it."""
+        """Ends the parked waits of a failed stream. Repeat it, as a peer's signal can undo it."""
         with self._releasing:
             for host in tuple(self._parked_on) if self.failed else ():
                 ctypes.c_uint64.from_address(host).value = _RELEASED
@@ -164,7 +164,7 @@ class Lane:
             call(cu.cuEventRecord, event, self.handle)
             self._older.append((event, self.held))
             self.held = []
-            # A failed lane keeps all, since the record of the wait that expired is among it.
+            # Keep everything after a failure: the record of the expired wait is among it.
             while self._older and finished(cu.cuEventQuery, self._older[0][0]) and not self.failed:
                 self.gpu.return_event(self._older.popleft()[0])
 
@@ -173,14 +173,14 @@ class Lane:
         return finished(cu.cuEventQuery, self.tail)
 
     def settle(self, release: Callable[[], object]) -> None:
-        """Gives an aborted lane a moment to drain. A shared queue, or a kernel, may hold it up."""
+        """Waits briefly for an aborted stream to drain. A shared queue or a kernel may delay it."""
         deadline = time.monotonic() + _SETTLING
         while not self.idle() and time.monotonic() < deadline:
             release()
             time.sleep(0.0002)
 
     def reset(self) -> None:
-        """Forgets what an idle lane has done, and its failure."""
+        """Forgets what an idle stream has done, and its failure."""
         self._forget()
         self.words[:] = [0] * 8
         self.guarded = False
@@ -193,12 +193,12 @@ class Lane:
             self.gpu.return_event(self._older.popleft()[0])
 
     def retire(self, *, owned: bool) -> None:
-        """Gives everything back once the lane is idle; the stream too, if it is ``owned``."""
+        """Frees its resources once it is idle, and the handle too if that is ``owned``."""
 
         def give_back() -> None:
             with self.gpu.lock:
                 self.gpu.waiting.discard(self)
-            # The status stays as it is, for a stream that has yet to look at it.
+            # Leave the status as it is: another stream may have yet to read it.
             self._forget()
             self.gpu.return_event(self.tail)
             if owned:

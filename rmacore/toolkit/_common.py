@@ -1,0 +1,37 @@
+"""Small helpers of the toolkit that this distribution's backends use too. None is public."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+
+from rmacore import api
+from rmacore.api import Await, Copy, Form, Leg, Put, Remote, Repeat, Segment, Signal, Step
+from rmacore.toolkit._memory import local_bytes
+
+
+def unrolled(steps: Iterable[Step]) -> Iterator[Await | Signal | Put | Copy]:
+    """The steps, with each ``Repeat`` written out."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from step.unrolled()
+        else:
+            yield step
+
+
+def by_peer(legs: Iterable[Leg]) -> dict[int, list[Leg]]:
+    """Each peer's legs in their order, with the peers in rank order."""
+    grouped = defaultdict(list)
+    for leg in legs:
+        grouped[leg.peer].append(leg)
+    return dict(sorted(grouped.items()))
+
+
+class BytesByTransfer(api.Operations):
+    """``put_bytes`` and ``get_bytes``, for a transport that has its own ``put`` and ``get``."""
+
+    def put_bytes(self, segment: Segment, rank: int, offset: int, data: memoryview) -> None:
+        target = Remote(Form.run(data.nbytes, offset), segment, rank)
+        self.put(local_bytes(data), target, None, None)
+
+    def get_bytes(self, segment: Segment, rank: int, offset: int, out: memoryview) -> None:
+        source = Remote(Form.run(out.nbytes, offset), segment, rank)
+        self.get(source, local_bytes(out), None, None)
