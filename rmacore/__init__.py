@@ -4,6 +4,7 @@ import importlib as _importlib
 import os as _os
 import typing as _typing
 
+from rmacore import _moved as _moved
 from rmacore._errors import (
     BackendUnavailable,
     CapacityError,
@@ -18,7 +19,6 @@ from rmacore._errors import (
 )
 
 if _typing.TYPE_CHECKING:
-    from rmacore import _moved as _moved
     from rmacore import api
     from rmacore._datatypes import Datatype
     from rmacore._launch.joining import init

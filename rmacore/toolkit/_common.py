@@ -18,11 +18,11 @@ def unrolled(steps: Iterable[Step]) -> Iterator[Await | Signal | Put | Copy]:
 
 
 def by_peer(legs: Iterable[Leg]) -> dict[int, list[Leg]]:
-    """Each peer's legs in their order, with the peers in rank order."""
+    """Each peer's legs in their order."""
     grouped = defaultdict(list)
     for leg in legs:
         grouped[leg.peer].append(leg)
-    return dict(sorted(grouped.items()))
+    return dict(grouped)
 
 
 class BytesByTransfer(api.Operations):

@@ -126,7 +126,7 @@ def _phases_of(
     def in_staging(owner: int, offset: int, nbytes: int) -> api.Local:
         return rank.segments.local(api.Remote(api.Form.run(nbytes, offset), staging, owner))
 
-    for peer, legs in sends.items():
+    for peer, legs in sorted(sends.items()):
         setup = theirs[peer]
         for leg, staged in zip(legs, setup.staged, strict=True):
             if not staged:
@@ -141,7 +141,7 @@ def _phases_of(
                 for leg, offset in cuts
             ]
             phases[2 * turn + 1].signals.append(counters.signal_address(setup.arrived))
-    for peer, legs in receives.items():
+    for peer, legs in sorted(receives.items()):
         setup = ours[peer]
         rounds = _rounds([leg for leg in legs if _is_staged(leg)])
         for turn, cuts in enumerate(rounds):

@@ -22,8 +22,9 @@ from rmacore.api import (
     Transport,
 )
 from rmacore.toolkit._agreement import Agreement, Round, is_agreed, naming_rank
+from rmacore.toolkit._common import by_peer
 from rmacore.toolkit._memory import LINE, round_up
-from rmacore.toolkit._schedule.negotiation import Answer, by_peer
+from rmacore.toolkit._schedule.negotiation import Answer
 from rmacore.toolkit._schedule.staged import StagedLegs, stream_bytes, whole_rows
 
 # A schedule's staging on one rank is shared out among its senders, within these sizes of a chunk.

@@ -7,8 +7,7 @@ receiver, how it will take every leg, and where its counters and its staging are
 from __future__ import annotations
 
 import os
-from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
@@ -98,14 +97,6 @@ def matched(leg: Leg, theirs: Offer | None, rank: int, segment: Callable[[int], 
             here.form, here.address, here.owner, here.on_device, readable=theirs.readable, **span
         )
     return Leg(leg.peer, here, there, leg.exposed, leg.reduction or theirs.reduction)
-
-
-def by_peer(legs: Sequence[Leg]) -> dict[int, list[Leg]]:
-    """The legs with each peer, in order."""
-    grouped = defaultdict(list)
-    for leg in legs:
-        grouped[leg.peer].append(leg)
-    return dict(grouped)
 
 
 def _is_worth_reading(side: Local) -> bool:
