@@ -201,6 +201,7 @@ def sanitizers(session: nox.Session) -> None:
     preload = f"{str(runtime).strip()} libstdc++.so.6"
     session.env.update(LD_PRELOAD=preload, ASAN_OPTIONS="detect_leaks=0")
     names = ["test_engine.py", "test_scalars.py", "test_datatypes.py", "test_blocks_planners.py"]
+    names.append("test_native_regions.py")
     pytest(session, *(TESTS / name for name in names), TESTS / "mpi_oracle")
     conform(session, "shm", *(["-n", "3"] if FULL else ["--quick"]))
 

@@ -10,7 +10,7 @@ import pytest
 
 import rmacore as rma
 from rmacore._conformance.helpers import assert_holds, filled, neighbours, own, read
-from rmacore_device import _cuda_stream, _exchanges
+from rmacore_device import _cuda_stream, _exchanges, _movers
 
 UFUNCS = {"sum": np.add, "min": np.minimum, "max": np.maximum, "prod": np.multiply}
 
@@ -57,14 +57,39 @@ def test_every_type_reduces_as_in_numpy(team, rng, op):
             np.testing.assert_array_equal(got.astype(wide), expected.astype(wide), str(dtype))
 
 
+@pytest.mark.parametrize("dtype", ["c8", "c16", "m8[s]"])
+def test_wide_and_odd_types_reduce_into_repeated_targets(team, rng, dtype):
+    op, places = "min" if dtype[0] == "m" else "prod", rng.integers(9, size=30)
+    held, arriving = np.split(rng.choice([-2, -1, 1, 2], 39).astype(dtype), [9])
+    arriving[::7] = "NaT" if dtype[0] == "m" else 1 + 1j
+    with team.window(9, dtype) as window:
+        window.at(team.rank).put(held)
+        window.at(team.rank)[places].accumulate(arriving, op)
+        UFUNCS[op].at(held, places, arriving)
+        np.testing.assert_array_equal(window.at(team.rank).get(np.empty_like(held)), held)
+
+
+@pytest.mark.parametrize("targets", [7, 3000], ids=["long chains", "no repeat"])
+def test_atomics_on_many_elements_keep_their_arrays_on_the_gpu(team, rng, targets):
+    window, places = team.window(3000, "i4"), rng.permutation(3000) % targets
+    ones, expected = own(team, np.ones(3000, "i4")), np.zeros(3000, "i4")
+    with mock.patch.object(_movers.Mover, "_download", side_effect=AssertionError):
+        old = window.at(neighbours(team)[1])[places].fetch_add(ones)
+    for target in range(targets):
+        expected[places == target] = np.arange((places == target).sum())
+    assert isinstance(old, cupy.ndarray)
+    assert_holds(old, expected)
+
+
 def test_atomics_lose_no_update(team):
     window, ones, stream = team.window(2, "i8"), own(team, np.ones(20, "i8")), team.stream()
     for _ in range(10):
         window.at(0)[np.ones(20, int)].accumulate(ones, stream=stream)
         window.at(0)[1].fetch_add(1)
+        window.at(0)[[1, 1]].fetch_add(1)
     stream.synchronize()
     team.barrier()
-    assert_holds(window.at(0).get(), [0, 210 * team.size])
+    assert_holds(window.at(0).get(), [0, 230 * team.size])
 
 
 @pytest.mark.ranks(least=2)

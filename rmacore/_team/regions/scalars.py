@@ -63,7 +63,7 @@ def _converted(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
             f"cannot convert {_shown(value)} to dtype {dtype}: values are converted only within "
             "their kind or upward"
         )
-    if kind in "im" and kinds & {"i"}:
+    if kind in "im" and kinds and "m" not in kinds:
         _check_range(given, dtype)
     with np.errstate(over="ignore", invalid="ignore"), contextlib.suppress(OverflowError):
         if given.dtype.kind == "O" and kind in "fc" and dtype.kind not in "fc":
@@ -109,7 +109,7 @@ def _is_lost(given: NDArray[Any], result: NDArray[Any], kinds: set[str]) -> bool
     if given.dtype.kind == "O":
         exact = given.astype(kind + "8")
         # NumPy counts a ``datetime.timedelta`` in microseconds, which may wrap.
-        if kind == "m" and exact.item() != given.item():
+        if kind == "m" and exact.tolist() != given.tolist():
             return True
         given = exact
     return not np.array_equal(result.astype(given.dtype), given, equal_nan=True)
