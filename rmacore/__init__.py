@@ -125,3 +125,8 @@ if not _typing.TYPE_CHECKING:
                 globals()[name] = getattr(_importlib.import_module(f"rmacore.{module}"), name)
                 return globals()[name]
         raise AttributeError(f"module 'rmacore' has no attribute {name!r}")
+
+
+# A rank of an MPI launcher that fails before `init` would leave the others waiting in it.
+if _os.environ.keys() & {"PMI_RANK", "PMIX_RANK"} and "RMACORE_PLACEMENT" not in _os.environ:
+    _importlib.import_module("rmacore._launch.exits").watch_mpi_rank()

@@ -51,11 +51,9 @@ class Shell:
             [str(part) for part in command],
             cwd=self.folder,
             env=environment,
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            text=True,
-            **settings,
+            **dict.fromkeys(["stdin", "stdout", "stderr"], subprocess.PIPE)
+            | {"text": True}
+            | settings,
         )
         self.started.append(process)
         return process
@@ -73,15 +71,20 @@ class Shell:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def read_until(self, descriptor, wanted):
+        """The bytes of a running process up to ``wanted``, with nothing read beyond it."""
+        data = b""
+        while not data.endswith(wanted):
+            assert select.select([descriptor], [], [], LIMIT)[0], f"silent after {data}"
+            byte = os.read(descriptor, 1)
+            assert byte, f"ended after {data}"
+            data += byte
+        return data
+
     def read_lines(self, process, count):
         """The next lines of a running process, with nothing read beyond them."""
-        data = b""
-        while data.count(b"\n") < count:
-            assert select.select([process.stdout], [], [], LIMIT)[0], f"silent after {data}"
-            byte = os.read(process.stdout.fileno(), 1)
-            assert byte, f"ended after {data}: {process.stderr.read()}"
-            data += byte
-        return data.decode().splitlines()
+        lines = (self.read_until(process.stdout.fileno(), b"\n") for _ in range(count))
+        return b"".join(lines).decode().splitlines()
 
     def processes(self):
         """The ids of the live processes that work in this folder, which only this test uses."""

@@ -106,7 +106,7 @@ def test_ranks_may_all_leave_by_os_exit_after_closing(shell, job):
 )
 def test_a_signal_to_the_launcher_ends_everything(shell, job, number, status, unwound):
     command = job(
-        "-n 3",
+        "-n 3 --grace 1",
         "team = rma.init()",
         "never = team.flag()",
         "if team.rank == 0:",
@@ -207,6 +207,8 @@ def test_a_trace_has_the_puts_waits_and_schedules_of_every_rank(shell, job, back
         ("run --backend sim --seeds 0 job.py", "at least 1"),
         ("run --launcher-args=-x job.py", "no outside launcher"),
         ("run --trace no/folder.json job.py", "No such file"),
+        ("run --grace -1 job.py", "--grace must be 0 or more"),
+        ("run -n 2 python job.py", "leave out 'python'"),
         ("run --nope job.py", "unrecognized arguments: --nope"),
         ("", "required"),
     ],
@@ -221,6 +223,46 @@ def test_a_wrong_command_gets_one_clear_message(shell, monkeypatch, capsys, word
         status = usage.code
     assert status == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("flags", ["-np 3", "-n3 --backend SHM", "-n 3 --option read_peers=FALSE"])
+def test_flags_as_people_type_them(shell, job, flags):
+    command = job(flags, "team = rma.init()", "print(team.size, team.backend)")
+    assert shell.output(*command) == "3 shm\n" * 3
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "--trace job.py 100",
+        "--trace job.py job.py",
+        "--trace old.json missing.py",
+        "--trace old.json -n 0 job.py",
+        "--trace old.json --backend nope job.py",
+        "--trace old.json --launcher-args=-x job.py",
+        "--trace new.json --backend sim --option seed=x job.py",
+    ],
+)
+def test_a_wrong_command_with_a_trace_writes_nothing(shell, job, words):
+    shell.output(*job("--trace old.json", "rma.init().barrier()"))
+    before = {path: path.read_bytes() for path in shell.folder.iterdir()}
+    done = shell.run(*shell.rmacore, "run", *words.split())
+    assert done.returncode == 2
+    assert ("is not a trace" in done.stderr) == words.startswith("--trace job.py")
+    assert {path: path.read_bytes() for path in shell.folder.iterdir()} == before
+
+
+def test_a_trace_replaces_an_earlier_one(shell, job):
+    for size in 3, 1:
+        shell.output(*job(f"-n {size} --trace out.json", "rma.init().barrier()"))
+        events = json.loads((shell.folder / "out.json").read_text())["traceEvents"]
+        assert {event["pid"] for event in events} == set(range(size))
+
+
+def test_the_launcher_imports_no_numpy(shell):
+    code = "import sys, rmacore._cli as c; assert c.main() == 0; assert 'numpy' not in sys.modules"
+    script = shell.write("job.py", "import rmacore; rmacore.init()")
+    shell.output(*shell.python, "-c", code, "run", script)
 
 
 def test_conformance_gets_the_other_arguments_untouched(monkeypatch):

@@ -282,6 +282,7 @@ def test_init_refuses_a_wrong_environment(monkeypatch):
     monkeypatch.setenv("RMACORE_TIMEOUT", "soon")
     with pytest.raises(ValueError, match=r"RMACORE_TIMEOUT.*'soon'"):
         rma.init()
+    monkeypatch.setenv("RMACORE_CLAIM", "")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "4")
     with pytest.raises(ValueError, match=r"torchrun.*name="):
@@ -322,7 +323,11 @@ JOINED_BY_NAME = """
         ("python", "sys.exit(0)", "closes"),
         ("python", "with contextlib.suppress(SystemExit): sys.exit(2)", "closes"),
         ("python", "os.fork() or sys.exit(1); os.wait()", "closes"),
+        ("python", "raise SystemExit", "closes"),
+        ("python", "threading.Thread(target=sys.exit, args=(1,)).start()", "closes"),
         ("python", "sys.exit(3)", "abandons"),
+        ("python", "exit(3)", "abandons"),
+        ("python", "raise SystemExit(1)", "abandons"),
         ("python", "threading.Thread(target=never.wait, args=(1,)).start(); 1 / 0", "abandons"),
         ("fork", "pass", "closes"),
         ("fork", "1 / 0", "abandons"),

@@ -126,6 +126,25 @@ def test_an_unknown_option_is_refused(install):
         rma.init("good", options=["depth"])
 
 
+STEP = {"SLURM_PROCID": "1", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_ID": "0"}
+ONE_TASK = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_ID": "0"}
+MPICH = {"PMI_RANK": "2", "PMI_SIZE": "3", "MPI_LOCALNRANKS": "3"}
+TORCHRUN = {"TORCHELASTIC_RUN_ID": "none", "RANK": "0", "WORLD_SIZE": "4"}
+
+
+@pytest.fixture
+def launched(install, monkeypatch):
+    """Sets a launcher's variables. One backend joins MPI jobs, and one cannot."""
+    install("plain")
+    install("joiner", PLUGIN.replace("api_version = 1", "api_version = 1; joins_mpi_jobs = True"))
+
+    def launched(variables):
+        for name, text in {"RMACORE_CLAIM": "", **variables}.items():
+            monkeypatch.setenv(name, text)
+
+    return launched
+
+
 @pytest.mark.parametrize(
     ("variables", "place"),
     [
@@ -134,26 +153,60 @@ def test_an_unknown_option_is_refused(install):
         ({"PMIX_RANK": "2"}, (2, None)),
         ({"SLURM_PROCID": "2", "SLURM_NTASKS": "3", "SLURM_STEP_ID": "0"}, (2, 3)),
         ({"SLURM_PROCID": "1", "SLURM_NTASKS": "8", "SLURM_STEP_NUM_TASKS": "2"}, (1, 2)),
+        ({**STEP, "PMIX_RANK": "1"}, (1, 2)),
+        ({**ONE_TASK, **MPICH}, (2, 3)),
+        ({**STEP, "SLURM_PTY_PORT": "1", **MPICH}, (2, 3)),
+        ({**STEP, "RANK": "1", "WORLD_SIZE": "2"}, (1, 2)),
+        ({"MV2_COMM_WORLD_RANK": "2", "MV2_COMM_WORLD_SIZE": "3"}, (2, 3)),
+        ({"FLUX_TASK_RANK": "2", "FLUX_JOB_SIZE": "3"}, (2, 3)),
+        ({"PALS_RANKID": "2"}, (2, None)),
+        ({"ALPS_APP_PE": "0"}, (0, None)),
         # A batch script, and the shell of salloc, are one process whatever was allocated.
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "3"}, None),
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "3", "SLURM_STEP_ID": "4294967290"}, None),
-        ({"PMI_RANK": "2", "PMI_SIZE": "3", "RMACORE_MPI_OWNER": "1"}, None),
+        (ONE_TASK, None),
+        ({**ONE_TASK, "PMI_RANK": "0", "PMI_SIZE": "1"}, None),
+        ({**ONE_TASK, "PMIX_RANK": "0"}, None),
+        ({**STEP, "SLURM_PTY_PORT": "1", "PMI_RANK": "1", "PMI_SIZE": "2"}, None),
+        ({**STEP, **TORCHRUN, "WORLD_SIZE": "1"}, None),
+        ({"RANK": "3"}, None),
     ],
 )
-def test_mpi_launchers_are_recognised(install, monkeypatch, variables, place):
-    install("plain")
-    install("joiner", PLUGIN.replace("api_version = 1", "api_version = 1; joins_mpi_jobs = True"))
-    for name, text in {"RMACORE_MPI_OWNER": "", **variables}.items():
-        monkeypatch.setenv(name, text)
+def test_mpi_launchers_are_recognised(launched, variables, place):
+    launched(variables)
     request = request_of("joiner")
     if place is None:
         assert request.name
         assert (request.rank, request.size) == (0, 1)
+        with rma.init() as team:
+            assert team.backend == "shm"
     else:
         assert (request.name, request.rank, request.size) == (None, *place)
         with pytest.raises(rma.BackendUnavailable, match="MPI launcher"):
             rma.init("plain")
     assert request_of("plain", name="job", rank=1, size=2).name == "job"
+
+
+@pytest.mark.parametrize(
+    "variables",
+    [
+        TORCHRUN,
+        {**ONE_TASK, **TORCHRUN},
+        {**STEP, **TORCHRUN},
+        {**MPICH, **TORCHRUN},
+        {**ONE_TASK, "RANK": "3", "WORLD_SIZE": "4"},
+    ],
+)
+def test_one_of_several_workers_never_gets_a_team_of_one(launched, variables):
+    launched(variables)
+    for backend in None, "plain", "joiner":
+        with pytest.raises(ValueError, match=r"started 4 workers.*name="):
+            rma.init(backend)
+
+
+def test_a_name_may_be_in_capitals(install):
+    install("good")
+    assert plugins.choose("GOOD:Fast").name == "good:fast"
 
 
 def test_a_communicator_needs_a_backend_that_joins_mpi_jobs(install):

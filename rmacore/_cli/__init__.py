@@ -9,7 +9,6 @@ from collections.abc import Sequence
 import rmacore
 from rmacore._cli import backends, conformance, run
 from rmacore._errors import RmaError
-from rmacore._launch.supervisor import Terminated
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -28,12 +27,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     arguments.unknown = unknown
     try:
         status: int = arguments.execute(arguments)
-        sys.stdout.flush()
-    except KeyboardInterrupt as interrupt:
-        return 128 + (signal.SIGTERM if isinstance(interrupt, Terminated) else signal.SIGINT)
+        if sys.stdout and not sys.stdout.closed:
+            sys.stdout.flush()
+    except KeyboardInterrupt:
+        return 128 + signal.SIGINT
     except BrokenPipeError:
         # Otherwise Python would complain again when it flushes the stream at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 128 + signal.SIGPIPE
     except (RmaError, OSError, TypeError, ValueError) as error:
         print(f"rmacore: {error}", file=sys.stderr)

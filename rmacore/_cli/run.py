@@ -1,16 +1,19 @@
 """``rmacore run``."""
 
 import argparse
-import contextlib
+import errno
+import os
+import re
 import shlex
 import signal
 import sys
-import threading
-from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
-from rmacore._launch import plugins, run_script
-from rmacore._launch.supervisor import Terminated
+from rmacore._launch import plugins, signals, system
+from rmacore._launch.failures import RankFailure
+from rmacore._launch.programs import PythonScript
+from rmacore._launch.running import run_script
 
 
 def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
@@ -19,11 +22,12 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
         help="run a script on several ranks",
         description="Runs a script on each rank, where rmacore.init() gives the team. "
         "The exit status is that of the first rank to fail.",
-        usage="%(prog)s [-n RANKS] [--backend NAME] [options] script.py [ARGS...]",
+        usage="%(prog)s [-n RANKS] [--backend NAME] [options] (script.py | -m MODULE) [ARGS...]",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("-n", dest="size", type=int, default=2, metavar="RANKS", help="how many (default: 2)")
+    add("-n", "-np", dest="size", type=int, default=2, metavar="RANKS", help="2 by default")
+    add("-m", dest="is_module", action="store_true", help="run a module, as `python -m` does")
     add("--backend", metavar="NAME", help="NAME or NAME:VARIANT (default: RMACORE_BACKEND or shm)")
     add(
         "--option",
@@ -34,6 +38,13 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     add("--timeout", type=float, metavar="SECONDS", help="the default limit of each wait")
     add(
+        "--grace",
+        type=float,
+        default=signals.GRACE_SECONDS,
+        metavar="SECONDS",
+        help="how long ranks may go on after SIGTERM or Ctrl-C (default: %(default)g)",
+    )
+    add(
         "--launcher-args",
         type=shlex.split,
         action="extend",
@@ -43,42 +54,55 @@ def add_command(add_parser: Callable[..., argparse.ArgumentParser]) -> None:
     )
     add("--seeds", type=int, metavar="N", help="run with N seeds, and stop at the first failure")
     add("--trace", metavar="FILE", help="write a timeline of all ranks that Perfetto opens")
-    add("program", nargs=argparse.REMAINDER, help="the script and its own arguments")
+    add("program", nargs=argparse.REMAINDER, help="the script or module, and its own arguments")
     parser.set_defaults(execute=execute)
 
 
 def execute(arguments: argparse.Namespace) -> int:
-    if arguments.program[:1] == ["--"]:
-        del arguments.program[0]
-    if not arguments.program:
-        raise ValueError("name the script to run, as in `rmacore run -n 4 script.py`")
-    options = dict(map(plugins.parse_option, arguments.option))
-    with _sigterm_as_interrupt():
-        if arguments.seeds is None:
-            return _run_once(arguments, options)
-        return _sweep(arguments, options)
+    if arguments.trace is not None:
+        from rmacore._launch.trace.events import check_destination
 
+        check_destination(arguments.trace)
+    if not arguments.grace >= 0:
+        raise ValueError(f"--grace must be 0 or more seconds, not {arguments.grace}")
+    script = _script(arguments.program, arguments.is_module)
 
-def _run_once(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
-    with contextlib.ExitStack() as scope:
-        trace = None
-        if arguments.trace is not None:
-            from rmacore._launch.trace import collecting
-
-            trace = scope.enter_context(collecting(arguments.trace))
+    def run(options: dict[str, Any]) -> int:
         return run_script(
-            arguments.program[0],
-            arguments.program[1:],
+            script,
             arguments.size,
             backend=arguments.backend,
             timeout=arguments.timeout,
             options=options,
             launcher_args=arguments.launcher_args,
-            trace=trace,
+            trace=arguments.trace,
+            grace=arguments.grace,
         )
 
+    options = dict(map(plugins.parse_option, arguments.option))
+    return run(options) if arguments.seeds is None else _sweep(arguments, options, run)
 
-def _sweep(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
+
+def _script(words: list[str], is_module: bool) -> PythonScript:
+    if words[:1] == ["--"]:
+        words = words[1:]
+    if not words:
+        raise ValueError("name the script to run, as in `rmacore run -n 4 script.py`")
+    target, *args = words
+    is_program = os.sep not in target or os.access(target, os.X_OK)
+    if not is_module and is_program and re.fullmatch(r"python[\d.]*t?", os.path.basename(target)):
+        raise ValueError(
+            f"leave out {target!r}, as in `rmacore run -n 4 script.py`; to choose the interpreter "
+            f"or its flags, type `{target} -m rmacore run -n 4 script.py`"
+        )
+    if not (is_module or os.path.exists(target)):
+        raise FileNotFoundError(errno.ENOENT, "there is no such script", target)
+    return PythonScript(target, tuple(args), is_module)
+
+
+def _sweep(
+    arguments: argparse.Namespace, options: dict[str, Any], run: Callable[[dict[str, Any]], int]
+) -> int:
     plugin = plugins.choose(arguments.backend)
     if "seed" not in plugin.backend.options:
         raise ValueError(
@@ -89,21 +113,18 @@ def _sweep(arguments: argparse.Namespace, options: dict[str, Any]) -> int:
     first = options.get("seed", 0)
     if not isinstance(first, int):
         raise TypeError(f"the first seed must be an integer, not {first!r}")
+    from rmacore._launch import threads
+
+    threads.import_public_names()
+    sweeper = os.getpid()
     for seed in range(first, first + arguments.seeds):
-        if status := _run_once(arguments, {**options, "seed": seed}):
+        # Each run has a process of its own, and so starts and ends as its replay will.
+        pid = system.fork()
+        if not pid:
+            system.die_with(sweeper, signal.SIGTERM)
+            sys.exit(run({**options, "seed": seed}))
+        if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
             print(f"rmacore: seed {seed} failed; replay it with --option seed={seed}")
-            return status
+            return RankFailure.of_exit(0, code).status
     print(f"rmacore: all {arguments.seeds} seeds passed", file=sys.stderr)
     return 0
-
-
-@contextlib.contextmanager
-def _sigterm_as_interrupt() -> Iterator[None]:
-    def terminate(*_: object) -> NoReturn:
-        raise Terminated
-
-    with contextlib.ExitStack() as restore:
-        if threading.current_thread() is threading.main_thread():
-            previous = signal.signal(signal.SIGTERM, terminate)
-            restore.callback(signal.signal, signal.SIGTERM, previous)
-        yield

@@ -2,13 +2,10 @@
 
 A job of processes looks like this, with one keeper for all ranks or, under ``mpiexec``, one each::
 
-    caller (job, supervisor) -> [mpiexec] -> keeper -> ranks (rank, programs, joining)
+    caller (job, supervisor) -> [mpiexec] -> keeper -> ranks (placement, joining, exits)
 
-The keeper is a fresh interpreter that imports rmacore once and forks the ranks. It tells the
-supervisor how each one ended, and kills them when the supervisor asks or dies.
+The keeper is the ranks' parent. It passes their reports and the supervisor's signals on, says how
+each ended, and kills them when the supervisor asks or dies. A script's rank is a plain
+``python script.py``, which learns its place from the environment. A function's is a fork of the
+keeper. Only ``joining`` and the ranks of a function import NumPy.
 """
-
-from rmacore._launch.joining import init
-from rmacore._launch.running import run, run_script
-
-__all__ = ["init", "run", "run_script"]

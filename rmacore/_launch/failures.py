@@ -12,7 +12,6 @@ from dataclasses import dataclass, field
 from types import TracebackType
 
 from rmacore._errors import PeerError
-from rmacore._launch.exits import exit_status
 
 
 class Blame(enum.IntEnum):
@@ -25,7 +24,7 @@ class Blame(enum.IntEnum):
 
 
 @dataclass
-class Failure:
+class RankFailure:
     rank: int
     what: str
     """Completes the sentence that begins "rank 3 ..."."""
@@ -38,7 +37,7 @@ class Failure:
     when: float = field(default_factory=time.monotonic)
 
     @classmethod
-    def of_exception(cls, rank: int, error: BaseException) -> Failure:
+    def of_exception(cls, rank: int, error: BaseException) -> RankFailure:
         error.__traceback__ = _without_launcher_frames(error.__traceback__)
         described = traceback.TracebackException.from_exception(error)
         failure = cls(rank, "", traceback="".join(described.format()), error=error)
@@ -51,12 +50,12 @@ class Failure:
             failure.what = f"raised {type(error).__name__}" + (f": {headline}" if headline else "")
         if isinstance(error, KeyboardInterrupt):
             failure.status = 128 + signal.SIGINT
-        if _follows_from_peer(error):
+        if follows_from_peer(error):
             failure.blame = Blame.EFFECT
         return failure
 
     @classmethod
-    def of_exit(cls, rank: int, code: int) -> Failure:
+    def of_exit(cls, rank: int, code: int) -> RankFailure:
         """``code`` is an exit status or, as in ``subprocess``, a signal's number negated."""
         if code == -signal.SIGSTOP:
             return cls(rank, "stayed stopped for longer than the timeout", 128 + signal.SIGKILL)
@@ -70,13 +69,20 @@ class Failure:
         return f"rank {self.rank} {self.what}"
 
 
-def first_cause(failures: Iterable[Failure]) -> Failure | None:
+def exit_status(code: object) -> int:
+    """The status that ``sys.exit(code)`` asks for."""
+    if code is None:
+        return 0
+    return code if isinstance(code, int) else 1
+
+
+def first_cause(failures: Iterable[RankFailure]) -> RankFailure | None:
     """The failure to report, or None if the job succeeded."""
     ordered = sorted(failures, key=lambda failure: (failure.blame, failure.when))
     return None if all(failure.blame == Blame.SUSPECT for failure in ordered) else ordered[0]
 
 
-def _follows_from_peer(error: BaseException | None) -> bool:
+def follows_from_peer(error: BaseException | None) -> bool:
     seen = set()
     while error is not None and id(error) not in seen:
         if isinstance(error, PeerError):

@@ -2,31 +2,33 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import shutil
 import sys
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
+from typing import Any
 
 from rmacore import api
 from rmacore._errors import BackendUnavailable
-from rmacore._launch import channel, plugins
+from rmacore._launch import plugins, signals, system
 from rmacore._launch.environment import job_environment
-from rmacore._launch.failures import Failure
-from rmacore._launch.joining import Placement, Settings, fresh_name, placed_thread
-from rmacore._launch.orders import Orders, tied_to_this_process
+from rmacore._launch.orders import Orders, this_python, tied_to_this_process
 from rmacore._launch.outcome import Outcome
-from rmacore._launch.programs import Function, Script
+from rmacore._launch.placement import fresh_name
+from rmacore._launch.programs import Function, PythonScript
+from rmacore._launch.settings import JobSettings
 from rmacore._launch.supervisor import Supervisor
 
 
-class Job(api.Job):
+class JobToLaunch(api.Job):
     def __init__(
         self,
-        program: Function | Script,
+        program: Function | PythonScript,
         plugin: plugins.Plugin,
-        settings: Settings,
+        settings: JobSettings,
         launcher_args: Sequence[str] = (),
+        grace: float = signals.GRACE_SECONDS,
     ) -> None:
         self.size = settings.size
         self.variant = plugin.variant
@@ -36,32 +38,36 @@ class Job(api.Job):
         self._program = program
         self._plugin = plugin
         self._settings = settings
-        self._outcome = Outcome(self.size)
+        self._grace = grace
+        self._outcome = Outcome(self.size, needs_results=isinstance(program, Function))
 
     def __repr__(self) -> str:
         return f"<Job of {self.size} ranks on {self._plugin.name!r}>"
 
     def launch(self) -> Outcome:
         """Has the backend run the ranks, and returns what became of them."""
+        system.open_closed_standard_streams()
         self.in_threads = not self._plugin.probe().processes
-        program = self._program
-        with ExitStack() as scope:
-            if self.in_threads and isinstance(program, Script):
-                scope.enter_context(program.as_main_of_threads())
+        with contextlib.ExitStack() as scope:
+            if self.in_threads:
+                from rmacore._launch import threads  # It imports NumPy.
+
+                self._refuse_launcher_args()
+                scope.enter_context(threads.hosting(self._program, self._outcome, self._grace))
             try:
                 self._plugin.backend.launch(self)
             except Exception:
                 if not self.in_threads or self._outcome.cause() is None:
                     raise
         for rank in range(self.size):
-            if rank not in self._outcome.ended and not isinstance(program, Script):
+            if rank not in self._outcome.ended and isinstance(self._program, Function):
                 self._outcome.lost(rank, f"was never run by backend {self._plugin.name!r}", 1)
         return self._outcome
 
     def run_processes(self) -> None:
         self._refuse_launcher_args()
-        self._outcome.must_finish = isinstance(self._program, Function)
-        self._supervise([], self._share_of_threads())
+        self._outcome.may_leave_early = isinstance(self._program, PythonScript)
+        self._supervise([], {})
 
     def run_launcher(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
         if shutil.which(command[0], path=job_environment(environment).get("PATH")) is None:
@@ -69,35 +75,12 @@ class Job(api.Job):
                 f"the launcher {command[0]!r} of backend {self._plugin.name!r} was not found; "
                 "install it, or put it on PATH"
             )
-        if isinstance(self._program, Function):  # A script's ranks may be on other hosts.
-            environment = {**self._share_of_threads(), **environment}
         self._supervise(tied_to_this_process(command), environment)
 
     def run_rank(self, name: str, rank: int) -> bool:
-        is_script = isinstance(self._program, Script)
-        placement = Placement(self._settings, name, rank, is_script=is_script, is_thread=True)
-        with placed_thread(placement):
-            try:
-                self._refuse_launcher_args()
-                placement.start_trace()
-                result = self._program.run(placement)
-                placement.teams.close_patiently()
-                self._outcome.results[rank] = result
-            except BaseException as error:
-                failure = Failure.of_exception(rank, error)
-                failure.while_joining = not (is_script or placement.started)
-                self._outcome.fail(failure)
-                placement.teams.abandon()
-                return False
-            finally:
-                placement.end_trace()
-                self._outcome.ended.add(rank)
-        return True
+        from rmacore._launch import threads
 
-    def _share_of_threads(self) -> dict[str, str]:
-        """Each rank's BLAS would otherwise start a thread for every core."""
-        share = max(1, len(os.sched_getaffinity(0)) // self.size)
-        return {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(share))}
+        return threads.run_rank(self._program, self._settings, name, rank, self._outcome)
 
     def _refuse_launcher_args(self) -> None:
         if self.launcher_args:
@@ -108,15 +91,15 @@ class Job(api.Job):
 
     def _supervise(self, launcher: Sequence[str], environment: Mapping[str, str]) -> None:
         orders = self._orders(under_launcher=bool(launcher))
-        with channel.memory_file() as file:
-            if isinstance(self._program, Function):
-                self._program.dump(file, self._settings)
-            supervisor = Supervisor(orders, self._outcome, None if orders.script else file.fileno())
-            supervisor.run([*launcher, *orders.command()], job_environment(environment))
+        function = self._program if isinstance(self._program, Function) else None
+        with system.memory_file() as file:
+            if function:
+                function.dump(file, self._settings)
+            supervisor = Supervisor(orders, self._outcome, self._grace, function, file.fileno())
+            supervisor.run(launcher, job_environment(environment))
 
     def _orders(self, *, under_launcher: bool) -> Orders:
-        script = self._program if isinstance(self._program, Script) else None
-        import_path = [entry for entry in sys.path if isinstance(entry, str)]
+        script = self._program if isinstance(self._program, PythonScript) else None
         return Orders(
             job=fresh_name(),
             under_launcher=under_launcher,
@@ -125,9 +108,18 @@ class Job(api.Job):
             size=self.size,
             timeout=self._settings.timeout,
             trace=self._settings.trace,
-            script=script.path if script else None,
+            is_script=script is not None,
             options=repr(dict(self.options) if script else {}),
-            argv=[script.path, *script.args] if script else sys.argv[:1],
-            import_path=import_path,
-            path=script.search_path() if script else import_path,
+            python=this_python(),
+            argv=script.python_arguments() if script else (),
+            path=[entry for entry in sys.path if isinstance(entry, str)],
+            terminals=[_terminal_size(sys.stdout), _terminal_size(sys.stderr)],
         )
+
+
+def _terminal_size(stream: Any) -> tuple[int, int] | None:
+    with contextlib.suppress(AttributeError, OSError, ValueError):
+        if stream.isatty():
+            size = os.get_terminal_size(stream.fileno())
+            return size.lines, size.columns
+    return None

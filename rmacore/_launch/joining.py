@@ -2,100 +2,18 @@
 
 from __future__ import annotations
 
-import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+import contextlib
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
 
 from rmacore import api
 from rmacore._errors import BackendUnavailable
-from rmacore._launch import environment, exits, plugins
+from rmacore._launch import environment, exits, plugins, settings
+from rmacore._launch.open_teams import OpenTeams
+from rmacore._launch.placement import Placement, current_placement, fresh_name
 from rmacore._team.team import Team
-
-if TYPE_CHECKING:
-    from rmacore._launch.trace import Recorder
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What was chosen for a whole job."""
-
-    backend: str
-    size: int
-    options: Mapping[str, Any]
-    timeout: float
-    trace: str | None = None
-
-    def options_for(self, backend: str) -> Mapping[str, Any]:
-        """The job's options, unless the program has asked for another backend."""
-        return self.options if backend.partition(":")[0] == self.backend.partition(":")[0] else {}
-
-
-@dataclass
-class Placement:
-    """The place that rmacore's launcher gave to one rank."""
-
-    settings: Settings
-    name: str | None
-    """None under an MPI launcher."""
-    rank: int
-    on_join: Callable[[], None] = lambda: None
-    is_script: bool = False
-    is_thread: bool = False
-    recorder: Recorder | None = None
-    teams: exits.OpenTeams = field(default_factory=exits.OpenTeams)
-    main_globals: dict[str, Any] = field(default_factory=dict)
-    joined: int = 0
-    started: bool = False
-    """Whether the function of ``run`` has been called."""
-    pid: int = field(default_factory=os.getpid)
-
-    def next_name(self) -> str | None:
-        """The name of the next team of all the job's ranks."""
-        self.on_join()
-        earlier, self.joined = self.joined, self.joined + 1
-        return f"{self.name}.{earlier}" if self.name and earlier else self.name
-
-    def start_trace(self) -> None:
-        if self.settings.trace:
-            from rmacore._launch.trace import Recorder
-
-            self.recorder = Recorder(self.settings.trace, self.rank)
-
-    def end_trace(self) -> None:
-        if self.recorder:
-            self.recorder.flush()
-
-
-_of_process: Placement | None = None
-_of_thread = threading.local()
-
-
-def place_process(placement: Placement) -> None:
-    global _of_process
-    _of_process = placement
-
-
-@contextmanager
-def placed_thread(placement: Placement) -> Iterator[None]:
-    outer = getattr(_of_thread, "placement", None)
-    _of_thread.placement = placement
-    try:
-        yield
-    finally:
-        _of_thread.placement = outer
-
-
-def current_placement() -> Placement | None:
-    """This thread's placement, else this process's. A forked child has none."""
-    placement = getattr(_of_thread, "placement", None) or _of_process
-    return placement if placement and placement.pid == os.getpid() else None
-
-
-def fresh_name() -> str:
-    return os.urandom(12).hex()
 
 
 def init(
@@ -112,7 +30,7 @@ def init(
 
     The team is that of the ranks which ``rmacore run``, ``mpiexec`` or ``srun`` started; a program
     started plainly gets a team of one. Each call makes a new team. One that is still open is closed
-    at a normal exit, and abandoned after an uncaught exception or a nonzero ``sys.exit``.
+    at a normal exit, and abandoned at one whose status is not 0.
 
     Args:
         backend: ``name`` or ``name:variant``. By default, that of ``rmacore run``, else
@@ -128,19 +46,31 @@ def init(
 
     Raises:
         BackendUnavailable: The backend cannot run here, or cannot join these processes.
-        ValueError: An option is unknown, or the arguments contradict each other.
+        ValueError: An option is unknown, or the arguments contradict each other. With ``comm``,
+            or under an MPI launcher, a wrong option on one rank raises on all.
         WaitTimeout: Some rank did not join in time.
     """
-    named = _named_request(comm, name, rank, size)
+    is_named = (name, rank, size) != (None, None, None)
     placement = current_placement()
-    mpi_place = None if placement or named else environment.mpi_place()
-
+    position = None if placement or is_named else environment.position()
+    if position:
+        environment.claim_position()
+    is_mpi_rank = comm is not None or bool(position and position.launcher.starts_mpi)
     if placement:
         backend = placement.settings.backend if backend is None else backend
         timeout = placement.settings.timeout if timeout is None else timeout
-    plugin = plugins.choose(backend, "mpi" if mpi_place or comm is not None else "shm")
-    options = plugin.checked_options(options)
-    timeout = environment.resolve_timeout(timeout)
+    teams = exits.open_teams(placement)
+
+    plugin, limit = None, math.inf
+    try:
+        plugin = plugins.choose(backend, "mpi" if is_mpi_rank else "shm")
+        limit = settings.resolve_timeout(timeout)
+        named = _named_request(comm, name, rank, size) if is_named else None
+        options = plugin.checked_options(options)
+    except (TypeError, ValueError, BackendUnavailable) as error:
+        if is_mpi_rank or (placement and placement.name is None and not is_named):
+            _fail_together(plugin, api.Request(comm=comm, timeout=limit), error, teams)
+        raise
     capabilities = plugin.probe()
 
     if named:
@@ -152,30 +82,35 @@ def init(
         request = api.Request(
             name=placement.next_name(), rank=placement.rank, size=placement.settings.size
         )
-    elif mpi_place:
-        request = api.Request(rank=mpi_place.rank, size=mpi_place.size)
+    elif position:
+        request = _request_at(position)
     else:
-        request = _request_alone()
+        request = api.Request(name=fresh_name(), rank=0, size=1)
     if request.name is None and not plugin.backend.joins_mpi_jobs:
         request = _request_outside_mpi(plugin, request)
     if placement:
         options = {**placement.settings.options_for(plugin.name), **options}
-    if mpi_place:
-        environment.claim_mpi_place()
 
-    request = replace(request, variant=plugin.variant, options=options, timeout=timeout)
-    teams = placement.teams if placement else exits.teams_ended_at_exit()
+    request = replace(request, variant=plugin.variant, options=options, timeout=limit)
     teams.use(plugin.backend)
-    team = _join(plugin, request, placement.recorder if placement else None)
+    team = _join(plugin, request, placement)
     teams.add(team)
     return team
 
 
-def _named_request(
-    comm: Any, name: str | None, rank: int | None, size: int | None
-) -> api.Request | None:
-    if name is None and rank is None and size is None:
-        return None
+def _fail_together(
+    plugin: plugins.Plugin | None, request: api.Request, error: Exception, teams: OpenTeams
+) -> None:
+    """Has the other ranks of an MPI job raise ``error`` too, instead of waiting for this one."""
+    backend = (plugin or plugins.load("mpi")).backend
+    if join_with_error := getattr(backend, "_join_with_error", None):
+        teams.use(backend)
+        # What is raised there is this error, another rank's, or the reason why none can join.
+        with contextlib.suppress(Exception):
+            join_with_error(request, error)
+
+
+def _named_request(comm: Any, name: str | None, rank: int | None, size: int | None) -> api.Request:
     if comm is not None:
         raise ValueError("give either comm, or name, rank and size, but not both")
     if name is None or rank is None or size is None:
@@ -184,18 +119,18 @@ def _named_request(
         raise TypeError(f"name must be a str, not {name!r}")
     if not name:
         raise ValueError("name must not be empty")
-    size = environment.checked_integer("size", size, 1, environment.MOST_RANKS)
-    rank = environment.checked_integer("rank", rank, 0, size - 1)
+    size = settings.checked_integer("size", size, 1, settings.MOST_RANKS)
+    rank = settings.checked_integer("rank", rank, 0, size - 1)
     return api.Request(name=name, rank=rank, size=size)
 
 
-def _request_alone() -> api.Request:
-    if (workers := environment.torchrun_size()) and workers > 1:
+def _request_at(position: environment.Position) -> api.Request:
+    if not position.launcher.starts_mpi:
         raise ValueError(
-            f"torchrun started {workers} workers, and each would get a team of one; "
-            "join them with init(name=..., rank=..., size=...)"
+            f"{position.launcher.name} started {position.size} workers, and each would get a team "
+            "of one; join them with init(name=..., rank=..., size=...)"
         )
-    return api.Request(name=fresh_name(), rank=0, size=1)
+    return api.Request(rank=position.rank, size=position.size)
 
 
 def _request_outside_mpi(plugin: plugins.Plugin, request: api.Request) -> api.Request:
@@ -215,30 +150,25 @@ def _request_outside_mpi(plugin: plugins.Plugin, request: api.Request) -> api.Re
 def _check_kind_of_rank(
     plugin: plugins.Plugin, capabilities: api.Capabilities, placement: Placement
 ) -> None:
-    if placement.settings.size > 1 and capabilities.processes == placement.is_thread:
+    if placement.settings.size > 1 and capabilities.processes == (placement.keeper is None):
         raise BackendUnavailable(
             f"backend {plugin.name!r} cannot join ranks that were started for "
             f"{placement.settings.backend!r}; name the backend when starting them, not in init"
         )
 
 
-def _join(plugin: plugins.Plugin, request: api.Request, recorder: Recorder | None) -> Team:
+def _join(plugin: plugins.Plugin, request: api.Request, placement: Placement | None) -> Team:
     backend = plugin.backend
-    if recorder:
-        from rmacore._launch.trace import traced
+    if placement and placement.recorder:
+        from rmacore._launch.trace.proxies import traced
 
-        backend = traced(backend, recorder)
+        backend = traced(backend, placement.recorder)
     transport = backend.join(request)
-    if request.size not in (None, transport.size):
+    if request.size not in (None, transport.size) or (request.rank or 0) >= transport.size:
         transport.close(abandoned=True)
         raise BackendUnavailable(
-            f"{request.size} ranks were started, but backend {plugin.name!r} found a team of "
-            f"{transport.size}; start them with `rmacore run --backend {plugin.name}`, or with "
-            "the launcher of the MPI library that mpi4py loads"
+            f"{request.size or 'several'} ranks were started, but backend {plugin.name!r} found "
+            f"a team of {transport.size}; start them with `rmacore run --backend {plugin.name}`, "
+            "or with the launcher of the MPI library that mpi4py loads"
         )
     return Team(transport, backend, plugin.name, request)
-
-
-# `sys.exit(main())` looks `exit` up before `main` calls `init`, so that would be too late.
-if environment.mpi_place() or environment.torchrun_size():
-    exits.watch_sys_exit()

@@ -1,64 +1,69 @@
-"""The parent of ranks. It forks them, reports how each ended, and never lets them outlive the job.
-
-Forking from an interpreter that has imported NumPy and run nothing else is as clean as starting
-one for each rank, and costs milliseconds.
-"""
+"""The parent of ranks. It starts them, reports how each ended, and lets none outlive the job."""
 
 import contextlib
-import gc
+import fcntl
+import json
 import mmap
 import os
 import select
 import signal
+import struct
 import sys
+import termios
 import time
-import warnings
-from typing import Any, NoReturn
+import tty
+from collections.abc import Sequence
+from typing import NoReturn
 
-from rmacore._launch import channel, environment, plugins
-from rmacore._launch.exits import exit_now
-from rmacore._launch.failures import Failure
-from rmacore._launch.orders import Orders, die_with
-from rmacore._launch.rank import Rank, Stage
-
-# Launchers send these to the whole process group. They are meant for the ranks.
-_SIGNALS_FOR_RANKS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
+from rmacore._launch import channel, environment, plugins, signals, system
+from rmacore._launch.channel import JobSocket
+from rmacore._launch.failures import RankFailure
+from rmacore._launch.orders import Orders
 
 # A rank that stays stopped would hang the calls that cannot time out, such as MPI_Init. It is
 # killed this many seconds after the job's timeout, so that waits that can expire do so first.
 _STOP_BEYOND_TIMEOUT = 3.0
 
 
-def main(fields: dict[str, Any]) -> None:
-    """Returns only in a rank, which then ends as any Python program does."""
-    orders = Orders(**fields)
+def keep(orders: Orders) -> None:
+    """Returns only in the rank of a function, which then ends as any Python program does."""
     supervisor = channel.connect(orders.job)
-    if supervisor is None and not (orders.script and orders.under_launcher):
+    if supervisor is None and not (orders.is_script and orders.under_launcher):
         sys.exit("rmacore: a rank cannot reach the process that started it" + _advice(orders))
-    program = None
-    if supervisor and not orders.script:
-        _, (program,) = supervisor.receive()
-    plugins.load(orders.backend, plugins.Source(*orders.backend_source))
-
-    stages = mmap.mmap(-1, orders.size)
+    ranks = _ranks_to_start(orders)
+    _share_cores(environment.ranks_on_this_host() or orders.size)
+    # Launchers send these to the whole process group, and mean them for the ranks.
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, signals.PASSED_ON)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for number in _SIGNALS_FOR_RANKS:
-        signal.signal(number, signal.SIG_IGN)
-    gc.freeze()  # Otherwise each rank copies every page of objects, just to collect none.
+    if supervisor and not orders.is_script:
+        # NumPy is imported once, for all the forks. A script may have to prepare for it.
+        from rmacore._launch.function_rank import run_function
 
-    keeper = os.getpid()
-    children = {}
-    for rank in _ranks_to_start(orders):
-        if pid := _fork():
+        _, (program, standard_input) = supervisor.receive()
+        os.dup2(standard_input, 0)
+        os.close(standard_input)
+        loaded = mmap.mmap(-1, len(ranks))
+
+    keeper, children = os.getpid(), {}
+    reports, to_keeper = channel.pair()
+    for rank in ranks:
+        if pid := system.fork():
             children[pid] = rank
             continue
-        die_with(keeper)
-        for number in _SIGNALS_FOR_RANKS:
-            signal.signal(number, signal.SIG_DFL)
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        Rank(orders, rank, supervisor, stages).run(program)
+        system.die_with(keeper)
+        reports.socket.close()
+        if supervisor:
+            supervisor.socket.close()
+            _connect_output(to_keeper, rank, orders.terminals)
+        if rank:
+            with open(os.devnull, "rb") as nothing:
+                os.dup2(nothing.fileno(), 0)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+        if orders.is_script:
+            _exec_script(orders, rank, to_keeper, relayed=supervisor is not None)
+        run_function(orders, rank, to_keeper, program, loaded)
         return
-    _Keeper(children, supervisor, stages, orders.timeout).run()
+    _Keeper(orders, children, reports, supervisor).run()
 
 
 def _advice(orders: Orders) -> str:
@@ -70,76 +75,153 @@ def _advice(orders: Orders) -> str:
 def _ranks_to_start(orders: Orders) -> range:
     if not orders.under_launcher:
         return range(orders.size)
-    place = environment.mpi_place()
-    if place is None:
+    found = environment.launched_rank()
+    if found is None:
         sys.exit("rmacore: the launcher set none of PMI_RANK, PMIX_RANK and SLURM_PROCID")
-    if place.size not in (None, orders.size) or place.rank >= orders.size:
-        sys.exit(f"rmacore: {orders.size} ranks were asked for, but {place.size} were started")
-    return range(place.rank, place.rank + 1)
+    if found.size not in (None, orders.size) or found.rank >= orders.size:
+        sys.exit(f"rmacore: {orders.size} ranks were asked for, but {found.size} were started")
+    return range(found.rank, found.rank + 1)
 
 
-def _fork() -> int:
-    with warnings.catch_warnings():
-        # The only other threads are those of NumPy's BLAS, which prepares for a fork by itself.
-        warnings.simplefilter("ignore", DeprecationWarning)
-        return os.fork()
+def _share_cores(ranks_on_host: int) -> None:
+    """Each rank's BLAS would otherwise start a thread for every core."""
+    # An MPI launcher has all the host's cores, and may have bound this process to a few.
+    share = len(os.sched_getaffinity(os.getppid())) // ranks_on_host
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, min(share, len(os.sched_getaffinity(0))))))
+
+
+def _connect_output(
+    keeper: JobSocket, rank: int, terminals: Sequence[tuple[int, int] | None]
+) -> None:
+    """Gives the supervisor a pipe for each stream, or for rank 0 a terminal like the caller's."""
+    ends = [_terminal(*size) if size and rank == 0 else os.pipe() for size in terminals]
+    keeper.send("output", [read for read, _ in ends], rank=rank)
+    for standard, (read, write) in enumerate(ends, start=1):
+        os.dup2(write, standard)
+        os.close(read)
+        os.close(write)
+
+
+def _terminal(rows: int, columns: int) -> tuple[int, int]:
+    read, write = os.openpty()
+    tty.setraw(write)
+    fcntl.ioctl(write, termios.TIOCSWINSZ, struct.pack("4H", rows, columns, 0, 0))
+    return read, write
+
+
+def _exec_script(orders: Orders, rank: int, keeper: JobSocket, *, relayed: bool) -> NoReturn:
+    keeper.socket.set_inheritable(True)
+    brief = orders._replace(python=(), argv=(), path=())
+    placement = [os.getpid(), rank, keeper.socket.fileno(), relayed, brief]
+    os.environ[environment.PLACEMENT] = json.dumps(placement)
+    environment.claim_position()
+    # Unbuffered, so that output shows at once, and is not lost if the rank is killed.
+    os.execv(orders.python[0], [*orders.python, "-u", *orders.argv])
 
 
 class _Keeper:
     def __init__(
         self,
+        orders: Orders,
         children: dict[int, int],
-        supervisor: channel.Channel | None,
-        stages: mmap.mmap,
-        timeout: float,
+        reports: JobSocket,
+        supervisor: JobSocket | None,
     ) -> None:
+        self._orders = orders
         self._ranks = children
+        self._reports = reports
         self._supervisor = supervisor
-        self._stages = stages
-        self._longest_stop = timeout + _STOP_BEYOND_TIMEOUT
         self._stop_deadlines: dict[int, float] = {}
+        self._unfinished = set() if orders.is_script else set(children.values())
+        self._joined = self._failed = self._paused = False
+        self._holding = False
+        """After a signal to stop, an MPI launcher must see no failure until all have stopped."""
         self._status = 0
 
     def run(self) -> NoReturn:
         child_changed, wake = os.pipe2(os.O_NONBLOCK)
         signal.signal(signal.SIGCHLD, lambda *_: None)
         signal.set_wakeup_fd(wake, warn_on_full_buffer=False)
+        self._reports.socket.setblocking(False)
         events = select.poll()
         events.register(child_changed, select.POLLIN)
+        events.register(self._reports.socket, select.POLLIN)
         if self._supervisor:
             events.register(self._supervisor.socket, select.POLLIN)
-            # A child that the caller forked would keep the socket open after the caller's death.
-            with contextlib.suppress(OSError):
-                events.register(os.pidfd_open(self._supervisor.peer_pid), select.POLLIN)
 
-        while self._watch_ranks():
-            ready = {each for each, _ in events.poll(100 if self._stop_deadlines else None)}
-            if ready - {child_changed}:
-                self._status = self._status or 1
-                break
-            if ready:
-                os.read(child_changed, 4096)
+        with contextlib.suppress(EOFError):
+            while self._watch_ranks() or self._holding:
+                ready = {each for each, _ in events.poll(100 if self._stop_deadlines else None)}
+                if child_changed in ready:
+                    os.read(child_changed, 4096)
+                if self._supervisor and self._supervisor.socket.fileno() in ready:
+                    self._obey(self._supervisor)
+        self._end()
 
+    def _end(self) -> NoReturn:
         for pid in self._ranks:
             os.kill(pid, signal.SIGKILL)
         for pid in self._ranks:
             os.waitpid(pid, 0)
+        self._pass_reports_on()
         if os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGTERM)  # Whatever the ranks started and left running.
-        exit_now(self._status)
+        status = self._status or int(bool(self._ranks))
+        if status and not (self._supervisor or self._joined):
+            # Nobody else is there to end the ranks that wait for this one to join.
+            source = plugins.Source(*self._orders.backend_source)
+            plugins.load(self._orders.backend, source).backend.abort(status)
+        system.exit_now(status)
+
+    def _obey(self, supervisor: JobSocket) -> None:
+        """Handles one message. Raises ``EOFError`` if the supervisor wants the ranks killed."""
+        message, _ = supervisor.receive()
+        if message["kind"] == "release":
+            self._holding = False
+            return
+        number = message["number"]
+        self._paused = number == signal.SIGSTOP
+        self._holding |= self._orders.under_launcher and number in signals.STOPPING
+        if number in signals.FROM_TERMINAL and os.getpgrp() == os.getpid():
+            os.killpg(0, number)
+        else:
+            for pid in self._ranks:
+                os.kill(pid, number)
+
+    def _pass_reports_on(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            while True:
+                message, descriptors = self._reports.receive()
+                kind = message.pop("kind")
+                if kind == "joining":
+                    self._joined = True
+                    self._unfinished.add(message["rank"])
+                elif kind == "finished":
+                    self._unfinished.discard(message["rank"])
+                elif kind == "failed":
+                    self._failed = self._orders.under_launcher
+                if self._supervisor:
+                    self._supervisor.send(kind, descriptors, **message)
+                for descriptor in descriptors:
+                    os.close(descriptor)
 
     def _watch_ranks(self) -> bool:
-        """Reports those that have ended, and returns whether any is left."""
+        """Reports what they have said and which have ended, and returns whether any is left."""
+        self._pass_reports_on()
+        if self._failed and not self._holding:
+            self._failed = False
+            self._reports.send("abort")
         changes = os.WNOHANG | os.WUNTRACED | os.WCONTINUED
         while self._ranks and (change := os.waitpid(-1, changes))[0]:
             pid, raw = change
             self._stop_deadlines.pop(pid, None)
             if pid not in self._ranks or os.WIFCONTINUED(raw):
                 continue
-            if os.WIFSTOPPED(raw):
-                self._stop_deadlines[pid] = time.monotonic() + self._longest_stop
-            else:
+            if not os.WIFSTOPPED(raw):
                 self._ended(pid, os.waitstatus_to_exitcode(raw))
+            elif not self._paused:
+                longest = self._orders.timeout + _STOP_BEYOND_TIMEOUT
+                self._stop_deadlines[pid] = time.monotonic() + longest
         for pid, deadline in list(self._stop_deadlines.items()):
             if time.monotonic() > deadline:
                 del self._stop_deadlines[pid]
@@ -149,10 +231,10 @@ class _Keeper:
         return bool(self._ranks)
 
     def _ended(self, pid: int, code: int) -> None:
+        self._pass_reports_on()
         rank = self._ranks.pop(pid)
         if self._supervisor:
-            with contextlib.suppress(OSError):
-                self._supervisor.send("ended", rank=rank, code=code, when=time.monotonic())
-        if code or self._stages[rank] != Stage.FINISHED:
+            self._supervisor.send("ended", rank=rank, code=code, when=time.monotonic())
+        if code or rank in self._unfinished:
             # A status other than 0 is what makes an MPI launcher end the other ranks.
-            self._status = self._status or Failure.of_exit(rank, code).status
+            self._status = self._status or RankFailure.of_exit(rank, code).status

@@ -2,23 +2,47 @@
 
 import linecache
 import marshal
+import pkgutil
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager
-from types import CodeType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import IO, Any
 
 import cloudpickle
+
+from rmacore._launch import generators
 
 # cloudpickle's list of modules to pickle by value is global.
 _by_value_lock = threading.RLock()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """Pickles the definitions of ``__main__`` by value, but for those ``known`` to the reader."""
+
+    def __init__(self, file: IO[bytes], known: Container[str] = ()) -> None:
+        super().__init__(file)
+        self._known = known
+        self.definitions: dict[str, object] = {}
+        """The classes and functions of ``__main__`` that have been pickled by value."""
+        self.captured_generators: set[str] = set()
+        """The variables of those functions that hold a generator of random numbers."""
+
     def reducer_override(self, obj: object) -> Any:
+        if name := generators.name_if_global(obj):
+            return pkgutil.resolve_name, (name,)
+        if isinstance(obj, type | FunctionType) and obj.__module__ == "__main__":
+            name = obj.__qualname__
+            if vars(sys.modules["__main__"]).get(name) is obj:
+                if name in self._known:
+                    return NotImplemented
+                self.definitions[name] = obj
         if not isinstance(obj, CodeType):
-            return super().reducer_override(obj)
+            reduced = super().reducer_override(obj)
+            if isinstance(obj, FunctionType) and reduced is not NotImplemented:
+                self.captured_generators.update(generators.captured_by(obj))
+            return reduced
         # cloudpickle drops the file's name, which tracebacks need. The lines of a notebook's cell
         # are in no file, only in linecache, where they have no time of modification.
         entry: Any = linecache.cache.get(obj.co_filename, ())
@@ -33,8 +57,8 @@ def _load_code(data: bytes, source: Any) -> CodeType:
     return code
 
 
-def dump(obj: object, file: IO[bytes]) -> None:
-    _Pickler(file).dump(obj)
+def dump(obj: object, file: IO[bytes], known: Container[str] = ()) -> None:
+    Pickler(file, known).dump(obj)
     file.flush()
 
 

@@ -6,7 +6,7 @@ import ast
 import json
 import os
 import pkgutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -85,14 +85,17 @@ def load(name: str, source: Source | None = None) -> Plugin:
     if not isinstance(name, str):
         raise TypeError(f"backend must be a name such as 'shm', not {type(name).__name__}")
     base, colon, variant = name.partition(":")
+    if base != base.lower() and source is None:
+        base = _spelling(base, installed())
     if base not in _loaded:
         source = source or _find(base)
         _loaded.setdefault(base, (_backend(base, source), source))
     backend, source = _loaded[base]
+    variant = _spelling(variant, backend.variants)
     if colon and variant not in backend.variants:
         known = ", ".join([base, *(f"{base}:{each}" for each in backend.variants)])
         raise BackendUnavailable(f"backend {base!r} has no variant {variant!r}; use {known}")
-    return Plugin(name, backend, variant or None, source)
+    return Plugin(base + colon + variant, backend, variant or None, source)
 
 
 def parse_option(text: str) -> tuple[str, Any]:
@@ -100,11 +103,18 @@ def parse_option(text: str) -> tuple[str, Any]:
     key, equals, value = text.partition("=")
     if not (key and equals):
         raise ValueError(f"an option must be KEY=VALUE, not {text!r}")
+    if value.lower() in ("true", "false"):
+        return key, value.lower() == "true"
     for parse in (ast.literal_eval, json.loads):
         with suppress(ValueError, SyntaxError):
             # It reaches the ranks as a literal, which infinity, for one, is not.
             return key, ast.literal_eval(repr(parse(value)))
     return key, value
+
+
+def _spelling(name: str, known: Sequence[str]) -> str:
+    """``name``, in lower case if only that is known."""
+    return name.lower() if name not in known and name.lower() in known else name
 
 
 def _entry_points() -> list[EntryPoint]:

@@ -2,36 +2,35 @@
 
 from __future__ import annotations
 
-import builtins
-import os
+import contextlib
+import io
+import pickle
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from types import ModuleType
-from typing import IO, Any
+import traceback
+import warnings
+from collections.abc import Callable
+from importlib.machinery import ModuleSpec
+from types import FunctionType
+from typing import IO, Any, NamedTuple
 
-from rmacore._launch.exits import exit_status
-from rmacore._launch.joining import Placement, current_placement, init
+from rmacore._launch.settings import JobSettings
 
 
-@dataclass(frozen=True)
 class Function:
-    function: Callable[..., Any]
-    args: tuple[Any, ...]
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self.function, self.args = function, args
+        self._sent: set[str] = set()
 
-    def run(self, placement: Placement) -> Any:
-        team = init()
-        placement.started = True
-        return self.function(team, *self.args)
+    def dump(self, file: IO[bytes], settings: JobSettings) -> None:
+        """Pickles ``sys.argv``, and then ``(self, settings)`` with what it took from the script."""
+        from rmacore._launch import pickling  # A script's launcher starts sooner without it.
 
-    def dump(self, file: IO[bytes], *beside: object) -> None:
-        """Pickles ``(self, *beside)`` for another process."""
-        from rmacore._launch import pickling
-
+        pickle.dump(sys.argv, file)
+        pickler = pickling.Pickler(file)
+        pickler.definitions.update(_origin_of_main())
         try:
             with pickling.by_value_unless_importable(self.function):
-                pickling.dump((self, *beside), file)
+                pickler.dump(((self, settings), pickler.definitions))
         except MemoryError:
             raise
         except Exception as error:
@@ -39,50 +38,52 @@ class Function:
                 "the function, what it refers to and its arguments must be picklable, "
                 f"to be sent to the ranks: {error}"
             ) from error
+        file.flush()
+        self._sent.update(pickler.definitions)
+        if pickler.captured_generators and settings.size > 1:
+            names = ", ".join(map(repr, sorted(pickler.captured_generators)))
+            warnings.warn(
+                f"every rank gets a copy of the generator {names}, "
+                "and so draws the same random numbers; make it inside the function, as in "
+                "np.random.default_rng([seed, team.rank]), or pass it in args if that is meant",
+                RuntimeWarning,
+                stacklevel=_depth_of_caller(),
+            )
+
+    def dump_definition(self, name: str, descriptor: int) -> None:
+        """Pickles a class or function of ``__main__`` that a rank asks for, or leaves no bytes."""
+        from rmacore._launch import pickling
+
+        definition = getattr(sys.modules["__main__"], name, None)
+        if isinstance(definition, type | FunctionType):
+            data = io.BytesIO()
+            pickler = pickling.Pickler(data, self._sent)
+            with contextlib.suppress(Exception), open(descriptor, "wb", closefd=False) as file:
+                pickler.dump((definition, pickler.definitions))
+                file.write(data.getvalue())
 
 
-@dataclass(frozen=True)
-class Script:
-    path: str
+class PythonScript(NamedTuple):
+    """A file, a folder or a zip file with a ``__main__.py``, or a module as for ``python -m``."""
+
+    target: str
     args: tuple[str, ...]
+    is_module: bool = False
 
-    def run(self, placement: Placement) -> None:
-        """Runs it as ``python path`` would, with the placement's globals."""
-        path = os.path.abspath(self.path)
-        placement.main_globals.update(
-            vars(ModuleType("__main__")), __file__=path, __cached__=None, __builtins__=builtins
-        )
-        with open(path, "rb") as file:
-            code = compile(file.read(), path, "exec", dont_inherit=True)
-        try:
-            exec(code, placement.main_globals)
-        except SystemExit as request:
-            if exit_status(request.code):
-                raise
-
-    def search_path(self) -> list[str]:
-        """``sys.path``, with the script's folder where Python put that of this program."""
-        if sys.flags.safe_path:
-            return list(sys.path)
-        return [os.path.dirname(os.path.realpath(self.path)), *sys.path[1:]]
-
-    @contextmanager
-    def as_main_of_threads(self) -> Iterator[None]:
-        """Makes this process look like the script's, to ranks that are its threads."""
-        saved = sys.argv, sys.path[:], sys.modules["__main__"]
-        sys.argv, sys.path[:] = [self.path, *self.args], self.search_path()
-        sys.modules["__main__"] = _MainOfCurrentRank("__main__")
-        try:
-            yield
-        finally:
-            sys.argv, sys.path[:], sys.modules["__main__"] = saved
+    def python_arguments(self) -> list[str]:
+        return ["-m" if self.is_module else "--", self.target, *self.args]
 
 
-class _MainOfCurrentRank(ModuleType):
-    """Lets pickle find a script's classes, of which each thread has made its own."""
+def _origin_of_main() -> dict[str, object]:
+    """The attributes by which the spawned workers of multiprocessing import the script."""
+    main = sys.modules["__main__"]
+    if spec := getattr(main, "__spec__", None):
+        return {"__spec__": ModuleSpec(spec.name, None)}
+    return {"__file__": main.__file__} if hasattr(main, "__file__") else {}
 
-    def __getattr__(self, name: str) -> Any:
-        placement = current_placement()
-        if placement is None or name not in placement.main_globals:
-            raise AttributeError(f"module '__main__' has no attribute {name!r}")
-        return placement.main_globals[name]
+
+def _depth_of_caller() -> int:
+    """The ``stacklevel`` of the line that called ``run``, which a backend's frames lie below."""
+    stack = traceback.walk_stack(sys._getframe(1))
+    modules = [frame.f_globals.get("__name__") for frame, _ in stack]
+    return modules.index("rmacore._launch.running") + 2

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
-import errno
+import contextlib
 import os
+import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeVar
 
 from rmacore._errors import BackendUnavailable, RankError
-from rmacore._launch import environment, plugins
+from rmacore._launch import environment, plugins, settings, signals
 from rmacore._launch.failures import Blame
-from rmacore._launch.joining import Settings, current_placement
-from rmacore._launch.programs import Function, Script
+from rmacore._launch.job import JobToLaunch
+from rmacore._launch.placement import current_placement
+from rmacore._launch.programs import Function, PythonScript
+from rmacore._launch.settings import JobSettings
 
 T = TypeVar("T")
 
@@ -30,9 +33,10 @@ def run(
     """Starts ``size`` ranks, calls ``fn(team, *args)`` on each, and returns the results by rank.
 
     It is not collective: one process calls it. On return, or on any error, every rank has ended.
-    Ranks are fresh processes with the caller's ``sys.path``, folder and environment, unless the
-    backend makes them threads. Their output goes to ``sys.stdout`` and ``sys.stderr`` in whole
-    lines. ``KeyboardInterrupt`` ends them all.
+    Ranks are fresh processes with the caller's ``sys.path``, ``sys.argv``, folder and environment,
+    unless the backend makes them threads. Their output goes to ``sys.stdout`` and ``sys.stderr``.
+    Ctrl-C and SIGTERM are passed on to them, and take effect in the caller once they have ended,
+    which is within 30 seconds. A second Ctrl-C kills them at once.
 
     Args:
         fn: Any function, closures and those of a notebook included. It, its arguments and its
@@ -52,8 +56,7 @@ def run(
         TypeError: ``fn`` or an argument cannot be pickled.
         ValueError: An option is unknown, or a number is out of range.
     """
-    from rmacore._launch.job import Job  # Ranks, which never need it, start sooner.
-
+    _refuse_in_spawned_worker()
     if not callable(fn):
         raise TypeError(f"fn must be a function that takes the team, not {fn!r}")
     spreadable = isinstance(args, Iterable) and not isinstance(args, str | bytes | Mapping)
@@ -61,8 +64,10 @@ def run(
         raise TypeError(f"args must be a tuple, not {type(args).__name__}; write args=(value,)")
     if isinstance(launcher_args, str):
         raise TypeError(f"launcher_args must be a list of strings, not {launcher_args!r}")
-    plugin, settings = _settings(backend, size, timeout, options)
-    outcome = Job(Function(fn, tuple(args)), plugin, settings, launcher_args).launch()
+    plugin, chosen = _settings(backend, size, timeout, options)
+    outcome = JobToLaunch(Function(fn, tuple(args)), plugin, chosen, launcher_args).launch()
+    if outcome.stopped_by:
+        signal.raise_signal(outcome.stopped_by)
     failure = outcome.cause()
     if failure is None:
         return outcome.results
@@ -72,8 +77,7 @@ def run(
 
 
 def run_script(
-    path: str,
-    args: Sequence[str],
+    script: PythonScript,
     size: int,
     *,
     backend: str | None = None,
@@ -81,16 +85,22 @@ def run_script(
     options: Mapping[str, Any] | None = None,
     launcher_args: Sequence[str] = (),
     trace: str | None = None,
+    grace: float = signals.GRACE_SECONDS,
 ) -> int:
     """Runs a script on every rank. Returns 0, or says which rank failed and returns its status."""
-    from rmacore._launch.job import Job
+    plugin, chosen = _settings(backend, size, timeout, options)
+    with contextlib.ExitStack() as scope:
+        if trace is not None:
+            from rmacore._launch.trace.events import collecting
 
-    if not os.path.isfile(path):
-        raise FileNotFoundError(errno.ENOENT, "there is no such script", path)
-    plugin, settings = _settings(backend, size, timeout, options, trace)
-    job = Job(Script(path, tuple(args)), plugin, settings, launcher_args)
-    outcome = job.launch()
+            chosen = chosen._replace(trace=scope.enter_context(collecting(trace)))
+        job = JobToLaunch(script, plugin, chosen, launcher_args, grace)
+        outcome = job.launch()
     failure = outcome.cause()
+    if outcome.stopped_by and outcome.cut_short:
+        name = signal.Signals(outcome.stopped_by).name
+        print(f"rmacore: the ranks were killed after {name}; see --grace", file=sys.stderr)
+        return 128 + outcome.stopped_by
     if outcome.launcher_status and (failure is None or failure.blame == Blame.EFFECT):
         print(f"rmacore: the launcher ended with status {outcome.launcher_status}", file=sys.stderr)
         return outcome.launcher_status
@@ -102,14 +112,24 @@ def run_script(
     return failure.status
 
 
+def _refuse_in_spawned_worker() -> None:
+    """Each worker of each rank would start the job again, without end."""
+    process = sys.modules.get("multiprocessing.process")
+    importing = process and getattr(process.current_process(), "_inheriting", False)
+    if importing and os.environ.get(environment.PLACEMENT) == "":
+        raise RuntimeError(
+            "a worker of multiprocessing is importing the script, which calls rma.run; "
+            'put that call under `if __name__ == "__main__":`'
+        )
+
+
 def _settings(
     backend: str | None,
     size: int,
     timeout: float | None,
     options: Mapping[str, Any] | None,
-    trace: str | None = None,
-) -> tuple[plugins.Plugin, Settings]:
-    size = environment.checked_integer("size", size, 1, environment.MOST_RANKS)
+) -> tuple[plugins.Plugin, JobSettings]:
+    size = settings.checked_integer("size", size, 1, settings.MOST_RANKS)
     # What `rmacore run` was told holds for a script that calls `run`, as for one that calls `init`.
     placement = current_placement()
     outer = placement.settings if placement and placement.is_script else None
@@ -121,4 +141,4 @@ def _settings(
         **(outer.options_for(plugin.name) if outer else {}),
         **plugin.checked_options(options),
     }
-    return plugin, Settings(plugin.name, size, options, environment.resolve_timeout(timeout), trace)
+    return plugin, JobSettings(plugin.name, size, options, settings.resolve_timeout(timeout))

@@ -3,14 +3,19 @@
 import os
 import re
 import sys
+import sysconfig
 from pathlib import Path
 from typing import Any
 
 import numpy
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 _HERE = Path("rmacore/_native")
 _FOLDERS = {"_core": ("engine", "binding"), "_slots": ("slots",)}
+# It has no limited API. The extensions do not say that they can do without the GIL, so importing
+# them turns that on.
+_FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
 
 
 class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
@@ -24,18 +29,28 @@ class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
                 f"rmacore needs 64-bit Linux (memfd and futex), and this is {sys.platform}. "
                 "Use WSL 2 on Windows, or a Linux container on macOS."
             )
+        for extension in self.distribution.ext_modules:
+            extension.py_limited_api = not _FREE_THREADED
         super().finalize_options()
         for extension in self.extensions:
             folders = _FOLDERS[extension.name.rpartition(".")[2]]
             extension.sources = _files(folders, "*.c")
             extension.depends = _files(folders, "*.h")
             extension.include_dirs = [str(_HERE), numpy.get_include()]
-            extension.define_macros = [("Py_LIMITED_API", "0x030B0000")]
+            extension.define_macros = [] if _FREE_THREADED else [("Py_LIMITED_API", "0x030B0000")]
             extension.extra_compile_args = ["-std=c11", "-fvisibility=hidden", "-pthread"]
             if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):
                 extension.extra_compile_args.append("-O3")
             extension.extra_link_args = ["-pthread"]
         self.extensions = [extension for extension in self.extensions if extension.sources]
+
+
+class BuildWheel(bdist_wheel):  # type: ignore[misc,unused-ignore]
+    """Tags the wheel for every Python from 3.11 on, unless it is for a free-threaded one."""
+
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.py_limited_api = False if _FREE_THREADED else "cp311"
 
 
 def _files(folders: tuple[str, ...], pattern: str) -> list[str]:

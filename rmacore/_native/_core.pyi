@@ -1,12 +1,14 @@
 # Addresses are raw and trusted. "One slice" is a wait of at most 50 ms, after which Python
 # looks for signals and dead peers.
 
+from collections.abc import Callable
 from typing import Any, Literal, Self
 
 from numpy.typing import NDArray
 
 INTERFACE: int
 
+def watch_system_exit(listener: Callable[[object], None], /) -> None: ...
 def address_of(array: NDArray[Any], /) -> int: ...
 def view(address: int, nbytes: int, /) -> memoryview: ...
 def transfer(

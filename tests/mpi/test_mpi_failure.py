@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 
 import pytest
 
@@ -32,6 +33,9 @@ if team.rank == 0:
             None,
         ),
         ("mpi:messages", "sys.exit(7)", 7),
+        ("mpi", "exit(3)", 3),
+        ("mpi", "raise SystemExit(4)", 4),
+        ("mpi", "sys.exit(\"KeyError: 'lost'\")", None),
     ],
 )
 def test_one_failing_rank_ends_the_job(shell, backend, ending, status):
@@ -81,3 +85,70 @@ def test_run_names_the_rank(how):
         rma.run(main, 2, backend="mpi:messages", timeout=30)
     assert caught.value.rank == 1
     assert isinstance(caught.value.__cause__, KeyError) == (how == "raises")
+
+
+def test_an_exit_that_was_looked_up_before_the_import_ends_the_job(shell):
+    script = "import sys\nsys.exit(exec(sys.argv.pop()) or 5)"
+    done = shell.run(*shell.mpiexec(2), *shell.python, "-c", script, "mpi", FAILING, limit=30)
+    assert done.returncode == 5
+
+
+@pytest.mark.parametrize("first", ["", "from mpi4py import MPI"])
+def test_a_failure_before_init_ends_the_job(shell, first):
+    script = f"""
+    import os, time, rmacore as rma
+    {first}
+    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
+        while not os.path.exists("joining"):
+            time.sleep(0.01)
+        raise SystemExit("no input")
+    open("joining", "w").close()
+    rma.init()
+    """
+    done = shell.run(*shell.mpiexec(2), *shell.python, shell.write("job.py", script), limit=30)
+    assert done.returncode != 0
+    assert "no input" in done.stderr
+
+
+@pytest.mark.parametrize(
+    ("pytest_command", "fixture"),
+    [("pytest", "return rma.init()"), ("python -m pytest", "with rma.init() as team: yield team")],
+)
+def test_a_failed_assertion_on_one_rank_is_seen(shell, pytest_command, fixture):
+    script = f"""
+    import pytest, rmacore as rma
+
+    @pytest.fixture
+    def team():
+        {fixture}
+
+    def test_it(team):
+        never = team.flag()
+        assert team.rank == 0, "only rank 1 fails"
+        never.wait(1)
+    """
+    program, *words = pytest_command.split()
+    command = os.path.join(os.path.dirname(sys.executable), program), *words
+    done = shell.run(*shell.mpiexec(2), *command, shell.write("test_it.py", script), limit=30)
+    assert done.returncode != 0
+    assert "AssertionError: only rank 1 fails" in done.stdout
+
+
+@pytest.mark.parametrize("comm", ["MPI.COMM_WORLD", "None"])
+def test_a_bad_argument_on_one_rank_raises_on_all(shell, comm):
+    script = f"""
+    import pytest, rmacore as rma
+    from mpi4py import MPI
+
+    for wrong, error, message in [
+        ({{"options": {{"stagin": 1}}}}, ValueError, "no option 'stagin'"),
+        ({{"options": {{"staging": 1}}}}, ValueError, "staging is 1"),
+        ({{"options": ["staging"]}}, TypeError, "mapping"),
+        ({{"timeout": -1}}, ValueError, "0 or more"),
+        ({{"backend": "mpi:tcp"}}, rma.BackendUnavailable, "no variant"),
+    ]:
+        with pytest.raises(error, match=message):
+            rma.init(comm={comm}, **(wrong if MPI.COMM_WORLD.rank == 1 else {{}}))
+    assert rma.init(comm={comm}).allreduce(1) == 2
+    """
+    shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script), limit=30)

@@ -6,6 +6,7 @@ import sys
 import pytest
 
 import rmacore as rma
+from rmacore_mpi import _library
 
 pytest.importorskip("mpi4py")
 
@@ -162,8 +163,6 @@ def test_a_launcher_that_the_library_does_not_hear_is_named(shell, environment, 
 
 
 def test_another_librarys_mpiexec_is_not_used(shell, monkeypatch):
-    from rmacore_mpi import _library
-
     other = "HYDRA build details" if _library.vendor() == "Open MPI" else "mpirun (Open MPI) 5"
     os.chmod(shell.write("bin/mpiexec", f"#!/bin/sh\necho '{other}'\n"), 0o700)
     monkeypatch.setattr(sys, "prefix", str(shell.folder))
@@ -175,3 +174,37 @@ def test_another_librarys_mpiexec_is_not_used(shell, monkeypatch):
 def test_processes_cannot_join_by_name():
     with pytest.raises(rma.BackendUnavailable, match="cannot join processes by name"):
         rma.init("mpi", name="job", rank=0, size=2)
+
+
+@pytest.mark.parametrize("outer", ["srun", "mpiexec"])
+def test_a_driver_that_is_a_rank_can_start_a_job_of_its_own(shell, outer):
+    hello = shell.write("hello.py", "import rmacore; print(rmacore.init().size)")
+    script = """
+    import subprocess, sys, rmacore as rma
+
+    rma.init()
+    subprocess.run([sys.executable, sys.argv[-1]], check=True)
+    subprocess.run(sys.argv[1:], check=True)
+    """
+    driver = (
+        *shell.python,
+        shell.write("driver.py", script),
+        *shell.mpiexec(2),
+        *shell.python,
+        hello,
+    )
+    if outer == "srun":
+        step = {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_PROCID": "0"}
+        assert sorted(shell.output(*driver, env=step).split()) == ["1", "2", "2"]
+    elif _library.vendor() == "Open MPI":
+        pytest.skip("Open MPI's mpiexec does not run inside itself")
+    else:
+        assert sorted(shell.output(*shell.mpiexec(2), *driver).split()) == list("112222")
+
+
+def test_the_command_binds_ranks_as_the_librarys_mpiexec_does(shell):
+    script = shell.write("job.py", "import os; print(sorted(os.sched_getaffinity(0)))")
+    plainly = "env", "-u", "PRTE_MCA_rmaps_default_mapping_policy"
+    expected = shell.output(*plainly, *shell.mpiexec(1), *shell.python, script)
+    run = *shell.rmacore, "run", "-n", 1, "--backend", "mpi"
+    assert shell.output(*plainly, *run, script) == expected

@@ -58,7 +58,7 @@ def send(pid, number, shell):
 def test_a_fault_ends_the_job_and_leaves_nothing(shell, backend, chance, fault, repeat):
     launcher = shell.start(
         *(*shell.rmacore, "run", "-n", SIZE, "--backend", backend, "--timeout", TIMEOUT),
-        *(WORKLOAD, fault.phase),
+        *("--grace", 2, WORKLOAD, fault.phase),
         env={"TMPDIR": str(shell.folder)},
         preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )

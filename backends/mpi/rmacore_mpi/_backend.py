@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Sequence
 
 from rmacore import api
@@ -35,17 +34,22 @@ class MpiBackend(api.Backend):
         _launcher.launch(job, _options.parse(job.variant, job.options).launcher)
 
     def join(self, request: api.Request) -> api.Transport:
-        options = _options.parse(request.variant, request.options)
         if request.name is not None and request.size != 1:
             raise api.BackendUnavailable(
                 "the mpi backend cannot join processes by name: start them with mpiexec or "
                 "`rmacore run --backend mpi`, or choose the backend 'shm'"
             )
-        finalize = _library.start()
-        from rmacore_mpi import _exit, _joining
+        try:
+            options = _options.parse(request.variant, request.options)
+        except (TypeError, ValueError) as error:
+            if request.name is None:
+                self._join_with_error(request, error)
+            raise
+        return _join(request, options)
 
-        _exit.watch(finalize)
-        return _joining.join(request, options)
+    def _join_with_error(self, request: api.Request, error: Exception) -> None:
+        """Takes this rank's part in ``join``, so that all raise. The core calls it too."""
+        _join(request, error)
 
     def split(
         self, parent: api.Transport, members: Sequence[int], request: api.Request
@@ -55,10 +59,20 @@ class MpiBackend(api.Backend):
         return _joining.split(parent, members, request)
 
     def abort(self, status: int) -> None:
-        if "rmacore_mpi._exit" in sys.modules:
+        if _library.has_started():
             from rmacore_mpi import _exit
 
             _exit.abort(status)
+        else:
+            _library.abort_before_start(status)
 
     def __repr__(self) -> str:
         return "<rmacore backend 'mpi'>"
+
+
+def _join(request: api.Request, options: _options.MpiOptions | Exception) -> api.Transport:
+    finalize = _library.start()
+    from rmacore_mpi import _exit, _joining
+
+    _exit.watch(finalize)
+    return _joining.join(request, options)

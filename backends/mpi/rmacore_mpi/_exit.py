@@ -16,9 +16,8 @@ from mpi4py import MPI
 from mpi4py.run import set_abort_status
 
 from rmacore.api import PeerError
+from rmacore_mpi._library import GRACE_SECONDS
 
-# How long a rank that fails because of another leaves that one to print its traceback.
-_GRACE = 1.0
 # How long a failing rank's exit handlers may take. One that is collective would never return.
 _LAST_WORDS = 4
 
@@ -65,7 +64,7 @@ def abort(status: int) -> None:
     _failing = True
     status = status % 256 or 1
     if isinstance(sys.exception() or getattr(sys, "last_value", None), PeerError):
-        time.sleep(_GRACE)
+        time.sleep(GRACE_SECONDS)
     main = threading.main_thread()
     if any(not thread.daemon and thread is not main for thread in threading.enumerate()):
         MPI.COMM_WORLD.Abort(status)  # Python would wait for that thread first.

@@ -18,17 +18,24 @@ from rmacore_mpi._tasks import LOCK
 from rmacore_mpi._transport import SpreadTransport
 
 
-def join(request: api.Request, options: MpiOptions) -> api.Transport:
-    """Collective over the request's communicator."""
+def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport:
+    """Collective over the request's communicator. An error in place of options raises on all."""
     comm = _communicator(request)
     rank, size = comm.Get_rank(), comm.Get_size()
-    choices = {"variant": request.variant, **options._asdict(), "launcher": None}
+    choices: object = options
+    if not isinstance(options, Exception):
+        choices = {"variant": request.variant, **options._asdict(), "launcher": None}
     own = pickle.dumps((os.urandom(12).hex(), Place.here(), choices, MPI.Query_thread()))
     answers = _group.run(_group.allgather(comm, own), request.timeout, rank, "the others to join")
     names, places, all_choices, levels = zip(*map(pickle.loads, answers), strict=True)
     if size == MPI.COMM_WORLD.Get_size():
         _library.unlink_shared_files()
+    if isinstance(options, Exception):
+        raise options
     for peer, theirs in enumerate(all_choices):
+        if isinstance(theirs, Exception):
+            theirs.add_note(f"It arose on rank {peer}, in init().")
+            raise theirs
         for name, value in theirs.items():
             if value != all_choices[0][name]:
                 raise api.MismatchError(

@@ -2,25 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import shutil
 import subprocess
 import sys
 
 from rmacore.api import BackendUnavailable, Job
-from rmacore_mpi import _library
-
-# As variables, so that the user's own launcher arguments and environment win.
-_OPEN_MPI_DEFAULTS = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
-    # A rank bound to one core would share it with its streams.
-    "PRTE_MCA_hwloc_default_binding_policy": "none",
-    # The same two, as Open MPI 4 spells them.
-    "OMPI_MCA_rmaps_base_oversubscribe": "1",
-    "OMPI_MCA_hwloc_base_binding_policy": "none",
-}
+from rmacore_mpi import _defaults, _library
 
 
 def launch(job: Job, launcher: str | None) -> None:
@@ -29,8 +18,9 @@ def launch(job: Job, launcher: str | None) -> None:
     program = _find(vendor) if launcher is None else shutil.which(launcher)
     if program is None:
         raise BackendUnavailable(f"the option launcher={launcher!r} names no program")
-    defaults = _OPEN_MPI_DEFAULTS if vendor == "Open MPI" else {}
-    environment = {name: value for name, value in defaults.items() if name not in os.environ}
+    environment = {}
+    if vendor == "Open MPI":
+        environment = _defaults.for_open_mpi_launcher(program, job.size, job.launcher_args)
     job.run_launcher([program, "-n", str(job.size), *job.launcher_args], environment)
 
 
@@ -38,8 +28,10 @@ def _find(vendor: str) -> str:
     # mpi4py too looks in Python's own prefix first.
     folders = [os.path.join(sys.prefix, "bin"), *os.get_exec_path()]
     foreign = None
-    for folder in dict.fromkeys(folders):
-        if program := shutil.which("mpiexec", path=folder):
+    # Debian lets the two libraries stand side by side, under these names.
+    names = ["mpiexec", "mpiexec.openmpi" if vendor == "Open MPI" else "mpiexec.mpich"]
+    for folder, name in itertools.product(dict.fromkeys(folders), names):
+        if program := shutil.which(name, path=folder):
             if _is_open_mpi(program) == (vendor == "Open MPI"):
                 return program
             foreign = foreign or program

@@ -3,8 +3,3 @@
 Proxies stand between the core and the backend, so nothing else knows of tracing, and it costs
 nothing when it is off.
 """
-
-from rmacore._launch.trace.events import Recorder, collecting
-from rmacore._launch.trace.proxies import traced
-
-__all__ = ["Recorder", "collecting", "traced"]

@@ -1,7 +1,9 @@
 """Each rank writes its events to a file of its own, and the launcher joins the files."""
 
+import errno
 import json
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -10,6 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+_HEADER = '{"displayTimeUnit": "ns", "traceEvents": ['
 # A rank that is killed loses only what it has held back.
 _MOST_HELD_EVENTS = 1000
 _LONGEST_HOLD_NS = 100_000_000
@@ -79,19 +82,34 @@ def collecting(path: str) -> Iterator[str]:
     The folder is beside ``path``, where ranks on other hosts are likeliest to reach it.
     """
     beside = os.path.dirname(os.path.abspath(path))
-    with (
-        open(path, "w") as trace,
-        tempfile.TemporaryDirectory(".parts", "trace-", beside) as folder,
-    ):
-        Path(folder, "origin").write_text(str(time.time_ns()))
+    with tempfile.TemporaryDirectory(".parts", "trace-", beside) as name:
+        folder = Path(name)
+        (folder / "origin").write_text(str(time.time_ns()))
         try:
-            yield folder
+            yield name
         finally:
-            _join_parts(Path(folder), trace)
+            # A job that could not start leaves an earlier trace as it is.
+            if sys.exception() is None or any(folder.glob("*.events")):
+                with open(path, "w") as trace:
+                    _join_parts(folder, trace)
+
+
+def check_destination(path: str) -> None:
+    """Refuses a path at which writing a trace would fail, or destroy something else."""
+    beside = os.path.dirname(os.path.abspath(path))
+    if not os.path.isdir(beside):
+        raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+    if os.path.isfile(path) or os.path.isdir(path):
+        with open(path, "r+", errors="replace") as file:
+            if file.read(len(_HEADER)) not in ("", _HEADER):
+                raise ValueError(
+                    f"--trace would overwrite {path!r}, which is not a trace; "
+                    "name the file to write first, as in --trace out.json"
+                )
 
 
 def _join_parts(folder: Path, trace: IO[str]) -> None:
-    trace.write('{"displayTimeUnit": "ns", "traceEvents": [')
+    trace.write(_HEADER)
     separator = "\n"
     for part in sorted(folder.glob("*.events"), key=lambda part: int(part.stem)):
         with part.open() as lines:

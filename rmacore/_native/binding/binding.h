@@ -167,6 +167,7 @@ static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObje
 PyObject *fall_back(PyObject *self, const char *name, PyObject *const *args, Py_ssize_t count,
                     PyObject *keywords);
 void free_instance(PyObject *self);
+PyObject *watch_system_exit(PyObject *module, PyObject *callback);
 
 extern PyObject *flag_wait_names[3];
 extern PyObject *region_put_names[4], *region_get_names[4], *region_accumulate_names[6];

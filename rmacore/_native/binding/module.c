@@ -244,6 +244,7 @@ static PyMethodDef functions[] = {
     {"allreduce_result", AS_METHOD(allreduce_result), METH_FASTCALL, NULL},
     {"read_word_of", read_word_of, METH_VARARGS, NULL},
     {"count_mappings", count_mappings, METH_NOARGS, NULL},
+    {"watch_system_exit", watch_system_exit, METH_O, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},
     {0},
 };

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <linux/futex.h>
+#include <linux/memfd.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -56,7 +57,7 @@ void os_wake_all(_Atomic uint32_t *word)
 
 int os_create_memory(int64_t nbytes)
 {
-    int descriptor = memfd_create("rmacore", MFD_CLOEXEC);
+    int descriptor = (int)syscall(SYS_memfd_create, "rmacore", MFD_CLOEXEC);
     if (descriptor < 0)
         return -1;
     if (fchmod(descriptor, S_IRUSR | S_IWUSR) == 0 && ftruncate(descriptor, nbytes) == 0)
@@ -102,10 +103,23 @@ static void ask_for_huge_pages(char *address, int64_t nbytes)
             return;
 }
 
+/* What Linux before 5.14 needs instead of MADV_POPULATE_WRITE. */
+static void touch_pages(char *address, int64_t nbytes)
+{
+    int64_t page = sysconf(_SC_PAGESIZE);
+    for (int64_t offset = 0; offset < nbytes; offset += page)
+        ((volatile char *)address)[offset] = 0;
+}
+
 bool os_populate(char *address, int64_t nbytes)
 {
     ask_for_huge_pages(address, nbytes);
-    return madvise(address, (size_t)nbytes, MADV_POPULATE_WRITE) == 0 || errno == EINVAL;
+    if (madvise(address, (size_t)nbytes, MADV_POPULATE_WRITE) == 0)
+        return true;
+    if (errno != EINVAL)
+        return false;
+    touch_pages(address, nbytes);
+    return true;
 }
 
 static unsigned long to_vectors(struct iovec *vectors, const OsRuns *runs)

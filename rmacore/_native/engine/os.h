@@ -21,7 +21,7 @@ int os_create_memory(int64_t nbytes);
 /* NULL and errno on failure. The descriptor may be closed afterwards. */
 char *os_map(int descriptor, int64_t nbytes);
 void os_unmap(char *address, int64_t nbytes);
-/* Backs mapped pages with memory now, instead of at first touch. False if there is not enough. */
+/* Backs unused pages with memory now, instead of at first touch. False if there is not enough. */
 bool os_populate(char *address, int64_t nbytes);
 
 #define OS_MOST_RUNS 256
