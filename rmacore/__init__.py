@@ -33,6 +33,7 @@ if _typing.TYPE_CHECKING:
     from rmacore._team.flags import Flag, wait_all, wait_any, wait_some
     from rmacore._team.regions.region import Region, local
     from rmacore._team.regions.typed import pack, typed, unpack
+    from rmacore._team.routers.router import Delivery, Router
     from rmacore._team.schedules import Schedule
     from rmacore._team.streams import Stream
     from rmacore._team.team import Team
@@ -54,6 +55,7 @@ _LAZY_NAMES = {
     "_team.flags": ("Flag", "wait_all", "wait_any", "wait_some"),
     "_team.regions.region": ("Region", "local"),
     "_team.regions.typed": ("pack", "typed", "unpack"),
+    "_team.routers.router": ("Delivery", "Router"),
     "_team.schedules": ("Schedule",),
     "_team.streams": ("Stream",),
     "_team.team": ("Team",),
@@ -74,6 +76,7 @@ __all__ = [
     "ClosedError",
     "Datatype",
     "DeadlockError",
+    "Delivery",
     "Flag",
     "Layout",
     "MismatchError",
@@ -82,6 +85,7 @@ __all__ = [
     "RankError",
     "Region",
     "RmaError",
+    "Router",
     "Schedule",
     "Stream",
     "Team",

@@ -16,7 +16,18 @@ import rmacore.toolkit
 LISTING = Path(__file__).with_name("public_names.txt")
 MODULES = [rmacore, rmacore.api, rmacore.toolkit]
 # Users never call these classes, so their constructors may change.
-MADE_BY_CALLS = ("Datatype", "Flag", "Layout", "Region", "Schedule", "Stream", "Team", "Window")
+MADE_BY_CALLS = (
+    "Datatype",
+    "Delivery",
+    "Flag",
+    "Router",
+    "Layout",
+    "Region",
+    "Schedule",
+    "Stream",
+    "Team",
+    "Window",
+)
 PROTOCOLS = {"__enter__", "__exit__", "__getitem__", "__len__", "__iter__", "__call__"}
 
 

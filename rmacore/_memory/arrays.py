@@ -84,6 +84,21 @@ def is_sequence(value: Any) -> bool:
     )
 
 
+def host_integers(values: Any, what: str, unit: str) -> NDArray[np.int64]:
+    """One integer for each ``unit``, contiguous on the host. Such an array is not copied."""
+    if (described := describe(values)) and described.on_device:
+        values = values.cpu() if hasattr(values, "cpu") else values.get()
+    array = np.asarray(values)
+    if array.size and array.dtype.kind not in "iu":
+        raise TypeError(f"{what} must hold integers, not {array.dtype}")
+    if array.ndim != 1:
+        raise ValueError(f"{what} must have one entry a {unit}, but its shape is {array.shape}")
+    if array.dtype.kind == "u" and array.itemsize == 8:
+        # Or the largest would wrap to -1, and its row be dropped.
+        array = np.minimum(array, np.iinfo(np.int64).max)
+    return np.require(array, np.int64, ["C_CONTIGUOUS", "ALIGNED"])
+
+
 def _from_ndarray(array: NDArray[Any], owner: Any) -> Array:
     address, dtype = core.address_of(array), _plain(array.dtype)
     # Reading ``flags.writeable`` of what ``np.broadcast_arrays`` gives would warn.

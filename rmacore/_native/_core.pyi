@@ -127,6 +127,56 @@ class Program:
     def pending(self) -> list[int]: ...
     def stop(self) -> None: ...
 
+# Whether all are writable, contiguous NumPy arrays with no byte in common.
+def are_apart_and_writable(arrays: tuple[Any, ...], /) -> bool: ...
+
+# The rows that must move into holes, and the places that they and the arrivals fill.
+def fill_holes(
+    holes: NDArray[Any], before: int, after: int, /
+) -> tuple[NDArray[Any], NDArray[Any]]: ...
+
+class RouterEngine:
+    calls: int
+    culprit: int
+    def __new__(
+        cls,
+        inboxes: Any,
+        ranks: NDArray[Any],
+        allowed: NDArray[Any],
+        pairs: NDArray[Any],
+        own_bin: int,
+        outbox: int,
+        events: int,
+        doorbell: int,
+        on_gpu: bool,
+        timeout: float,
+        /,
+    ) -> Self: ...
+    # The order, the bins' starts and the holes; a bad rank's row; or None for other arrays.
+    def sort(self, ranks: Any, leaving_only: bool, /) -> tuple[Any, Any, Any] | int | None: ...
+    # These three work and wait for one slice. They return the rows that arrive, once the step is
+    # done, or a negative status. None says that a call is under way already.
+    def start(
+        self,
+        call: int,
+        delivery: int,
+        label: bytes,
+        sources: tuple[Any, ...],
+        order: NDArray[Any] | None,
+        starts: NDArray[Any],
+        /,
+    ) -> int | None: ...
+    def place(
+        self, targets: tuple[Any, ...], places: NDArray[Any] | None, movers: NDArray[Any] | None, /
+    ) -> int: ...
+    def advance(self) -> int: ...
+    # Lets go of the call's arrays, and returns where the rows from each bin start.
+    def end(self) -> NDArray[Any]: ...
+    def can_advance(self) -> bool: ...
+    def awaited(self) -> list[int]: ...
+    # The call, the delivery and the label of a bin's latest message.
+    def head(self, bin: int, /) -> tuple[int, int, bytes]: ...
+
 class FlagBase:
     _team_number: int
     _rank: int

@@ -10,7 +10,7 @@ import numpy as np
 from rmacore._datatypes.elements import element_form
 from rmacore._errors import checks
 from rmacore._memory import overlap
-from rmacore._memory.arrays import Array, describe
+from rmacore._memory.arrays import Array, host_integers
 from rmacore._memory.forms import Form, Int64s
 from rmacore._planners.blocks.routing import MOST_SLOTS, Departures, depart
 from rmacore._plans.legs import plan_array
@@ -95,14 +95,16 @@ def check_arguments(
         raise ValueError(
             f"rank {rank} has {capacity} slots, and {MOST_SLOTS} is the most: use larger blocks"
         )
-    ranks = _integers(() if dest_ranks is None else dest_ranks, f"dest_ranks on rank {rank}")
+    ranks = host_integers(
+        () if dest_ranks is None else dest_ranks, f"dest_ranks on rank {rank}", "slot"
+    )
     if ranks.size > capacity:
         raise ValueError(
             f"dest_ranks on rank {rank} has {ranks.size} entries, but there are {capacity} slots"
         )
     indices = None
     if dest_indices is not None:
-        indices = _integers(dest_indices, f"dest_indices on rank {rank}")
+        indices = host_integers(dest_indices, f"dest_indices on rank {rank}", "slot")
         if indices.size != ranks.size:
             raise ValueError(
                 f"dest_indices on rank {rank} has {indices.size} entries, "
@@ -156,18 +158,3 @@ def _budget(scratch: int | None, block_bytes: int, capacity: int, rank: int) -> 
             f"which is {block_bytes} bytes"
         )
     return min(scratch // block_bytes, MOST_SLOTS) if block_bytes else MOST_SLOTS
-
-
-def _integers(values: Any, what: str) -> Int64s:
-    """The values on the host, contiguous. They are not copied if they are so already."""
-    if (described := describe(values)) and described.on_device:
-        values = values.cpu() if hasattr(values, "cpu") else values.get()
-    array = np.asarray(values)
-    if array.size and array.dtype.kind not in "iu":
-        raise TypeError(f"{what} must hold integers, not {array.dtype}")
-    if array.ndim != 1:
-        raise ValueError(f"{what} must have one entry a slot, but its shape is {array.shape}")
-    if array.dtype.kind == "u" and array.itemsize == 8:
-        # Or the largest would wrap to -1, and its block be dropped as dead.
-        array = np.minimum(array, np.iinfo(np.int64).max)
-    return np.require(array, np.int64, ["C_CONTIGUOUS", "ALIGNED"])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import secrets
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, Literal, TypeVar, cast, overload
 
@@ -14,6 +14,7 @@ from rmacore._errors import checks
 from rmacore._team.allreduce import allreduce
 from rmacore._team.flags import Flag, make_flag, make_private_flag
 from rmacore._team.group import Closable, Group
+from rmacore._team.routers.router import Router
 from rmacore._team.streams import Stream, close_streams, warn_of_skipped_work
 from rmacore._team.windows import Window, WindowIndex
 from rmacore.toolkit._agreement import Round
@@ -81,6 +82,14 @@ class Team(Closable):
     def private_flag(self) -> Flag:
         """Not collective. A counter on this rank alone, which peers name by its ``id``."""
         return make_private_flag(self._group)
+
+    def router(self, neighbors: Iterable[int | None] | None = None) -> Router:
+        """Collective. A router, for rows whose destinations change at every call.
+
+        ``neighbors`` lists the ranks that this one may send to besides itself, and need not be
+        symmetric; None is all. An entry that is None, as at a grid's edge, is skipped.
+        """
+        return Router(self._group, self._windows, neighbors)
 
     def stream(self) -> Stream:
         """Not collective. A new in-order queue."""

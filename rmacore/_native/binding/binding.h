@@ -120,6 +120,7 @@ typedef struct {
 
 extern PyTypeObject *flag_type, *port_type, *region_type;
 extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
+extern PyType_Spec router_spec;
 
 /* How many transports and runs of this process need Python to make progress. */
 extern long python_servers;
@@ -190,4 +191,6 @@ PyObject *merged_record(RecordAt record_at, const void *source, int64_t count, i
 PyObject *make_record(PyObject *module, PyObject *args);
 PyObject *merge_records(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *are_apart_and_writable(PyObject *module, PyObject *arrays);
+PyObject *fill_holes(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count);

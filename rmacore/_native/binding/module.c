@@ -243,6 +243,8 @@ static PyMethodDef functions[] = {
     {"allreduce_record", AS_METHOD(allreduce_record), METH_FASTCALL, NULL},
     {"allreduce_result", AS_METHOD(allreduce_result), METH_FASTCALL, NULL},
     {"read_word_of", read_word_of, METH_VARARGS, NULL},
+    {"are_apart_and_writable", are_apart_and_writable, METH_O, NULL},
+    {"fill_holes", AS_METHOD(fill_holes), METH_FASTCALL, NULL},
     {"count_mappings", count_mappings, METH_NOARGS, NULL},
     {"watch_system_exit", watch_system_exit, METH_O, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},
@@ -275,6 +277,7 @@ PyMODINIT_FUNC PyInit__core(void)
         (port_type = add_type(module, &port_spec)) &&
         (region_type = add_type(module, &region_spec)) && add_type(module, &mapping_spec) &&
         add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
+        add_type(module, &router_spec) &&
         PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&
         intern_all(region_get_names, (const char *[]){"out", "flag", "local_flag", "stream", NULL}) &&

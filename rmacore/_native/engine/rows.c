@@ -1,0 +1,238 @@
+#include "rows.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "kernels.h"
+
+/* The copy kernels take offsets in bytes, which are worked out for this many rows at a time. */
+#define BATCH 512
+/* So many ranks are compared with this rank's in one vector operation or a few. */
+#define BLOCK 16
+
+/* Copying */
+
+/* Some rows of one column. A packed buffer is a column too. */
+typedef struct {
+    Column column;
+    const int64_t *listed;
+    int64_t first;
+} Part;
+
+static Part part_of(Rows rows, int64_t column)
+{
+    return (Part){rows.columns[column], rows.listed, rows.first};
+}
+
+static char *part_row(Part part, int64_t i)
+{
+    i += part.first;
+    return part.column.address + part.column.step * (part.listed ? part.listed[i] : i);
+}
+
+static Row batch_of(Part part, int64_t from, int64_t count, int64_t *offsets)
+{
+    if (!part.listed)
+        return (Row){part_row(part, from), part.column.step, NULL};
+    for (int64_t i = 0; i < count; i++)
+        offsets[i] = part.listed[part.first + from + i] * part.column.step;
+    return (Row){part.column.address, 0, offsets};
+}
+
+static bool is_one_run(Part part) { return !part.listed && part.column.step == part.column.row_bytes; }
+
+static void copy_part(Part target, Part source, int64_t count)
+{
+    int64_t length = source.column.row_bytes, target_offsets[BATCH], source_offsets[BATCH];
+    if (!count || !length)
+        return;
+    if (is_one_run(target) && is_one_run(source)) {
+        copy_run(part_row(target, 0), part_row(source, 0), count * length, false);
+        return;
+    }
+    for (int64_t from = 0; from < count; from += BATCH) {
+        int64_t some = min64(BATCH, count - from);
+        copy_rows(batch_of(target, from, some, target_offsets),
+                  batch_of(source, from, some, source_offsets), some, length, false);
+    }
+}
+
+void rows_copy(Rows target, Rows source)
+{
+    for (int64_t column = 0; column < source.column_count; column++)
+        copy_part(part_of(target, column), part_of(source, column), source.count);
+}
+
+bool rows_next_range(Rows rows, int64_t position, int64_t nbytes, RowRange *range)
+{
+    range->done += range->nbytes;
+    range->start = position + range->done;
+    for (range->column = 0; range->done < nbytes; range->column++) {
+        int64_t size = rows.count * rows.columns[range->column].row_bytes;
+        if (range->start < size) {
+            range->nbytes = min64(nbytes - range->done, size - range->start);
+            return true;
+        }
+        range->start -= size;
+    }
+    return false;
+}
+
+/* The range may begin and end inside a row. */
+void rows_move_range(Rows rows, RowRange range, char *buffer, bool packing)
+{
+    Part part = part_of(rows, range.column);
+    int64_t length = part.column.row_bytes, skip = range.start % length;
+    part.first += range.start / length;
+    for (int64_t left = range.nbytes; left;) {
+        int64_t count = skip ? 0 : left / length, moved = count * length;
+        if (count) {
+            Part packed = {{buffer, length, length}, NULL, 0};
+            copy_part(packing ? packed : part, packing ? part : packed, count);
+        } else {
+            char *piece = part_row(part, 0) + skip;
+            moved = min64(left, length - skip);
+            copy_run(packing ? buffer : piece, packing ? piece : buffer, moved, false);
+            count = 1, skip = 0;
+        }
+        part.first += count, buffer += moved, left -= moved;
+    }
+}
+
+/* Sorting */
+
+/* -1 if rows may not go to the rank. */
+static inline int64_t bin_of(const Bins *bins, int64_t rank)
+{
+    if (rank < 0)
+        return rank == -1 ? bins->count : -1;
+    int64_t bin = rank - bins->ranks[0];
+    if (bin < 0 || bin >= bins->count || bins->ranks[bin] != rank) {
+        bin = 0;
+        for (int64_t span = bins->count; span > 1; span -= span / 2)
+            bin += bins->ranks[bin + span / 2] <= rank ? span / 2 : 0;
+    }
+    return bins->ranks[bin] == rank && bins->allowed[bin] ? bin : -1;
+}
+
+static bool make_room(Listing *listing, int64_t needed)
+{
+    if (needed <= listing->capacity)
+        return true;
+    int64_t capacity = needed + listing->capacity + BATCH;
+    Entry *entries = realloc(listing->entries, (size_t)capacity * sizeof(Entry));
+    if (entries)
+        listing->entries = entries, listing->capacity = capacity;
+    return entries;
+}
+
+INLINE int64_t rank_at(const void *ranks, int64_t row, bool narrow)
+{
+    return narrow ? ((const int32_t *)ranks)[row] : ((const int64_t *)ranks)[row];
+}
+
+INLINE bool whole_block_stays(const void *ranks, int64_t from, int64_t own, bool narrow)
+{
+    int32_t narrow_difference = 0;
+    int64_t difference = 0;
+    for (int64_t row = from; row < from + BLOCK; row++) {
+        if (narrow)
+            narrow_difference |= ((const int32_t *)ranks)[row] ^ (int32_t)own;
+        else
+            difference |= ((const int64_t *)ranks)[row] ^ own;
+    }
+    return !(difference | narrow_difference);
+}
+
+/* Most rows stay, in whole blocks. In any other block no branch depends on a rank. */
+INLINE bool list_leavers(Listing *listing, Destinations given, int64_t own, bool narrow)
+{
+    for (int64_t from = 0; from < given.count; from += BLOCK) {
+        int64_t end = min64(from + BLOCK, given.count), count = listing->count;
+        if (end - from == BLOCK && whole_block_stays(given.ranks, from, own, narrow))
+            continue;
+        if (!make_room(listing, count + BLOCK))
+            return false;
+        for (int64_t row = from; row < end; row++) {
+            listing->entries[count].row = row;
+            count += rank_at(given.ranks, row, narrow) != own;
+        }
+        listing->count = count;
+    }
+    return true;
+}
+
+static bool list_all(Listing *listing, int64_t count)
+{
+    if (!make_room(listing, count))
+        return false;
+    for (; listing->count < count; listing->count++)
+        listing->entries[listing->count].row = listing->count;
+    return true;
+}
+
+int64_t rows_list(Listing *listing, const Bins *bins, Destinations destinations, bool leaving_only)
+{
+    int64_t own = bins->ranks[bins->own_bin];
+    bool listed = !leaving_only         ? list_all(listing, destinations.count)
+                  : destinations.narrow ? list_leavers(listing, destinations, own, true)
+                                        : list_leavers(listing, destinations, own, false);
+    if (!listed)
+        return ROWS_NO_MEMORY;
+    for (int64_t i = 0; i < listing->count; i++) {
+        Entry *entry = &listing->entries[i];
+        entry->bin = bin_of(bins, rank_at(destinations.ranks, entry->row, destinations.narrow));
+        /* A leaver that stays was changed by another thread meanwhile. */
+        if (entry->bin < 0 || (leaving_only && entry->bin == bins->own_bin))
+            return entry->row;
+    }
+    return ROWS_LISTED;
+}
+
+void rows_sort(const Listing *listing, int64_t bin_count, int64_t *order, int64_t *starts)
+{
+    /* Each bin's start is kept one place on, and so becomes the next one's as the bin fills. */
+    int64_t *next = starts + 1, total = 0;
+    memset(starts, 0, (size_t)(bin_count + 1) * sizeof *starts);
+    for (int64_t i = 0; i < listing->count; i++)
+        next[listing->entries[i].bin]++;
+    for (int64_t bin = 0; bin < bin_count; bin++) {
+        int64_t count = next[bin];
+        next[bin] = total;
+        total += count;
+    }
+    for (int64_t i = 0; i < listing->count; i++)
+        order[next[listing->entries[i].bin]++] = listing->entries[i].row;
+}
+
+/* Holes */
+
+static int64_t count_live_holes(Holes holes)
+{
+    int64_t count = holes.count;
+    while (count && holes.rows[count - 1] >= holes.after)
+        count--;
+    return count;
+}
+
+int64_t holes_count_movers(Holes holes)
+{
+    if (holes.after >= holes.before)
+        return 0;
+    return holes.before - holes.after - (holes.count - count_live_holes(holes));
+}
+
+void holes_fill(Holes holes, int64_t *movers, int64_t *places)
+{
+    int64_t next = count_live_holes(holes);
+    for (int64_t i = 0; i < next; i++)
+        *places++ = holes.rows[i];
+    for (int64_t row = holes.before; row < holes.after; row++)
+        *places++ = row;
+    for (int64_t row = holes.after; row < holes.before; row++) {
+        if (next < holes.count && holes.rows[next] == row)
+            next++;
+        else
+            *movers++ = row;
+    }
+}

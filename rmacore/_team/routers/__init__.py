@@ -1,0 +1,1 @@
+"""Routers: rows whose destinations change at every call."""
