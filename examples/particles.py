@@ -2,10 +2,12 @@
 
     rmacore run -n 4 examples/particles.py
 
-Every step makes a new plan. At the end, each rank checks its particles against a serial run.
+A router carries them to the slabs within reach. At the end, each rank checks its particles
+against a serial run.
 """
 
 import argparse
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +15,7 @@ import numpy as np
 import rmacore as rma
 
 TIME_STEP = 0.02
-HEADROOM = 1.02
+MOST_SPEED = 3.0  # They start below 2, and the well can add less than 1.
 
 
 class Particles(NamedTuple):
@@ -29,7 +31,7 @@ class Particles(NamedTuple):
 
 def create(total: int) -> Particles:
     rng = np.random.default_rng(0)
-    return Particles(np.arange(total), rng.random((total, 3)), rng.normal(size=(total, 3)))
+    return Particles(np.arange(total), rng.random((total, 3)), rng.uniform(-2, 2, (total, 3)))
 
 
 def push(particles: Particles) -> None:
@@ -44,29 +46,17 @@ def owners(particles: Particles, size: int) -> Any:
     return (particles.positions[:, 0] * size).astype(np.int64) % size
 
 
-def with_room(team: rma.Team, particles: Particles, needed: int) -> Particles:
-    """The particles at the front of new arrays, which have a little more than ``needed`` slots."""
-    count = len(particles.ids)
-    slots = int(HEADROOM * max(needed, count))
-    store = Particles(*(team.xp.zeros((slots, *a.shape[1:]), a.dtype) for a in particles))
-    for array, values in zip(store, particles, strict=True):
-        array[:count] = team.xp.asarray(values)
-    return store
-
-
-def migrate(team: rma.Team, store: Particles, count: int) -> tuple[Particles, int]:
-    """Sends the first ``count`` particles to their owners. Returns the arrays and the new count."""
-    live = store.select(slice(count))
-    ranks = owners(live, team.size)
-    try:
-        plan = rma.plan_blocks(team, list(store), ranks, order="any")
-    except rma.CapacityError as error:  # raised on every rank, and nothing has moved
-        if error.needed[team.rank] > len(store.ids):
-            store = with_room(team, live, error.needed[team.rank])
-        plan = rma.plan_blocks(team, list(store), ranks, order="any")
-    with plan:
-        plan.run()
-    return store, plan.count
+def simulate(team: rma.Team, store: Particles, steps: int) -> tuple[Particles, int]:
+    """Returns the arrays, which grow when they must, and the count of particles at their front."""
+    count = len(store.ids)
+    reach = math.ceil(MOST_SPEED * TIME_STEP * team.size)
+    nearby = [(team.rank + offset) % team.size for offset in range(-reach, reach + 1)]
+    with team.router(neighbors=nearby) as router:
+        for _ in range(steps):
+            live = store.select(slice(count))
+            push(live)
+            store, count = router.migrate(store, owners(live, team.size))
+    return store, count
 
 
 def on_host(array: Any) -> Any:
@@ -82,11 +72,7 @@ def main() -> None:
     with rma.init() as team:
         serial = create(options.particles)
         mine = serial.select(owners(serial, team.size) == team.rank)
-        count = len(mine.ids)
-        store = with_room(team, mine, count)
-        for _ in range(options.steps):
-            push(store.select(slice(count)))
-            store, count = migrate(team, store, count)
+        store, count = simulate(team, Particles(*map(team.xp.asarray, mine)), options.steps)
 
         for _ in range(options.steps):
             push(serial)
