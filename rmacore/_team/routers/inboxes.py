@@ -15,7 +15,7 @@ import numpy as np
 from rmacore._errors import RmaError, checks
 from rmacore._memory.arrays import describe
 from rmacore._native import core
-from rmacore._team.group import Group, dumps
+from rmacore._team.group import Group
 from rmacore.api import Counter, Form, Local, Remote
 from rmacore.toolkit._memory import LINE, round_up
 
@@ -55,8 +55,13 @@ class Inboxes:
     def __init__(self, group: Group, neighbors: Iterable[int | None] | None) -> None:
         self._transport = transport = group.transport
         self.on_gpu = not transport.capabilities.host_memory
-        self.targets = group.together(_CALL, lambda: _checked(neighbors, group.size)) | {group.rank}
-        self._sources = set(group.deliver(dict.fromkeys(self.targets, dumps(None))))
+        self.targets = {group.rank}
+
+        def greet(_: object) -> dict[int, None]:
+            self.targets |= _checked(neighbors, group.size)
+            return dict.fromkeys(self.targets)
+
+        self._sources = set(group.swap(_CALL, greet)[0])
         self.ranks = sorted(self.targets | self._sources)
         self.own_bin = self.ranks.index(group.rank)
         self._peers = [rank for rank in self.ranks if rank != group.rank]
@@ -72,9 +77,7 @@ class Inboxes:
             raise
         self.is_mapped = transport.mapped(self._scratch.segment, group.rank) is not None
         self._own = self._own_inboxes()
-        self._theirs: dict[int, _Inbox] = group.deliver(
-            {rank: dumps(inbox) for rank, inbox in self._own.items()}
-        )
+        self._theirs: dict[int, _Inbox] = group.swap(_CALL, lambda _: self._own)[0]
 
     # Setting up
 
