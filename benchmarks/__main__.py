@@ -5,12 +5,14 @@ from __future__ import annotations
 import argparse
 import fnmatch
 import json
+import math
 import os
 import platform
 import re
 import shutil
 import signal
 import sys
+import time
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -48,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages")
     add("--two-hosts", action="store_true", help="between two network namespaces; needs root")
     add("--quick", action="store_true", help="a smoke test on small data: ignore its figures")
-    add("--rounds", type=int, help="samples of each method (default 15)")
+    add("--rounds", type=int, help="samples of each method (default: 5 to 15, in about 4 s)")
     add("--json", type=Path, metavar="FILE", help="write every sample here")
     add("--plots", type=Path, metavar="DIR", help="draw SVG plots here; needs Matplotlib")
     return parser
@@ -102,12 +104,15 @@ def main() -> int:
         from benchmarks import plots  # Before the long wait, in case Matplotlib is missing.
     backends = options.backends or ("mpi,mpi:rma,mpi:messages" if two_hosts else "shm,mpi")
     entered = contenders(mpis, options.torch, backends.split(","), two_hosts)
-    effort = Effort(quick, options.rounds or (1 if quick else 15), 0.001 if quick else 0.02)
+    rounds, budget = options.rounds or (1 if quick else 15), math.inf if options.rounds else 4
+    effort = Effort(quick, rounds, 0.001 if quick else 0.02, budget)
 
     results: list[Result] = []
+    began = time.monotonic()
 
     def place(name: str) -> str:
-        return f"[{len(results) + 1}/{len(cases) + len(wholes)}] {name}"
+        elapsed = time.monotonic() - began
+        return f"[{len(results) + 1}/{len(cases) + len(wholes)}, {elapsed:.0f} s] {name}"
 
     def show(result: Result) -> None:
         _progress("", "")

@@ -10,7 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import peers, shared_memory
 from benchmarks.case import Case, Method, NumPyArray, looped, one_copy
+from benchmarks.touching import rewriting
 
 MIB = 1 << 20
 SCRATCH = 2 * MIB
@@ -36,7 +38,8 @@ class Problem:
         def check() -> bool:
             return bool((blocks == self._after[:, None]).all())
 
-        return Method(looped(work), reset, check, notes=notes)
+        # One pass reads what the last run brought, and writes what this one sends.
+        return Method(looped(rewriting(blocks), work), reset, check, notes=notes)
 
 
 def in_place(
@@ -100,7 +103,54 @@ def out_of_place(
 
     work = (lambda: run(*sort())) if replan else partial(run, *sort())
     notes = {"peak extra MiB": 2 * nbytes // MIB}
-    return {"take, Alltoallv, scatter": problem.method(blocks, work, **notes)}
+    methods = {"take, Alltoallv, scatter": problem.method(blocks, work, **notes)}
+    if shared_memory.is_possible(comm):
+        methods |= _shared(problem, outgoing, replan, comm, stack)
+    return methods
+
+
+def _shared(
+    problem: Problem, spare: NumPyArray, replan: bool, comm: Any, stack: ExitStack
+) -> dict[str, Method]:
+    """Each rank indexes all ranks' blocks as one array, and needs room for a copy of its own."""
+    from mpi4py import MPI
+
+    def all_and_mine(shape: tuple[int, ...]) -> tuple[NumPyArray, NumPyArray]:
+        # The parts of a shared window are adjacent, unless that is turned off.
+        _, parts = peers.shared_window(stack, comm, shape, "i8")
+        memory = MPI.buffer.fromaddress(parts[0].ctypes.data, comm.size * parts[0].nbytes)
+        return np.frombuffer(memory, "i8").reshape(-1, *shape[1:]), parts[comm.rank]
+
+    count, row = len(spare), f"V{spare[0].nbytes}"
+    (whole, blocks), (origins, my_origins) = all_and_mine(spare.shape), all_and_mine((count,))
+    rows, spare_rows = (each.view(row)[:, 0] for each in (whole, spare))
+    mine = np.arange(comm.rank * count, (comm.rank + 1) * count)
+
+    def destinations() -> NumPyArray:
+        return problem.ranks * count + problem.indices
+
+    kept = destinations()
+    origins[kept] = mine
+
+    def push() -> None:
+        spare[...] = blocks
+        comm.Barrier()
+        rows[destinations() if replan else kept] = spare_rows
+        comm.Barrier()
+
+    def pull() -> None:
+        if replan:
+            origins[destinations()] = mine
+        comm.Barrier()
+        whole.take(my_origins, axis=0, out=spare, mode="clip")
+        comm.Barrier()
+        blocks[...] = spare
+
+    notes = {"peak extra MiB": spare.nbytes // MIB}
+    return {
+        "shared window, push": problem.method(blocks, push, **notes),
+        "shared window, pull": problem.method(blocks, pull, **notes),
+    }
 
 
 def cases(quick: bool) -> list[Case]:

@@ -61,14 +61,20 @@ class Case:
     """The same between two hosts. A case without it does not run there."""
 
 
-def looped(work: Work) -> Callable[[int], None]:
-    """A ``Method.run`` that calls ``work``."""
+def looped(work: Work, *more: Work) -> Callable[[int], None]:
+    """A ``Method.run`` that calls ``work``, and then any ``more``."""
 
     def run(times: int) -> None:
         for _ in range(times):
             work()
 
-    return run
+    def run_all(times: int) -> None:
+        for _ in range(times):
+            work()
+            for step in more:
+                step()
+
+    return run_all if more else run
 
 
 def in_turn(steps: Iterable[Work]) -> Work:

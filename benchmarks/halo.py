@@ -1,7 +1,8 @@
-"""The six faces of a periodic halo, one cell wide, around a cube of float64 on each rank."""
+"""The faces of a periodic halo, one cell wide, around a cube of float64 on each rank."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import os
 from collections.abc import Callable
@@ -11,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, shared_memory
 from benchmarks.case import Case, Method, NumPyArray, Work, fastest, in_turn, looped, one_copy
+from benchmarks.touching import reading, rewriting
 
 Grid = tuple[int, int, int]
 Box = tuple[slice, ...]
@@ -20,28 +22,42 @@ INSIDE = slice(1, -1)
 
 
 def cases(quick: bool) -> list[Case]:
-    def case(name: str, n: int, grid: Grid, **targets: Any) -> Case:
-        ranks = math.prod(grid)
-        remark = ", split across its rows" if grid[2] > grid[0] else ""
-        remark += f", {ranks} ranks on 2 cores" if ranks > 2 else ""
+    def case(name: str, n: int, grid: Grid, remark: str = "", **targets: Any) -> Case:
+        shape = Shape(n, grid, targets.pop("axes", 3), targets.pop("twisted", False))
         return Case(
             name=f"halo/{name}",
-            title=f"Six-face halo, {n}³ a rank{remark}",
-            rmacore=partial(_rmacore, n, grid),
-            mpi4py=partial(_mpi4py, n, grid),
-            limit=one_copy(6 * n * n * 8),
-            ranks=ranks,
+            title=f"{'Six' if shape.axes == 3 else 'Two'}-face halo, {n}³ a rank{remark}",
+            rmacore=partial(_rmacore, shape),
+            mpi4py=partial(_mpi4py, shape),
+            limit=one_copy(2 * shape.axes * n * n * 8),
+            ranks=math.prod(grid),
             **targets,
         )
 
-    pair = (2, 1, 1)
+    pair, large, crowd = (2, 1, 1), 8 if quick else 128, (3, 1, 1) if quick else (2, 2, 2)
+    remote = ", all to the other rank"
     return [
         case("16", 16, pair, must=1.5, goal=3),
         case("32", 32, pair, must=1.5, goal=3, must_on_two_hosts=1 / 1.25),
-        case("128", 8 if quick else 128, pair, must=1.1, goal=1.5, must_on_two_hosts=1 / 1.25),
-        case("across", 32, (1, 1, 2), must=1.5, goal=3),
-        case("crowded", 32, (3, 1, 1) if quick else (2, 2, 2), must=1.25, goal=3),
+        case("128", large, pair, must=1.1, goal=1.5, must_on_two_hosts=1 / 1.25),
+        case("across", 32, (1, 1, 2), ", split across its rows", must=1.5, goal=3),
+        case("crowded", 32, crowd, f", {math.prod(crowd)} ranks on 2 cores", must=1.25, goal=3),
+        # Above, four of a pair's six faces are copies within a rank. Here none is.
+        case("remote-two-32", 32, pair, remote, axes=1),
+        case("remote-two-128", large, pair, remote, axes=1),
+        case("remote-six-32", 32, pair, remote, twisted=True),
+        case("remote-six-128", large, pair, remote, twisted=True),
     ]
+
+
+class Shape(NamedTuple):
+    """Cubes of side ``n`` on a grid, with faces on the first ``axes`` axes."""
+
+    n: int
+    grid: Grid
+    axes: int
+    twisted: bool
+    """Whether the other of two ranks lies beyond every face, as on a checkerboard."""
 
 
 class Face(NamedTuple):
@@ -57,29 +73,39 @@ class Face(NamedTuple):
 class Cube:
     """One rank's part, and what its ghosts must come to hold."""
 
-    def __init__(self, n: int, grid: Grid, rank: int) -> None:
+    def __init__(self, shape: Shape, rank: int) -> None:
+        n, grid = shape.n, shape.grid
         self.n, self.rank, self.shape = n, rank, (n + 2,) * 3
         place = np.array(np.unravel_index(rank, grid))
-        x, y, z = np.ix_(*(np.arange(n * at - 1, n * at + n + 1) for at in place))
-        self.expected = x % (n * grid[0]) * 1e6 + y % (n * grid[1]) * 1e3 + z % (n * grid[2])
         self.faces = []
-        for axis, step in enumerate(np.eye(3, dtype=int)):
+        for axis, step in enumerate(np.eye(3, dtype=int)[: shape.axes]):
             down, up = (int(np.ravel_multi_index(place + s, grid, "wrap")) for s in (-step, step))
+            if shape.twisted:
+                down = up = 1 - rank
             self.faces.append(Face(axis, _plane(axis, 1), _plane(axis, n + 1), down, up))
             self.faces.append(Face(axis, _plane(axis, n), _plane(axis, 0), up, down))
+        self.remote = [face for face in self.faces if face.to != rank]
 
     def method(self, work: Work, array: NumPyArray) -> Method:
+        """Writes the cells that go to other ranks, does the work, and reads what came."""
         inside = (INSIDE,) * 3
 
         def reset() -> None:
             array.fill(-1)
-            array[inside] = self.expected[inside]
+            array[inside] = self._values(self.rank, inside)
 
         def check() -> bool:
-            boxes = [inside, *(face.ghosts for face in self.faces)]
-            return all(np.array_equal(array[box], self.expected[box]) for box in boxes)
+            wanted = [(inside, self._values(self.rank, inside))]
+            wanted += [(face.ghosts, self._values(face.origin, face.cells)) for face in self.faces]
+            return all(np.array_equal(array[box], values) for box, values in wanted)
 
-        return Method(looped(work), reset, check)
+        write = rewriting(array, (face.cells for face in self.remote))
+        read = reading(array, (face.ghosts for face in self.remote))
+        return Method(looped(write, work, read), reset, check)
+
+    def _values(self, rank: int, box: Box) -> NumPyArray:
+        x, y, z = np.ix_(*(np.arange(self.n + 2)[part] for part in box))
+        return rank * 1e9 + x * 1e6 + y * 1e3 + z
 
     def wrap(self, array: NumPyArray) -> list[Work]:
         """NumPy's quickest way to fill the ghosts of which this rank is its own neighbour."""
@@ -97,23 +123,30 @@ def _plane(axis: int, at: int) -> Box:
     return tuple(slice(at, at + 1) if other == axis else INSIDE for other in range(3))
 
 
-def _rmacore(n: int, grid: Grid, team: Any, stack: ExitStack) -> dict[str, Method]:
+def _rmacore(shape: Shape, team: Any, stack: ExitStack) -> dict[str, Method]:
     import rmacore as rma
 
-    cube, layout = Cube(n, grid, team.rank), rma.Block([n * parts for parts in grid], grid)
-    window, own = stack.enter_context(team.window(cube.shape, "f8")), np.zeros(cube.shape)
+    cube = Cube(shape, team.rank)
+    window = stack.enter_context(team.window(cube.shape, "f8"))
+    if shape.twisted:
+        # No layout has these neighbours, so the faces are listed.
+        pairs = [(window.local[f.cells], window.at(f.to)[f.ghosts]) for f in cube.faces]
+        plan = stack.enter_context(rma.plan_exchange(team, pairs))
+        return {"plan_exchange": cube.method(plan.run, window.local)}
+    layout = rma.Block([shape.n * parts for parts in shape.grid], shape.grid)
+    periodic = [axis < shape.axes for axis in range(3)]
     methods = {}
-    for name, array in ("plan_halo", window.local), ("plan_halo, own array", own):
-        plan = rma.plan_halo(team, array, layout, periodic=True, corners=False)
+    for name, array in ("plan_halo", window.local), ("plan_halo, own array", np.zeros(cube.shape)):
+        plan = rma.plan_halo(team, array, layout, periodic=periodic, corners=False)
         methods[name] = cube.method(stack.enter_context(plan).run, array)
     return methods
 
 
-def _mpi4py(n: int, grid: Grid, comm: Any, stack: ExitStack) -> dict[str, Method]:
+def _mpi4py(shape: Shape, comm: Any, stack: ExitStack) -> dict[str, Method]:
     from mpi4py import MPI
 
-    cube = Cube(n, grid, comm.rank)
-    array, remote = np.zeros(cube.shape), [face for face in cube.faces if face.to != comm.rank]
+    cube = Cube(shape, comm.rank)
+    array, remote = np.zeros(cube.shape), cube.remote
     wrap = cube.wrap(array)
 
     def yielding(requests: list[Any]) -> None:
@@ -135,7 +168,8 @@ def _mpi4py(n: int, grid: Grid, comm: Any, stack: ExitStack) -> dict[str, Method
 
     subarrays, all_six = persistent(remote, typed), persistent(cube.faces, typed)
     # If only the first axis is split, a face and its ghost edges are adjacent bytes.
-    planes = persistent(remote, lambda box: array[box[0]]) if grid[1:] == (1, 1) else []
+    whole = all(face.axis == 0 for face in remote)
+    planes = persistent(remote, lambda box: array[box[0]]) if whole else []
     buffers = {str(box): np.zeros(array[box].shape) for face in remote for box in face[1:3]}
     packed = persistent(remote, lambda box: buffers[str(box)])
     packs = [peers.copier(buffers[str(f.cells)], array[f.cells]) for f in remote]
@@ -157,15 +191,55 @@ def _mpi4py(n: int, grid: Grid, comm: Any, stack: ExitStack) -> dict[str, Method
         if wrap:
             works[f"persistent subarrays, to self too{suffix}"] = in_turn(around(all_six))
     methods = {name: cube.method(work, array) for name, work in works.items()}
-    return {**methods, "Put and Fence": _fenced(cube, remote, comm, stack)}
+    methods["Put and Fence"] = _fenced(cube, comm, stack)
+    return methods | (_shared(cube, comm, stack) if shared_memory.is_possible(comm) else {})
 
 
-def _fenced(cube: Cube, remote: list[Face], comm: Any, stack: ExitStack) -> Method:
+def _fenced(cube: Cube, comm: Any, stack: ExitStack) -> Method:
     window, array = peers.window(stack, comm, cube.shape, "f8")
     array.fill(0)
     puts: list[Work] = []
-    for face in remote:
+    for face in cube.remote:
         cells, ghosts = (peers.subarray(stack, cube.shape, box, "f8") for box in face[1:3])
         puts.append(partial(window.Put, [array, 1, cells], face.to, (0, 1, ghosts)))
     # The first fence says that the ghosts may be overwritten, as a schedule's start does.
     return cube.method(in_turn([window.Fence, *puts, *cube.wrap(array), window.Fence]), array)
+
+
+def _shared(cube: Cube, comm: Any, stack: ExitStack) -> dict[str, Method]:
+    _, arrays = peers.shared_window(stack, comm, cube.shape, "f8")
+    array, remote = arrays[cube.rank], cube.remote
+    array.fill(0)
+    meet = shared_memory.counts(stack, comm, (face.to for face in remote)).meet
+    wrap = cube.wrap(array)
+
+    def copy(target: NumPyArray, source: NumPyArray, face: Face) -> Work:
+        boxes = [face.ghosts, face.cells]
+        if all(each.axis == 0 for each in remote):
+            boxes = [box[:1] for box in boxes]  # Whole planes, which are adjacent bytes.
+        return peers.copier(target[boxes[0]], source[boxes[1]])
+
+    ways = {
+        "push": [copy(arrays[face.to], array, face) for face in remote],
+        "pull": [copy(array, arrays[face.origin], face) for face in remote],
+    }
+    works = {
+        f"shared window, {way}, {name}": in_turn([*wrap, sync, *copies, sync])
+        for way, copies in ways.items()
+        for name, sync in (("spinning", meet), ("Barrier", comm.Barrier))
+    }
+    # Two sets of buffers take turns, so that one meeting a run is enough.
+    _, buffers = peers.shared_window(stack, comm, (2, len(remote), cube.n, cube.n), "f8")
+    buffers[cube.rank].fill(0)
+    comm.Barrier()
+    turns = []
+    for turn in range(2):
+        packs, unpacks = [], []
+        for number, face in enumerate(remote):
+            out, back = (buffers[rank][turn, number] for rank in (cube.rank, face.origin))
+            packs.append(peers.copier(out, array[face.cells].squeeze(face.axis)))
+            unpacks.append(peers.copier(array[face.ghosts].squeeze(face.axis), back))
+        turns.append(in_turn([*packs, *wrap, meet, *unpacks]))
+    alternating = itertools.cycle(turns)
+    works["shared window, NumPy packing"] = lambda: next(alternating)()
+    return {name: cube.method(work, array) for name, work in works.items()}

@@ -1,4 +1,4 @@
-"""8 bytes and a flag, one way: half of a round trip between two ranks."""
+"""8 bytes and a flag, one way: half of a round trip. Each rank sends back what it got, plus 1."""
 
 from __future__ import annotations
 
@@ -8,14 +8,13 @@ import subprocess
 import tempfile
 from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from benchmarks import peers
-from benchmarks.case import Case, Method, NumPyArray
+from benchmarks import peers, shared_memory
+from benchmarks.case import Case, Method, NumPyArray, in_turn, looped
 
 
 def cases(quick: bool) -> list[Case]:
@@ -23,109 +22,146 @@ def cases(quick: bool) -> list[Case]:
         Case(
             name="latency/8B",
             title="8 bytes and a flag, one way",
-            rmacore=partial(_rmacore, False),
-            mpi4py=partial(_mpi4py, False),
-            limit=partial(_in_c, False),
+            rmacore=_rmacore,
+            mpi4py=_mpi4py,
+            limit=_in_c,
             must=3,
             goal=6,
             must_on_two_hosts=1 / 1.6,
-        ),
-        # A target that nobody reads can stay in the sender's cache. Here it cannot.
-        Case(
-            name="latency/echo",
-            title="The same, each rank sending back what it got",
-            rmacore=partial(_rmacore, True),
-            mpi4py=partial(_mpi4py, True),
-            limit=partial(_in_c, True),
-        ),
+        )
     ]
 
 
-def _source(echo: bool, inbox: NumPyArray) -> NumPyArray:
-    return inbox if echo else np.empty(1)
+def _method(run: Callable[[int], None], rank: int, inbox: NumPyArray) -> Method:
+    return Method(run, lambda: inbox.fill(-1 if rank else 10), lambda: inbox[0] == 12 - rank, 2)
 
 
-def _method(run: Callable[[int], None], rank: int, source: NumPyArray, inbox: NumPyArray) -> Method:
-    def reset() -> None:
-        inbox[0] = -1
-        source[0] = 10 + rank
-
-    expected = 10 if source is inbox else 11 - rank
-    return Method(run, reset, lambda: inbox[0] == expected, divisor=2)
-
-
-def _rmacore(echo: bool, team: Any, stack: ExitStack) -> dict[str, Method]:
+def _rmacore(team: Any, stack: ExitStack) -> dict[str, Method]:
     window, arrived = stack.enter_context(team.window(1, "f8")), stack.enter_context(team.flag())
-    region, inbox = window.at(1 - team.rank), window.local
-    source = _source(echo, inbox)
-    trips = 0
+    region, inbox, source = window.at(1 - team.rank), window.local, np.zeros(1)
+    # A memoryview is indexed in half of NumPy's time.
+    got, sent, trips = inbox.data, source.data, 0
 
     def run(times: int) -> None:
         nonlocal trips
         counts, trips = range(trips + 1, trips + times + 1), trips + times
         if team.rank == 0:
             for count in counts:
+                sent[0] = got[0] + 1
                 region.put(source, flag=arrived)
                 arrived.wait(count)
         else:
             for count in counts:
                 arrived.wait(count)
+                sent[0] = got[0] + 1
                 region.put(source, flag=arrived)
 
-    return {"put and wait": _method(run, team.rank, source, inbox)}
+    return {"put and wait": _method(run, team.rank, inbox)}
 
 
-def _mpi4py(echo: bool, comm: Any, stack: ExitStack) -> dict[str, Method]:
+def _mpi4py(comm: Any, stack: ExitStack) -> dict[str, Method]:
     rank, peer = comm.rank, 1 - comm.rank
-    inbox = np.empty(1)
-    source = _source(echo, inbox)
+    inbox, source = np.zeros(1), np.zeros(1)
+    got, sent = inbox.data, source.data
     send = peers.freed(stack, comm.Send_init(source, peer))
     receive = peers.freed(stack, comm.Recv_init(inbox, peer))
 
     def persistent(times: int) -> None:
-        first, second = (send, receive) if rank == 0 else (receive, send)
         for _ in range(times):
-            first.Start()
-            first.Wait()
-            second.Start()
-            second.Wait()
+            if rank:
+                receive.Start()
+                receive.Wait()
+            sent[0] = got[0] + 1
+            send.Start()
+            send.Wait()
+            if not rank:
+                receive.Start()
+                receive.Wait()
 
     def blocking(times: int) -> None:
-        calls = [(comm.Send, source), (comm.Recv, inbox)]
-        (first, one), (second, other) = calls[:: 1 if rank == 0 else -1]
         for _ in range(times):
-            first(one, peer)
-            second(other, peer)
+            if rank:
+                comm.Recv(inbox, peer)
+            sent[0] = got[0] + 1
+            comm.Send(source, peer)
+            if not rank:
+                comm.Recv(inbox, peer)
 
-    return {
-        "persistent send": _method(persistent, rank, source, inbox),
-        "Send and Recv": _method(blocking, rank, source, inbox),
-        "Put and Fence": _fenced(echo, comm, stack),
-        "Put, Flush and Accumulate": _passive(echo, comm, stack),
+    methods = {
+        "persistent send": _method(persistent, rank, inbox),
+        "Send and Recv": _method(blocking, rank, inbox),
+        "Put and Fence": _fenced(comm, stack),
+        "Put, Flush and Accumulate": _passive(comm, stack),
     }
+    if shared_memory.is_possible(comm):
+        methods["shared window, store and spin"] = _shared(comm, stack)
+    return methods
 
 
-def _fenced(echo: bool, comm: Any, stack: ExitStack) -> Method:
+def _fenced(comm: Any, stack: ExitStack) -> Method:
     window, inbox = peers.window(stack, comm, (1,), "f8")
-    source, rank = _source(echo, inbox), comm.rank
+    source, rank = np.zeros(1), comm.rank
+    got, sent = inbox.data, source.data
     window.Fence()
 
     def run(times: int) -> None:
         for sender in [0, 1] * times:
             if sender == rank:
+                sent[0] = got[0] + 1
                 window.Put(source, 1 - rank)
             window.Fence()
 
-    return _method(run, rank, source, inbox)
+    return _method(run, rank, inbox)
 
 
-def _passive(echo: bool, comm: Any, stack: ExitStack) -> Method:
+def _shared(comm: Any, stack: ExitStack) -> Method:
+    """The data and its count share a cache line, so that one transfer of a line brings both."""
+    _, parts = peers.shared_window(stack, comm, (32,), "f8")
+    rank, boxes = comm.rank, [part[-part.ctypes.data % 64 // 8 :] for part in parts]
+    mine, theirs, sent = boxes[rank].data, boxes[1 - rank].data, np.zeros(1).data
+    mine[1] = trips = 0
+    crowded, ordered = shared_memory.is_crowded(comm), not shared_memory.needs_sync()
+
+    def run(times: int) -> None:
+        nonlocal trips
+        for count in range(trips + 1, trips + times + 1):
+            sent[0] = mine[0] + 1
+            theirs[0] = sent[0]
+            theirs[1] = count
+            while mine[1] < count:
+                pass
+        trips += times
+
+    def answer(times: int) -> None:
+        nonlocal trips
+        for count in range(trips + 1, trips + times + 1):
+            while mine[1] < count:
+                pass
+            sent[0] = mine[0] + 1
+            theirs[0] = sent[0]
+            theirs[1] = count
+        trips += times
+
+    if ordered and not crowded:
+        return _method(answer if rank else run, rank, boxes[rank][:1])
+    post, wait, _ = shared_memory.counts(stack, comm, [1 - rank])
+
+    def send() -> None:
+        sent[0] = mine[0] + 1
+        theirs[0] = sent[0]
+        post()
+
+    return _method(looped(in_turn([wait, send] if rank else [send, wait])), rank, boxes[rank][:1])
+
+
+def _passive(comm: Any, stack: ExitStack) -> Method:
     from mpi4py import MPI
 
     window, words = peers.window(stack, comm, (2,), "f8")
     words[:] = 0
     inbox, rank, peer = words[:1], comm.rank, 1 - comm.rank
-    source, one, seen = _source(echo, inbox), np.ones(1, "i8"), np.zeros(1, "i8")
+    source, one, seen = np.zeros(1), np.ones(1, "i8"), np.zeros(1, "i8")
+    got, sent = inbox.data, source.data
     comm.Barrier()
     window.Lock_all()
     stack.callback(window.Unlock_all)
@@ -133,6 +169,7 @@ def _passive(echo: bool, comm: Any, stack: ExitStack) -> Method:
     def run(times: int) -> None:
         for sender in [0, 1] * times:
             if sender == rank:
+                sent[0] = got[0] + 1
                 window.Put(source, peer)
                 window.Flush(peer)
                 window.Accumulate(one, peer, 8)
@@ -145,10 +182,10 @@ def _passive(echo: bool, comm: Any, stack: ExitStack) -> Method:
                 window.Flush(rank)
             window.Sync()
 
-    return _method(run, rank, source, inbox)
+    return _method(run, rank, inbox)
 
 
-def _in_c(echo: bool, team: Any, stack: ExitStack) -> dict[str, Method]:
+def _in_c(team: Any, stack: ExitStack) -> dict[str, Method]:
     if len(set().union(*team.allgather(os.sched_getaffinity(0)))) < 2:
         return {}  # On one core, each would spin away its whole time slice.
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
@@ -157,17 +194,17 @@ def _in_c(echo: bool, team: Any, stack: ExitStack) -> dict[str, Method]:
     subprocess.run(command, check=True, timeout=60)
     ping_pong = ctypes.CDLL(str(folder / "pingpong.so")).ping_pong
     word, number = ctypes.c_uint64, ctypes.c_int
-    ping_pong.argtypes, ping_pong.restype = (ctypes.c_void_p, number, word, word, number), word
+    ping_pong.argtypes, ping_pong.restype = (ctypes.c_void_p, number, word, word), word
     (folder / "boxes").write_bytes(bytes(4096))
     boxes = np.memmap(team.allgather(folder / "boxes")[0], "u1", "r+")
     trips = got = 0
 
     def run(times: int) -> None:
         nonlocal trips, got
-        got = ping_pong(boxes.ctypes.data, team.rank, trips + 1, trips + times, echo)
+        got = ping_pong(boxes.ctypes.data, team.rank, trips + 1, trips + times)
         trips += times
 
     def check() -> bool:
-        return bool(got == (2 * trips - team.rank if echo else trips))
+        return bool(got == 2 * trips - team.rank)
 
     return {"C ping-pong": Method(run, lambda: None, check, divisor=2)}

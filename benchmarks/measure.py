@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from benchmarks.results import Result, Role, Timing
 # After so many rounds, a peer stops if its best time is so many times the leader's median.
 _SCREENING_ROUNDS = 3
 _HOPELESS = 1.5
+_LEAST_ROUNDS = 5
 
 
 class Effort(NamedTuple):
@@ -24,6 +26,8 @@ class Effort(NamedTuple):
     quick: bool
     rounds: int
     turn: float
+    budget: float
+    """The seconds of rounds after which a case stops early, given enough samples."""
 
 
 @dataclass
@@ -76,7 +80,10 @@ class Arena:
             progress(f"checking {entrant.timing.contender}: {entrant.timing.method}")
             entrant.check()
         shuffler = random.Random(0)
+        deadline = time.monotonic() + self.effort.budget
         for number in range(self.effort.rounds):
+            if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+                break
             progress(f"round {number + 1} of {self.effort.rounds}")
             if number == _SCREENING_ROUNDS:
                 entrants = [entrant for entrant in entrants if not _hopeless(entrant, result)]

@@ -1,4 +1,7 @@
-"""The access patterns of real codes, after DDTBench: each goes to the other rank and back."""
+"""The access patterns of real codes, after DDTBench: each goes to the other rank and back.
+
+A rank reads and rewrites what it got before it sends it back.
+"""
 
 from __future__ import annotations
 
@@ -9,8 +12,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, shared_memory
 from benchmarks.case import Case, Method, NumPyArray, Work, fastest, in_turn, looped, one_copy
+from benchmarks.touching import rewriting
 
 
 class Selection(NamedTuple):
@@ -87,6 +91,17 @@ def _method(
     return Method(run, reset, check, divisor=2)
 
 
+def _update(parts: list[Selection], arrays: list[NumPyArray]) -> Work:
+    return in_turn(rewriting(a, [part.where]) for a, part in zip(arrays, parts, strict=True))
+
+
+def _there_and_back(
+    rank: int, parts: list[Selection], arrays: list[NumPyArray], out: list[Work], back: list[Work]
+) -> Method:
+    out = [_update(parts, arrays), *out]
+    return _method(looped(*(out + back if rank == 0 else back + out)), rank, parts, arrays)
+
+
 def _rmacore(parts: list[Selection], team: Any, stack: ExitStack) -> dict[str, Method]:
     import rmacore as rma
 
@@ -97,13 +112,15 @@ def _rmacore(parts: list[Selection], team: Any, stack: ExitStack) -> dict[str, M
         for window, part in zip(windows, parts, strict=True)
     ]
     *others, (last_source, last) = pairs
-    trips, answers = 0, team.rank == 1
+    arrays = [window.local for window in windows]
+    trips, answers, update = 0, team.rank == 1, _update(parts, arrays)
 
     def run(times: int) -> None:
         nonlocal trips
         for count in range(trips + 1, trips + times + 1):
             if answers:
                 arrived.wait(count)
+            update()
             for source, region in others:
                 region.put(source)
             last.put(last_source, flag=arrived)
@@ -112,11 +129,11 @@ def _rmacore(parts: list[Selection], team: Any, stack: ExitStack) -> dict[str, M
         trips += times
 
     plans = [rma.plan_exchange(team, pairs if team.rank == sender else []) for sender in (0, 1)]
-    planned = looped(in_turn(stack.enter_context(plan).run for plan in plans))
-    arrays = [window.local for window in windows]
+    runs = [stack.enter_context(plan).run for plan in plans]
+    out, back = runs[team.rank], runs[1 - team.rank]
     return {
         "kept regions": _method(run, team.rank, parts, arrays),
-        "plan_exchange": _method(planned, team.rank, parts, arrays),
+        "plan_exchange": _there_and_back(team.rank, parts, arrays, [out], [back]),
     }
 
 
@@ -130,14 +147,7 @@ def _mpi4py(parts: list[Selection], comm: Any, stack: ExitStack) -> dict[str, Me
         send = peers.freed(stack, comm.Send_init(message, 1 - comm.rank))
         receive = peers.freed(stack, comm.Recv_init(message, 1 - comm.rank))
         out, back = [*packs, send.Start, send.Wait], [receive.Start, receive.Wait, *unpacks]
-        steps = out + back if comm.rank == 0 else back + out
-
-        def run(times: int) -> None:
-            for _ in range(times):
-                for step in steps:
-                    step()
-
-        return _method(run, comm.rank, parts, arrays)
+        return _there_and_back(comm.rank, parts, arrays, out, back)
 
     members, addresses = zip(*(_datatype(stack, *each) for each in selections), strict=True)
     struct = MPI.Datatype.Create_struct([1] * len(parts), addresses, members)
@@ -145,14 +155,56 @@ def _mpi4py(parts: list[Selection], comm: Any, stack: ExitStack) -> dict[str, Me
     if len(parts) == 1:
         typed = [MPI.buffer.fromaddress(addresses[0], 0), 1, members[0].Commit()]
 
-    ends = np.cumsum([array[where].nbytes for array, where in selections])
-    buffer = np.zeros(ends[-1], "u1")
-    pieces = zip(selections, np.split(buffer, ends[:-1]), strict=True)
-    packs, unpacks = zip(*(_packing(*each, piece) for each, piece in pieces), strict=True)
-    return {
+    buffer = np.zeros(_packed_ends(parts, arrays)[-1], "u1")
+    methods = {
         "persistent datatype": method(typed, [], []),
-        "NumPy packing": method(buffer, list(packs), list(unpacks)),
+        "NumPy packing": method(buffer, *_packings(parts, arrays, buffer)),
     }
+    return methods | (_shared(parts, comm, stack) if shared_memory.is_possible(comm) else {})
+
+
+def _shared(parts: list[Selection], comm: Any, stack: ExitStack) -> dict[str, Method]:
+    rank = comm.rank
+    windows = [peers.shared_window(stack, comm, part.shape, part.dtype)[1] for part in parts]
+    mine, theirs = ([window[r] for window in windows] for r in (rank, 1 - rank))
+    # One buffer serves both ways, since the ranks take turns.
+    buffer = peers.shared_window(stack, comm, (_packed_ends(parts, mine)[-1],), "u1")[1][0]
+    for array in *mine, buffer:
+        array.fill(0)
+    post, wait, _ = shared_memory.counts(stack, comm, [1 - rank])
+
+    def copies(targets: list[NumPyArray], sources: list[NumPyArray]) -> list[Work]:
+        if isinstance(parts[0].where, np.ndarray):
+            # NumPy cannot copy from one list of rows to another without a buffer.
+            own = np.zeros_like(buffer)
+            return _packings(parts, sources, own)[0] + _packings(parts, targets, own)[1]
+        triples = zip(parts, targets, sources, strict=True)
+        return [peers.copier(target[p.where], source[p.where]) for p, target, source in triples]
+
+    packs, unpacks = _packings(parts, mine, buffer)
+    ways = {
+        "push": ([*copies(theirs, mine), post], [wait]),
+        "pull": ([post], [wait, *copies(mine, theirs)]),
+        "NumPy packing": ([*packs, post], [wait, *unpacks]),
+    }
+    return {
+        f"shared window, {way}": _there_and_back(rank, parts, mine, *steps)
+        for way, steps in ways.items()
+    }
+
+
+def _packed_ends(parts: list[Selection], arrays: list[NumPyArray]) -> NumPyArray:
+    """Where each array's packed bytes end."""
+    return np.cumsum([array[part.where].nbytes for array, part in zip(arrays, parts, strict=True)])
+
+
+def _packings(
+    parts: list[Selection], arrays: list[NumPyArray], buffer: NumPyArray
+) -> tuple[list[Work], list[Work]]:
+    """The copies from the arrays to ``buffer``, and back."""
+    pieces = zip(arrays, parts, np.split(buffer, _packed_ends(parts, arrays)[:-1]), strict=True)
+    pairs = [_packing(array, part.where, piece) for array, part, piece in pieces]
+    return [pack for pack, _ in pairs], [unpack for _, unpack in pairs]
 
 
 def _datatype(stack: ExitStack, array: NumPyArray, where: Any) -> tuple[Any, int]:

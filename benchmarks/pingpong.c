@@ -8,13 +8,13 @@ typedef struct {
 } Mailbox;
 
 /* Makes round trips `first` to `last`, and returns the data that came last. */
-uint64_t ping_pong(Mailbox *boxes, int rank, uint64_t first, uint64_t last, int echo)
+uint64_t ping_pong(Mailbox *boxes, int rank, uint64_t first, uint64_t last)
 {
     Mailbox *mine = &boxes[rank], *theirs = &boxes[1 - rank];
     for (uint64_t trip = first; trip <= last; trip++) {
         if (rank == 1)
             while (atomic_load_explicit(&mine->flag, memory_order_acquire) < trip) {}
-        theirs->data = echo ? mine->data + 1 : trip;
+        theirs->data = mine->data + 1;
         atomic_store_explicit(&theirs->flag, trip, memory_order_release);
         if (rank == 0)
             while (atomic_load_explicit(&mine->flag, memory_order_acquire) < trip) {}

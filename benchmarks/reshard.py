@@ -10,8 +10,9 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, shared_memory
 from benchmarks.case import Case, Method, NumPyArray, Work, fastest, in_turn, looped, one_copy
+from benchmarks.touching import reading, rewriting
 
 
 def cases(quick: bool) -> list[Case]:
@@ -74,7 +75,11 @@ class Problem:
             array *= 1 + 2j
         return array.reshape(self.source_shape)
 
-    def method(self, work: Work, rank: int, target: NumPyArray, **notes: object) -> Method:
+    def method(
+        self, work: Work, rank: int, source: NumPyArray, target: NumPyArray, **notes: object
+    ) -> Method:
+        """Writes the source, does the work, and reads the target."""
+
         def check() -> bool:
             # A few rows at a time, which spares memory as large as the data.
             rows = target.T if self.transposed else target
@@ -88,7 +93,8 @@ class Problem:
                     return False
             return True
 
-        return Method(looped(work), lambda: target.fill(-1), check, notes=notes)
+        run = looped(rewriting(source), work, reading(target))
+        return Method(run, lambda: target.fill(-1), check, notes=notes)
 
 
 def planned(problem: Problem, team: Any, stack: ExitStack, *, windows: bool) -> Method:
@@ -107,7 +113,7 @@ def planned(problem: Problem, team: Any, stack: ExitStack, *, windows: bool) -> 
     plan = rma.plan_reshard(team, source, rows, target.T if problem.transposed else target, columns)
     stack.enter_context(plan)
     scratch = [line.strip() for line in plan.explain().splitlines() if "scratch" in line.lower()]
-    return problem.method(plan.run, team.rank, target, explain="; ".join(scratch))
+    return problem.method(plan.run, team.rank, source, target, explain="; ".join(scratch))
 
 
 def _rmacore(problem: Problem, team: Any, stack: ExitStack) -> dict[str, Method]:
@@ -157,11 +163,38 @@ def _mpi4py_slabs(problem: Problem, comm: Any, stack: ExitStack) -> dict[str, Me
         transfer = pencil.transfer(pencil.pencil(0), problem.dtype)
         stack.callback(transfer.destroy)
         works["mpi4py-fft"] = partial(transfer.forward, source, target)
-    methods = {name: problem.method(work, rank, target) for name, work in works.items()}
+    methods = {name: problem.method(work, rank, source, target) for name, work in works.items()}
     put = partial(window.Put, typed, peer, (rank * arrival.nbytes, arrival.size, _basic(source)))
     keep_exposed = peers.copier(exposed[rows[rank]], source[columns[rank]])
     fenced = in_turn([window.Fence, put, keep_exposed, window.Fence])
-    return {**methods, "Put and Fence": problem.method(fenced, rank, exposed)}
+    methods["Put and Fence"] = problem.method(fenced, rank, source, exposed)
+    return methods | _shared(problem, comm, stack, source, target)
+
+
+def _shared(
+    problem: Problem, comm: Any, stack: ExitStack, source: NumPyArray, target: NumPyArray
+) -> dict[str, Method]:
+    """Each rank writes the other's target, or reads its source. The other array is its own."""
+    if not shared_memory.is_possible(comm):
+        return {}
+    rank, peer = comm.rank, 1 - comm.rank
+    _, sources = peers.shared_window(stack, comm, source.shape, source.dtype)
+    _, targets = peers.shared_window(stack, comm, target.shape, target.dtype)
+    sources[rank][...], targets[rank][...] = source, 0
+    meet = shared_memory.counts(stack, comm, [peer]).meet
+    copier = _transposer if problem.transposed else peers.copier
+
+    def copy(into: NumPyArray, out_of: NumPyArray, sender: int, receiver: int) -> Work:
+        place = problem.half(int(problem.transposed), sender)
+        return copier(into[place], out_of[problem.half(1, receiver)])
+
+    push = [copy(targets[other], source, rank, other) for other in (peer, rank)]
+    pull = [copy(target, sources[other], other, rank) for other in (peer, rank)]
+    arrays = {"push": (push, source, targets[rank]), "pull": (pull, sources[rank], target)}
+    return {
+        f"shared window, {way}": problem.method(in_turn([meet, *copies, meet]), rank, *sides)
+        for way, (copies, *sides) in arrays.items()
+    }
 
 
 def _basic(array: NumPyArray) -> Any:
@@ -214,7 +247,8 @@ def _mpi4py_transpose(problem: Problem, comm: Any, stack: ExitStack) -> dict[str
             [window.Fence, put, keep, window.Fence, _transposer(arrival, exposed)]
         ),
     }
-    return {name: problem.method(work, rank, target) for name, work in works.items()}
+    methods = {name: problem.method(work, rank, source, target) for name, work in works.items()}
+    return methods | _shared(problem, comm, stack, source, target)
 
 
 def _dtensor(problem: Problem, distributed: Any, stack: ExitStack) -> dict[str, Method]:
@@ -224,14 +258,16 @@ def _dtensor(problem: Problem, distributed: Any, stack: ExitStack) -> dict[str, 
 
     rank, mesh = distributed.get_rank(), init_device_mesh("cpu", (2,))
     # Gloo moves no complex numbers, so they go as pairs along the last axis.
-    source = DTensor.from_local(torch.from_numpy(problem.source(rank).view("f8")), mesh, [Shard(0)])
+    values = problem.source(rank)
+    source = DTensor.from_local(torch.from_numpy(values.view("f8")), mesh, [Shard(0)])
     results: list[Any] = []
 
     def work() -> None:
         part = source.redistribute(mesh, [Shard(1)]).to_local()
         results[:] = [(part.T if problem.transposed else part).contiguous()]
+        reading(results[0].numpy())()
 
     def check() -> bool:
-        return problem.method(work, rank, results[0].numpy().view(problem.dtype)).check()
+        return problem.method(work, rank, values, results[0].numpy().view(problem.dtype)).check()
 
-    return {"DTensor": Method(looped(work), results.clear, check)}
+    return {"DTensor": Method(looped(rewriting(values), work), results.clear, check)}
