@@ -152,6 +152,21 @@ def conformance(session: nox.Session, target: str) -> None:
 
 
 @nox.session(tags=["extended"])
+def large_teams(session: nox.Session) -> None:
+    """The conformance suite on teams deep enough for trees: 5 and 8 ranks, and 70 on sim."""
+    install(session, "mpi4py", "mpich")
+    both, patient = ["-n", "5", "-n", "8"], ["--case-timeout", "600"]
+    conform(session, "shm", *both, *SHORT)
+    if FULL:
+        for backend in MPI_BACKENDS:
+            conform(session, backend, *both, *patient)
+        conform(session, "sim", "-n", "70", *patient)
+    else:
+        conform(session, "mpi:messages", *both, "--quick", "test_team.py")
+        conform(session, "sim", "-n", "70", "--quick", "test_team.py", "test_windows.py")
+
+
+@nox.session(tags=["extended"])
 def sim(session: nox.Session) -> None:
     """The simulator, and every schedule and example on it over several seeds."""
     install(session)

@@ -345,9 +345,9 @@ def test_a_schedules_sums_have_the_same_bits_whichever_rank_is_late(team, rng):
     source = rma.local(own(team, terms[team.rank]))
     pairs = [(source, window.at(rank)[places]) for rank in range(team.size)]
     plan, sums = rma.plan_exchange(team, pairs, op="sum"), set()
-    for late in 2 * [*range(team.size)]:
+    for late in 2 * [*range(min(team.size, 4))]:
         write(window, 0)
-        time.sleep(0.004 * ((team.rank - late) % team.size))
+        time.sleep(0.004 * ((team.rank - late) % min(team.size, 4)))
         plan.run()
         sums.add(read(window).tobytes())
     assert len(sums) == 1

@@ -116,7 +116,7 @@ def test_halos_may_be_awaited_in_any_order(team):
 def test_a_wrong_argument_on_one_rank_is_raised_on_all(team):
     layout = slabs(team)
     array = own(team, np.zeros(layout.local_shape(team.rank, halo=1)))
-    good = {"array": array, "layout": layout}
+    good, too_many = {"array": array, "layout": layout}, team.size + 1
     for wrong, error, message in [
         ({"array": array[1:]}, ValueError, "array has shape"),
         ({"array": None}, ValueError, "array is None"),
@@ -124,7 +124,7 @@ def test_a_wrong_argument_on_one_rank_is_raised_on_all(team):
         ({"array": [array, array]}, ValueError, r"array\[0\] and array\[1\] overlap"),
         ({"array": "u"}, TypeError, "str"),
         ({"layout": rma.BlockCyclic(layout.shape, layout.grid, 1)}, TypeError, "must be a Block"),
-        ({"layout": rma.Block((9, 5), (9, 1))}, ValueError, "needs 9 ranks"),
+        ({"layout": rma.Block((9, 5), (too_many, 1))}, ValueError, f"needs {too_many} ranks"),
         ({"width": -1}, ValueError, "width must be at least 0"),
         ({"width": 1.0}, TypeError, "width must be an integer"),
         ({"width": (1, 1, 1)}, ValueError, "one entry per axis"),

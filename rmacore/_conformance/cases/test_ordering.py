@@ -249,6 +249,7 @@ def test_rule_7_async_progress_needs_no_call_at_the_target(team, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.ranks(most=8)  # Its memory grows with the square of the team.
 def test_ranks_that_flood_each_other_do_not_deadlock(team):
     window, arrived = team.window((team.size, 150, 500), "i8"), team.flag()
     source = own(team, np.full(500, team.rank + 1))

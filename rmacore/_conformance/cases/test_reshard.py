@@ -144,6 +144,7 @@ def test_a_wrong_argument_on_one_rank_is_raised_on_all(team):
     rows, columns = rows_and_columns(team, (team.size * 2,) * 2)
     source, target = zeros(team, rows), zeros(team, columns)
     good = {"source": source, "source_layout": rows, "target": target, "target_layout": columns}
+    many = team.size + 1
     for wrong, error, message in [
         ({"source": source[1:]}, ValueError, "source has shape"),
         ({"target": None}, ValueError, "target is None"),
@@ -153,7 +154,11 @@ def test_a_wrong_argument_on_one_rank_is_raised_on_all(team):
         ({"target": zeros(team, columns, "i8")}, TypeError, "float64 and target has int64"),
         ({"target": zeros(team, columns, trailing=(1,))}, ValueError, "same axes"),
         ({"source_layout": rows.shape}, TypeError, "must be a Block"),
-        ({"target_layout": rma.Boxes(rows.shape, [None] * 9)}, ValueError, "needs 9 ranks"),
+        (
+            {"target_layout": rma.Boxes(rows.shape, [None] * many)},
+            ValueError,
+            f"needs {many} ranks",
+        ),
     ]:
         with pytest.raises(error, match=message):
             rma.plan_reshard(team, **(good | wrong if team.rank == team.size - 1 else good))

@@ -108,7 +108,7 @@ def test_planning_moves_nothing(team, kind):
 @kinds
 def test_a_fast_rank_never_overwrites_a_slow_one(team, kind):
     shift = Shift(team, kind)
-    for step in range(3 * team.size):
+    for step in range(3 * min(team.size, 4)):
         shift.fill(step)
         shift.plan.run()
         # The source is free as soon as the wait returns.

@@ -59,10 +59,10 @@ def test_windows_do_not_share_memory(team):
     windows.pop(2).close()
     windows.append(team.window(3, "u1"))
     for n, window in enumerate(windows):
-        window.at(right).put(10 * team.rank + n)
+        window.at(right).put((10 * team.rank + n) % 256)
     team.barrier()
     for n, window in enumerate(windows):
-        assert (read(window) == 10 * left + n).all()
+        assert (read(window) == (10 * left + n) % 256).all()
 
 
 def test_a_region_is_a_place_and_can_be_reused(team):
