@@ -15,7 +15,7 @@ LINE = 64
 FetchOp: TypeAlias = Literal["add", "swap", "cas"]
 
 # In the order of _native/engine/reduce.h.
-_OPS = ("", "sum", "min", "max", "prod", "and", "or", "xor")
+_OPS = ("", "sum", "min", "max", "prod", "and", "or", "xor", "divide")
 _INTEGERS = ("int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
 _REALS = ("float16", "bfloat16", "float32", "float64", "float128")
 _COMPLEX = ("complex64", "complex128", "complex256")
@@ -31,6 +31,7 @@ _OPERANDS = {
     "prod": ((*_INTEGERS, *_REALS, *_COMPLEX), "numbers"),
     **dict.fromkeys(("min", "max"), _ORDERED),
     **dict.fromkeys(("and", "or", "xor"), _BITWISE),
+    "divide": (_REALS, "floats"),  # For a mean alone.
 }
 _RUNS_AT_ONCE = 1 << 14
 

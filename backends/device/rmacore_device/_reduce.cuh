@@ -1,6 +1,6 @@
 // Reduces between any two normal forms. Updates are atomic unless `Single.atomic` is 0.
 
-enum Op { SUM, MIN, MAX, PROD, BIT_AND, BIT_OR, BIT_XOR };
+enum Op { SUM, MIN, MAX, PROD, BIT_AND, BIT_OR, BIT_XOR, DIVIDE };
 enum Type { BOOL, I8, I16, I32, I64, U8, U16, U32, U64, F16, BF16, F32, F64, C64, C128, TIMEDELTA };
 
 const u64 NOT_A_TIME = 1ull << 63;
@@ -17,6 +17,7 @@ template <typename T>
 __device__ __forceinline__ T apply(i64 op, T held, T arriving) {
     if (op == SUM) return held + arriving;
     if (op == PROD) return held * arriving;
+    if (op == DIVIDE) return held / arriving;
     if (held != held) return held;
     return (op == MIN ? held <= arriving : held >= arriving) ? held : arriving;
 }

@@ -17,7 +17,7 @@ INLINE_WORDS = 48
 TRANSFER_WORDS = 9
 _THREADS = 256
 _TILE = 4 * _THREADS
-_OPS = ("sum", "min", "max", "prod", "and", "or", "xor")
+_OPS = ("sum", "min", "max", "prod", "and", "or", "xor", "divide")
 _TYPES = (
     "bool",
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),

@@ -164,6 +164,7 @@ static inline uint64_t multiply_complex64_bits(uint64_t a, uint64_t b)
     switch (op) {                                                                                  \
     case OP_SUM:  LOOP(Stored, NARROW(WIDEN(old) + WIDEN(given))) break;                           \
     case OP_PROD: LOOP(Stored, NARROW(WIDEN(old) * WIDEN(given))) break;                           \
+    case OP_DIVIDE: LOOP(Stored, NARROW(WIDEN(old) / WIDEN(given))) break;                         \
     case OP_MIN:  LOOP(Stored, PICK(WIDEN, <)) break;                                              \
     default:      LOOP(Stored, PICK(WIDEN, >))                                                     \
     }

@@ -4,7 +4,7 @@
 #include "form.h"
 
 /* rmacore/toolkit/_memory.py has the same orders, and says which pairs of them exist. */
-enum { OP_NONE, OP_SUM, OP_MIN, OP_MAX, OP_PROD, OP_AND, OP_OR, OP_XOR, OP_COUNT };
+enum { OP_NONE, OP_SUM, OP_MIN, OP_MAX, OP_PROD, OP_AND, OP_OR, OP_XOR, OP_DIVIDE, OP_COUNT };
 enum {
     TYPE_I8, TYPE_I16, TYPE_I32, TYPE_I64, TYPE_U8, TYPE_U16, TYPE_U32, TYPE_U64,
     TYPE_F16, TYPE_BF16, TYPE_F32, TYPE_F64, TYPE_LONG_DOUBLE,
