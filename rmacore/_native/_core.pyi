@@ -177,6 +177,14 @@ class RouterEngine:
     # The call, the delivery and the label of a bin's latest message.
     def head(self, bin: int, /) -> tuple[int, int, bytes]: ...
 
+class Buffers:
+    # The table is a program's, and names buffer n by the address n + 1.
+    def __new__(cls, table: NDArray[Any], count: int, /) -> Self: ...
+    # Each is a contiguous array, a tuple that begins with an address and a form's code, or None.
+    # The list is held until the next call or release().
+    def point(self, buffers: list[Any], /) -> None: ...
+    def release(self) -> None: ...
+
 class FlagBase:
     _team_number: int
     _rank: int

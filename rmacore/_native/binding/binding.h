@@ -121,6 +121,7 @@ typedef struct {
 extern PyTypeObject *flag_type, *port_type, *region_type;
 extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
 extern PyType_Spec router_spec;
+extern PyType_Spec buffers_spec;
 
 /* How many transports and runs of this process need Python to make progress. */
 extern long python_servers;

@@ -34,9 +34,19 @@ void program_begin(Program *program)
     program_unlock(program);
 }
 
+static int64_t bytes_after(Place place) { return form_bytes(place.code) - place.start; }
+
+/* A copy ends early where one of its buffers does, so one program serves arrays of many lengths. */
+static int64_t bytes_to_copy(const Transfer *transfer)
+{
+    if (!transfer->nbytes)
+        return 0;
+    int64_t room = min64(bytes_after(transfer->source), bytes_after(transfer->target));
+    return room < 0 ? 0 : min64(room, transfer->nbytes);
+}
+
 static Outcome copy(const Program *program, Lane *lane, const Step *step, int64_t *moved)
 {
-    int64_t nbytes = min64(step->transfer.nbytes - lane->copied, TURN_BYTES);
     Transfer transfer = step->transfer;
     if (step->kind != STEP_ALTERNATE) {
         transfer.source.start += lane->repeats * step->source_advance;
@@ -45,13 +55,14 @@ static Outcome copy(const Program *program, Lane *lane, const Step *step, int64_
         transfer.source.base += step->source_advance;
         transfer.target.base += step->target_advance;
     }
+    int64_t total = bytes_to_copy(&transfer), nbytes = min64(total - lane->copied, TURN_BYTES);
     if (step->kind != STEP_READ)
         transfer_part(&transfer, lane->copied, nbytes);
     else if (!transfer_part_from(step->reach, &transfer, lane->copied, nbytes))
         return BLOCKED;
     *moved += nbytes;
     lane->copied += nbytes;
-    if (lane->copied < step->transfer.nbytes)
+    if (lane->copied < total)
         return PARTLY_DONE;
     lane->copied = 0;
     if (step->counter)

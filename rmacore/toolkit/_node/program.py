@@ -117,10 +117,14 @@ class NativeRun(LoweredRun):
         table = _Table(transport, steps)
         self._awaited = table.awaited
         self._doorbell = transport.doorbell(transport.rank)
-        rows = np.array(table.rows, np.int64)
+        self._rows = rows = np.array(table.rows, np.int64)
         referenced = list(table.referenced.values())
         self._program = core.Program(rows, table.lane_ends, self._doorbell, referenced)
         self._closed = False
+
+    def numbered_buffers(self, count: int) -> core.Buffers:
+        """What points the steps at other memory, if they name buffer ``n`` by address ``n + 1``."""
+        return core.Buffers(self._rows, count)
 
     def start(self) -> None:
         self._program.start()
