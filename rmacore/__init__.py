@@ -24,9 +24,11 @@ if _typing.TYPE_CHECKING:
     from rmacore._launch.joining import init
     from rmacore._launch.running import run
     from rmacore._layouts import Block, BlockCyclic, Boxes, Layout, balanced_grid
+    from rmacore._plans.allreduce import plan_allreduce
     from rmacore._plans.blocks import plan_blocks
     from rmacore._plans.blocks_schedule import BlockSchedule
     from rmacore._plans.exchange import plan_exchange
+    from rmacore._plans.gather import gather, scatter
     from rmacore._plans.ghosts import plan_ghosts
     from rmacore._plans.halo import plan_halo
     from rmacore._plans.reshard import plan_reshard
@@ -46,9 +48,11 @@ _LAZY_NAMES = {
     "_launch.joining": ("init",),
     "_launch.running": ("run",),
     "_layouts": ("Block", "BlockCyclic", "Boxes", "Layout", "balanced_grid"),
+    "_plans.allreduce": ("plan_allreduce",),
     "_plans.blocks": ("plan_blocks",),
     "_plans.blocks_schedule": ("BlockSchedule",),
     "_plans.exchange": ("plan_exchange",),
+    "_plans.gather": ("gather", "scatter"),
     "_plans.ghosts": ("plan_ghosts",),
     "_plans.halo": ("plan_halo",),
     "_plans.reshard": ("plan_reshard",),
@@ -93,16 +97,19 @@ __all__ = [
     "Window",
     "api",
     "balanced_grid",
+    "gather",
     "get_include",
     "init",
     "local",
     "pack",
+    "plan_allreduce",
     "plan_blocks",
     "plan_exchange",
     "plan_ghosts",
     "plan_halo",
     "plan_reshard",
     "run",
+    "scatter",
     "typed",
     "unpack",
     "wait_all",

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -91,6 +92,16 @@ class Transfer(NamedTuple):
         for axis in reversed(order or range(len(picks))):
             form = picks[axis].around(form, strides[axis])
         return form
+
+
+def forms_by_peer(
+    transfers: Iterable[Transfer], element: Form, shape: Sequence[int], strides: Sequence[int]
+) -> dict[int, Form]:
+    """Each peer's transfers in an array, one after another."""
+    forms = defaultdict(list)
+    for transfer in transfers:
+        forms[transfer.peer].append(transfer.form(element, shape, strides))
+    return {peer: Form.joined(each) for peer, each in forms.items()}
 
 
 class Traffic(NamedTuple):

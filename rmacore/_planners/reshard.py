@@ -16,12 +16,19 @@ from rmacore._planners.picks import Pattern, Stretch, Traffic, Transfer
 from rmacore._planners.replicas import Suppliers, without
 
 
-def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
+def reshard_traffic(source: Layout, target: Layout, rank: int, others: bool = False) -> Traffic:
     """A rank's transfers between two layouts of one shape, in time that grows with its peers.
 
+    They bring each element from one rank that holds it or, with ``others``, from all the rest.
     Raises ``ValueError`` if no rank of ``source`` has some element of its part of ``target``.
     """
     suppliers = Suppliers(source) if isinstance(source, Boxes) else None
+    if others and not suppliers:
+        return Traffic([], [])
+
+    def pieces(sender: int, receiver: int) -> list[Part]:
+        taken = suppliers.pieces(sender, receiver) if suppliers else [source._spans(sender)]
+        return without(source._spans(sender), taken) if others else taken
 
     # Peers in one row of a grid have the same overlap along the other axes.
     @cache
@@ -30,7 +37,7 @@ def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
 
     def transfers(sender: int, receiver: int, peer: int, own: Spans) -> Iterator[Transfer]:
         wanted = target._spans(receiver)
-        for piece in suppliers.pieces(sender, receiver) if suppliers else [source._spans(sender)]:
+        for piece in pieces(sender, receiver):
             for picks in product(*map(along_axis, piece, wanted, own)):
                 yield Transfer(peer, picks)
 
@@ -43,7 +50,7 @@ def reshard_traffic(source: Layout, target: Layout, rank: int) -> Traffic:
         for peer in _ranks_meeting(source, needed):
             receives += transfers(peer, rank, peer, needed)
         arriving = sum(math.prod(pick.size for pick in picks) for _, picks in receives)
-        if arriving < math.prod(span.size for span in needed):
+        if not others and arriving < math.prod(span.size for span in needed):
             raise ValueError(
                 f"rank {rank} needs element {_first_missing(source, needed)} of the target, "
                 f"but no rank holds it in the source layout {source}"

@@ -7,8 +7,16 @@ from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
-from rmacore._layouts import Layout
+from rmacore._datatypes.elements import element_form
+from rmacore._errors import checks
+from rmacore._layouts import Boxes, Layout
+from rmacore._memory.arrays import Array
+from rmacore._memory.forms import Form
+from rmacore._planners.collectives.copies import Parcel, add_pairwise
+from rmacore._planners.collectives.steps import CollectivePlan
+from rmacore._planners.picks import Transfer, forms_by_peer
 from rmacore._planners.reshard import reshard_traffic
+from rmacore._plans.collective import collective_schedule
 from rmacore._plans.parts import (
     Flow,
     HeldPart,
@@ -19,8 +27,11 @@ from rmacore._plans.parts import (
     named,
     refuse_overlap,
 )
+from rmacore._team.collectives import ops
+from rmacore._team.regions.operands import reduction_into
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
+from rmacore.api import Local, Reduction
 
 
 @collective
@@ -30,6 +41,8 @@ def plan_reshard(
     source_layout: Layout | Sequence[Layout],
     target: Any,
     target_layout: Layout | Sequence[Layout],
+    *,
+    op: checks.Op | None = None,
 ) -> Schedule:
     """Plans the copying of a global array from one layout to another. Collective; moves nothing.
 
@@ -42,6 +55,8 @@ def plan_reshard(
             They are held by reference, and may be None where the part is empty.
         source_layout, target_layout: layouts of one shape. With lists of arrays, each may be a
             list too.
+        op: overwrites the target with the reduction of all the ranks that hold an element, as in
+            a reduce or a reduce-scatter. Every run gives the same bits.
 
     Raises:
         TypeError: on every rank, if on any a source and its target differ in dtype, or an
@@ -52,6 +67,8 @@ def plan_reshard(
     """
 
     def checked_layouts() -> tuple[list[Layout], list[Layout]]:
+        if op is not None:
+            checks.op(op)
         return (
             _layouts(team, source_layout, "source_layout"),
             _layouts(team, target_layout, "target_layout"),
@@ -61,10 +78,13 @@ def plan_reshard(
         return {
             "source_layout": _fingerprint(layouts[0]),
             "target_layout": _fingerprint(layouts[1]),
+            "op": op,
         }
 
     # Layouts first: where ranks disagree on one, a wrong shape is only the symptom.
     old, new = team._together("plan_reshard", checked_layouts, layout_facts)
+
+    others: list[Flow] = []
 
     def checked_flows() -> list[Flow]:
         count = _array_count(source, source_layout, target, target_layout)
@@ -83,11 +103,61 @@ def plan_reshard(
             if giving and taking:
                 _check_alike(giving, taking)
             flows.append(Flow(giving, taking, traffic(before, after, team.rank)))
+            if op:
+                _check_reducible(team, giving, taking, op)
+                others.append(Flow(giving, taking, traffic(before, after, team.rank, True)))
         refuse_overlap(targets=(f.target for f in flows), sources=(f.source for f in flows))
         return [] if source is None and target is None else flows
 
     flows = team._together("plan_reshard", checked_flows, _flow_facts)
+    if op and any(isinstance(layout, Boxes) for layout in old):
+        return _reducing_schedule(team, flows, others, op)
     return flow_schedule(team, "reshard", flows)
+
+
+def _check_reducible(
+    team: Team, source: HeldPart | None, target: HeldPart | None, op: checks.Op
+) -> None:
+    for part in filter(None, (source, target)):
+        ops.check_plannable(team._group, op, part.array.dtype)
+    if target:
+        form = Transfer(0, ()).form(element_form(target.array.dtype), *target.array[1:3])
+        reduction_into(_over(target.array, form), target.array.dtype, op)
+
+
+def _reducing_schedule(
+    team: Team, firsts: Sequence[Flow], others: Sequence[Flow], op: checks.Op
+) -> Schedule:
+    """Copies each element from one rank that holds it, and then reduces the others' into that."""
+    buffers: list[Local] = []
+    reductions: list[Reduction] = []
+
+    def parcels(part: HeldPart | None, transfers: Sequence[Transfer], fold: bool) -> list[Parcel]:
+        if part is None or not transfers:
+            return []
+        array, listed = part.array, []
+        if fold:
+            reductions.extend(ops.reductions_of(op, array.dtype))
+        forms = forms_by_peer(transfers, element_form(array.dtype), array.shape, array.strides)
+        for peer, form in forms.items():
+            listed.append(
+                Parcel(peer, len(buffers), form.nbytes, len(reductions) - 1 if fold else None)
+            )
+            buffers.append(_over(array, form))
+        return listed
+
+    plan = CollectivePlan()
+    for flows, fold in (firsts, False), (others, True):
+        sends = [each for flow in flows for each in parcels(flow.source, flow.traffic.sends, False)]
+        receives = [
+            each for flow in flows for each in parcels(flow.target, flow.traffic.receives, fold)
+        ]
+        add_pairwise(plan, team.rank, team.size, sends, receives)
+    return collective_schedule(team, "reshard", plan, buffers, reductions, buffers)
+
+
+def _over(array: Array, form: Form) -> Local:
+    return Local(form, array.address, array.owner, array.on_device)
 
 
 def _layouts(team: Team, given: Any, what: str) -> list[Layout]:

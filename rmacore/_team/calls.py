@@ -10,12 +10,16 @@ from typing import Any, NoReturn, TypeVar
 
 from rmacore import api
 from rmacore._errors import ClosedError, PeerError, RmaError, WaitTimeout
+from rmacore._native import core
 from rmacore.toolkit._agreement import Agreement, Facts, Round, agreed, bare_record, is_agreed
+from rmacore.toolkit._shortcuts import shortcut
 
 T = TypeVar("T")
 
 _BARRIER = "barrier()"
 _BARRIER_RECORD = bare_record(_BARRIER)
+ALLREDUCE = "allreduce()"
+ALLREDUCE_RECORD = bare_record(ALLREDUCE)
 
 
 def dumps(obj: object) -> bytes:
@@ -31,19 +35,19 @@ def dumps(obj: object) -> bytes:
             raise TypeError(f"this {type(obj).__name__} cannot be pickled: {error}") from error
 
 
-def _loads(data: bytes) -> Any:
+def loads(data: bytes, unpickle: Callable[[bytes], Any] = pickle.loads) -> Any:
     try:
-        return pickle.loads(data)
+        return unpickle(data)
     except Exception:
         # If it fails again the pickle is at fault, not a signal handler, and the ranks are in step.
         try:
-            pickle.loads(data)
+            unpickle(data)
         except Exception as error:
             raise agreed(error) from None
         raise
 
 
-class CollectiveCalls(ABC):
+class CollectiveCalls(core.CallsBase, ABC):
     def __init__(self, transport: api.Transport) -> None:
         self.transport = transport
         self.rank, self.size, self.timeout = transport.rank, transport.size, transport.timeout
@@ -53,6 +57,8 @@ class CollectiveCalls(ABC):
         """The thread that is in a collective call, if any."""
         self.calls_begun = 0
         self._lost_peer: PeerError | None = None
+        if mailboxes := shortcut(transport, "_own_mailboxes"):
+            self._use_mailboxes(mailboxes(), self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
 
     @abstractmethod
     def abandon(self, because: str) -> None:
@@ -77,7 +83,7 @@ class CollectiveCalls(ABC):
             self.calls_begun += 1
             return call(*args)
         except BaseException as error:
-            self._note_failure(error)
+            self.note_failure(error)
             raise
         finally:
             self.caller = outer
@@ -89,7 +95,7 @@ class CollectiveCalls(ABC):
             return call(*args, **named)
         except BaseException as error:
             if self.calls_begun != before:
-                self._note_failure(error)
+                self.note_failure(error)
             raise
 
     def _refuse_call(self) -> NoReturn:
@@ -98,7 +104,7 @@ class CollectiveCalls(ABC):
             raise PeerError(str(self._lost_peer), self._lost_peer.rank)
         raise RmaError("another thread is in a collective call of this team: make one at a time")
 
-    def _note_failure(self, error: BaseException) -> None:
+    def note_failure(self, error: BaseException) -> None:
         if isinstance(error, PeerError):
             self._lost_peer = PeerError(str(error), error.rank)
         # A backend raises these on every rank.
@@ -142,11 +148,11 @@ class CollectiveCalls(ABC):
             return kept, dumps(published)
 
         kept, data = self.together(call, pickled)
-        return kept, list(map(_loads, self.communicate(self.transport.allgather, data)))
+        return kept, list(map(loads, self.communicate(self.transport.allgather, data)))
 
     def gather(self, obj: T) -> list[T]:
         """Every rank's object. Only for use within a collective call that has begun."""
-        return list(map(_loads, self.communicate(self.transport.allgather, dumps(obj))))
+        return list(map(loads, self.communicate(self.transport.allgather, dumps(obj))))
 
     def swap(
         self, call: str, work: Callable[[Round], Mapping[int, object]]
@@ -165,4 +171,4 @@ class CollectiveCalls(ABC):
 
 
 def _by_sender(pickles: Mapping[int, bytes]) -> dict[int, Any]:
-    return {rank: _loads(pickles[rank]) for rank in sorted(pickles)}
+    return {rank: loads(pickles[rank]) for rank in sorted(pickles)}

@@ -9,15 +9,23 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, Literal, TypeVar, cast, overload
 
+import numpy as np
+from numpy.typing import NDArray
+
 from rmacore import api
 from rmacore._errors import checks
-from rmacore._team.allreduce import allreduce
+from rmacore._team.collectives import objects
+from rmacore._team.collectives.allreduce import allreduce
+from rmacore._team.collectives.alltoallv import alltoallv
+from rmacore._team.collectives.broadcast import broadcast
+from rmacore._team.collectives.ops import OpOrMean
+from rmacore._team.collectives.runner import Runner
+from rmacore._team.collectives.scan import scan
 from rmacore._team.flags import Flag, make_flag, make_private_flag
 from rmacore._team.group import Closable, Group
 from rmacore._team.routers.router import Router
 from rmacore._team.streams import Stream, close_streams, warn_of_skipped_work
 from rmacore._team.windows import Window, WindowIndex
-from rmacore.toolkit._agreement import Round
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -40,6 +48,9 @@ class Team(Closable):
         self._windows = WindowIndex()
         self._segments = self._windows.segments
         self._together = self._group.together
+        self._runner = Runner(self._group)
+        self._barrier = self._group.barrier
+        self._allreduce = functools.partial(self._group.communicate, allreduce, self._runner)
         self._children: list[Team] = []
 
     @property
@@ -108,31 +119,53 @@ class Team(Closable):
 
     def barrier(self) -> None:
         """Collective. Flushes, then waits until every rank has done so."""
-        self._group.barrier()
+        try:
+            self._group.barrier_natively(self._barrier)
+        except BaseException as error:
+            self._group.note_failure(error)
+            raise
 
     def allgather(self, obj: T) -> list[T]:
-        """Collective. Every rank's object, pickled and in rank order."""
-        return self._group.in_step(self._allgather, obj)
-
-    def _allgather(self, obj: T) -> list[T]:
-        return self._group.share("allgather()", lambda: (None, obj))[1]
+        """Collective. Every rank's object, in rank order. All but its large arrays is pickled."""
+        return self._group.communicate(objects.allgather, self._runner, obj)
 
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
         """Collective. Sends ``{rank: obj}``, and returns ``{sender: obj}`` in rank order."""
+        return self._group.communicate(objects.exchange, self._runner, messages)
 
-        def checked(_: Round) -> dict[int, T]:
-            if not isinstance(messages, Mapping):
-                raise TypeError(f"exchange takes {{rank: object}}, not {type(messages).__name__}")
-            return {checks.rank(rank, self.size): obj for rank, obj in messages.items()}
-
-        return self._group.in_step(self._group.swap, "exchange()", checked)[0]
-
-    def allreduce(self, value: Any, op: Literal["sum", "min", "max"] = "sum") -> Any:
+    def allreduce(self, value: Any, op: OpOrMean = "sum", *, out: Any = None) -> Any:
         """Collective. Reduces arrays, or numbers promoted as Python does, in rank order.
 
         Every rank gets the same bits. Arrays must agree in shape and dtype (``MismatchError``).
+        ``out`` may be ``value``, and is returned.
         """
-        return self._group.communicate(allreduce, self._group, value, op)
+        try:
+            return self._group.allreduce_natively(self._allreduce, value, op, out)
+        except BaseException as error:
+            self._group.note_failure(error)
+            raise
+
+    def broadcast(self, value: Any, root: int = 0, *, out: Any = None) -> Any:
+        """Collective. The root's array or object. The other ranks' ``value`` is ignored.
+
+        An array comes back as a new ``team.xp`` array, or in ``out`` on a rank that gives one.
+        """
+        return self._group.communicate(broadcast, self._runner, value, root, out)
+
+    def scan(self, value: Any, op: checks.Op = "sum", *, exclusive: bool = False) -> Any:
+        """Collective. The reduction over ranks 0 to this one, of numbers or of arrays.
+
+        ``exclusive`` leaves this rank out. It takes "sum" or "prod": rank 0 gets zeros or ones.
+        """
+        return self._group.communicate(scan, self._runner, value, op, exclusive)
+
+    def alltoallv(self, array: Any, counts: Any) -> tuple[Any, NDArray[np.int64]]:
+        """Collective. Sends the first ``counts[0]`` rows to rank 0, the next to rank 1, and so on.
+
+        Returns the rows received, by sender, as a new ``team.xp`` array, and how many each sent.
+        The counts must add up to the rows, whose shape and dtype the ranks must agree on.
+        """
+        return self._group.communicate(alltoallv, self._runner, array, counts)
 
     @overload
     def split(self, color: None, key: int = 0) -> None: ...

@@ -196,6 +196,12 @@ def bare_record(call: str) -> bytes:
     return core.make_record(_number(call), 0, 0, 0, 0, b"")
 
 
+def stating_record(call: str, label: object, statement: object) -> bytes:
+    """Its merging is clean if all ranks give an equal ``label``, and shows what they stated."""
+    data = _NOTHING_STATED if statement is None else _pair(statement)
+    return core.make_record(_number(call), _number(label), 0, _GREATEST_BYTE, 0, data)
+
+
 def reducing_record(call: str, label: object, reduction: Reduction, rank: int, data: Any) -> bytes:
     """A record whose ``data`` is reduced, provided that all ranks give an equal ``label``."""
     return core.make_record(_number(call), _number(label), 0, reduction_code(reduction), rank, data)

@@ -134,8 +134,8 @@ def test_allreduce_of_numbers_neither_wraps_nor_loses_a_nan(team):
 
 
 def test_allreduce_refuses_an_unknown_operation(team):
-    with pytest.raises(ValueError, match="prod"):
-        team.allreduce(1, op="prod")
+    with pytest.raises(ValueError, match="median"):
+        team.allreduce(1, op="median")
 
 
 def test_split_groups_by_color_and_orders_by_key(team):

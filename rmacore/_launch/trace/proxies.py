@@ -130,7 +130,9 @@ class _Transport(_Operations):
 
     def _find_shortcut(self, name: str) -> Any:
         """All ranks must take the same short cuts in a collective call, traced or not."""
-        inner = None if name == "_counter_table" else shortcut(self._inner, name)
+        inner = (
+            None if name in ("_counter_table", "_own_mailboxes") else shortcut(self._inner, name)
+        )
         if name not in _COLLECTIVE_SHORTCUTS or inner is None:
             return inner
 

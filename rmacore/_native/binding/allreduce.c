@@ -1,5 +1,5 @@
 /* allreduce of a plain number or a small array: a rank's record, and the result in the merged one.
- * Whatever this declines goes the general way in rmacore/_team/allreduce.py. */
+ * Whatever this declines goes the general way in rmacore/_team/collectives/allreduce.py. */
 #include "binding.h"
 
 #include <string.h>
@@ -11,8 +11,9 @@
 #define MOST_BYTES (32 << 10)
 /* The sum of such integers fits 64 bits in any team. */
 #define SMALL_INTEGER (INT64_C(1) << 32)
-/* The label of a number. An array's is a hash of its dtype and shape. */
-#define NUMBER 1
+/* The labels of single values. An array's is a hash of its dtype and shape. */
+enum { NUMBER = 1, TRUTH, MEAN };
+#define OP_MEAN OP_COUNT
 
 /* The finishing steps of SplitMix64, which spread every bit over the whole word. */
 static uint64_t mixed(uint64_t hash, int64_t number)
@@ -25,24 +26,37 @@ static uint64_t mixed(uint64_t hash, int64_t number)
 
 static int read_op(PyObject *op)
 {
-    static const char *const names[] = {[OP_SUM] = "sum", [OP_MIN] = "min", [OP_MAX] = "max"};
-    for (int number = OP_SUM; PyUnicode_CheckExact(op) && number <= OP_MAX; number++)
-        if (!PyUnicode_CompareWithASCIIString(op, names[number]))
+    static const char *const names[] = {
+        [OP_SUM] = "sum", [OP_MIN] = "min", [OP_MAX] = "max", [OP_PROD] = "prod",
+        [OP_AND] = "and", [OP_OR] = "or",   [OP_XOR] = "xor", [OP_MEAN] = "mean"};
+    for (int number = OP_SUM; PyUnicode_CheckExact(op) && number <= OP_MEAN; number++)
+        if (names[number] && !PyUnicode_CompareWithASCIIString(op, names[number]))
             return number;
     return OP_NONE;
 }
+
+static bool is_bitwise(int op) { return op == OP_AND || op == OP_OR || op == OP_XOR; }
 
 /* The engine's type of an array's elements, or -1. */
 static int element_type(PyArrayObject *array, int op)
 {
     int number = PyArray_TYPE(array), size = (int)PyArray_ITEMSIZE(array);
+    if (op == OP_MEAN)
+        return -1;
     if (PyTypeNum_ISINTEGER(number))
         return (PyTypeNum_ISSIGNED(number) ? TYPE_I8 : TYPE_U8) + __builtin_ctz((unsigned)size);
     if (PyTypeNum_ISCOMPLEX(number) && op == OP_SUM)
         size /= 2;
-    else if (!PyTypeNum_ISFLOAT(number))
+    else if (!PyTypeNum_ISFLOAT(number) || is_bitwise(op))
         return -1;
     return size == 2 ? TYPE_F16 : size == 4 ? TYPE_F32 : size == 8 ? TYPE_F64 : TYPE_LONG_DOUBLE;
+}
+
+static bool fits(PyObject *out, PyArrayObject *array)
+{
+    PyArrayObject *target = (PyArrayObject *)out;
+    return PyArray_CheckExact(out) && PyArray_ISCARRAY(target) &&
+           PyArray_TYPE(target) == PyArray_TYPE(array) && PyArray_SAMESHAPE(target, array);
 }
 
 static PyObject *array_record(RecordHead head, int64_t rank, PyArrayObject *array, int op)
@@ -71,59 +85,88 @@ static PyObject *number_record(RecordHead head, int64_t rank, PyObject *value, i
     head.nbytes = 8;
     if (type == &PyFloat_Type || type == &PyDoubleArrType_Type || type == &PyFloatArrType_Type) {
         double real = PyFloat_AsDouble(value);
+        if (op == OP_MEAN)
+            op = OP_SUM, head.label = MEAN;
         if (op == OP_SUM)
             real += 0.0; /* Python's sum starts from 0, so it never gives a negative zero. */
         head.reduction = TYPE_F64 * OP_COUNT + op;
-        return new_record(head, rank, &real);
+        return is_bitwise(op) ? Py_NewRef(Py_None) : new_record(head, rank, &real);
+    }
+    /* A product of Python's integers may have any size. */
+    if (op == OP_PROD || op == OP_MEAN)
+        Py_RETURN_NONE;
+    head.reduction = TYPE_I64 * OP_COUNT + op;
+    if (type == &PyBool_Type || type == &PyBoolArrType_Type) {
+        int64_t truth = PyObject_IsTrue(value);
+        head.label = op == OP_SUM ? NUMBER : TRUTH;
+        return new_record(head, rank, &truth);
     }
     if (type == &PyLong_Type || type == &PyLongArrType_Type || type == &PyIntArrType_Type) {
         int overflow;
         int64_t whole = PyLong_AsLongLongAndOverflow(value, &overflow);
-        head.reduction = TYPE_I64 * OP_COUNT + op;
-        if (!overflow && -SMALL_INTEGER < whole && whole < SMALL_INTEGER)
+        if (!overflow && (op != OP_SUM || (-SMALL_INTEGER < whole && whole < SMALL_INTEGER)))
             return new_record(head, rank, &whole);
     }
     Py_RETURN_NONE;
 }
 
+PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op, PyObject *out)
+{
+    RecordHead head = record_head(PyBytes_AsString(bare));
+    int number = read_op(op);
+    if (number == OP_NONE)
+        Py_RETURN_NONE;
+    if (!PyArray_CheckExact(value))
+        return out == Py_None ? number_record(head, rank, value, number) : Py_NewRef(Py_None);
+    if (out != Py_None && !fits(out, (PyArrayObject *)value))
+        Py_RETURN_NONE;
+    return array_record(head, rank, (PyArrayObject *)value, number);
+}
+
+static PyObject *reduced_number(RecordHead head, const char *data, int64_t size)
+{
+    union {
+        double real;
+        int64_t whole;
+    } number;
+    memcpy(&number, data, sizeof number);
+    if (head.reduction / OP_COUNT == TYPE_F64)
+        return PyFloat_FromDouble(head.label == MEAN ? number.real / (double)size : number.real);
+    return head.label == TRUTH ? PyBool_FromLong(number.whole) : PyLong_FromLongLong(number.whole);
+}
+
+PyObject *reduced_value(PyObject *merged, PyObject *value, PyObject *out, int64_t size)
+{
+    const char *record = PyBytes_AsString(merged);
+    RecordHead head = record_head(record);
+    if (head.bits)
+        Py_RETURN_NONE;
+    if (!PyArray_CheckExact(value))
+        return reduced_number(head, record_values(record), size);
+    PyObject *result = out != Py_None
+                           ? Py_NewRef(out)
+                           : PyArray_NewLikeArray((PyArrayObject *)value, NPY_CORDER, NULL, 0);
+    if (!result)
+        return NULL;
+    if (PyArray_NBYTES((PyArrayObject *)result) != head.nbytes) {
+        Py_DECREF(result);
+        return PyErr_Format(PyExc_RuntimeError, "another thread resized the array of an allreduce");
+    }
+    memcpy(PyArray_DATA((PyArrayObject *)result), record_values(record), (size_t)head.nbytes);
+    return result;
+}
+
 PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    enum { BARE, RANK, VALUE, OP };
+    enum { BARE, RANK, VALUE, OP, OUT };
     (void)module, (void)count;
-    RecordHead head = record_head(PyBytes_AsString(args[BARE]));
     int64_t rank = PyLong_AsLongLong(args[RANK]);
-    int op = read_op(args[OP]);
-    if (op == OP_NONE)
-        Py_RETURN_NONE;
-    if (PyArray_CheckExact(args[VALUE]))
-        return array_record(head, rank, (PyArrayObject *)args[VALUE], op);
-    return number_record(head, rank, args[VALUE], op);
+    return record_of_value(args[BARE], rank, args[VALUE], args[OP], args[OUT]);
 }
 
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count)
 {
-    enum { MERGED, VALUE };
+    enum { MERGED, VALUE, OUT, SIZE };
     (void)module, (void)count;
-    const char *merged = PyBytes_AsString(args[MERGED]);
-    RecordHead head = record_head(merged);
-    if (head.bits || !head.label)
-        Py_RETURN_NONE;
-    if (head.label == NUMBER) {
-        union {
-            double real;
-            int64_t whole;
-        } number;
-        memcpy(&number, record_values(merged), sizeof number);
-        return head.reduction / OP_COUNT == TYPE_F64 ? PyFloat_FromDouble(number.real)
-                                                     : PyLong_FromLongLong(number.whole);
-    }
-    PyObject *made = PyArray_NewLikeArray((PyArrayObject *)args[VALUE], NPY_CORDER, NULL, 0);
-    if (!made)
-        return NULL;
-    if (PyArray_NBYTES((PyArrayObject *)made) != head.nbytes) {
-        Py_DECREF(made);
-        return PyErr_Format(PyExc_RuntimeError, "another thread resized the array of an allreduce");
-    }
-    memcpy(PyArray_DATA((PyArrayObject *)made), record_values(merged), (size_t)head.nbytes);
-    return made;
+    return reduced_value(args[MERGED], args[VALUE], args[OUT], PyLong_AsLongLong(args[SIZE]));
 }

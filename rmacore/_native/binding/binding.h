@@ -13,6 +13,7 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
+#include "engine/mailboxes.h"
 #include "engine/record.h"
 #include "engine/wait.h"
 
@@ -121,7 +122,7 @@ typedef struct {
 extern PyTypeObject *flag_type, *port_type, *region_type;
 extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
 extern PyType_Spec router_spec;
-extern PyType_Spec buffers_spec;
+extern PyType_Spec buffers_spec, calls_spec;
 
 /* How many transports and runs of this process need Python to make progress. */
 extern long python_servers;
@@ -191,6 +192,21 @@ typedef const char *(*RecordAt)(const void *source, int64_t index);
 PyObject *merged_record(RecordAt record_at, const void *source, int64_t count, int64_t size);
 PyObject *make_record(PyObject *module, PyObject *args);
 PyObject *merge_records(PyObject *module, PyObject *const *args, Py_ssize_t count);
+
+typedef struct {
+    PyObject_HEAD
+    Mailboxes all;
+    PyObject *memory;
+    bool posted_early; /* by a native call that did not end, so the next post is already made */
+} MailboxesObject;
+
+bool meet_for_one_slice(const Mailboxes *all, double seconds);
+const char *posted_record(const void *all, int64_t rank);
+
+/* A new reference to `bare` with the value in it, or None if the value does not ride in a record. */
+PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op, PyObject *out);
+/* The reduced value, or None unless every rank's rode in its record. */
+PyObject *reduced_value(PyObject *merged, PyObject *value, PyObject *out, int64_t size);
 PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *are_apart_and_writable(PyObject *module, PyObject *arrays);
 PyObject *fill_holes(PyObject *module, PyObject *const *args, Py_ssize_t count);

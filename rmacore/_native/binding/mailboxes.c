@@ -1,14 +1,6 @@
 /* One rank's side of the meetings at a node's mailboxes. */
 #include "binding.h"
 
-#include "engine/mailboxes.h"
-
-typedef struct {
-    PyObject_HEAD
-    Mailboxes all;
-    PyObject *memory;
-} MailboxesObject;
-
 static Mailboxes *mailboxes_of(PyObject *self) { return &((MailboxesObject *)self)->all; }
 
 static PyObject *mailboxes_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -34,7 +26,7 @@ static void mailboxes_dealloc(PyObject *self)
     free_instance(self);
 }
 
-static bool wait_one_slice(const Mailboxes *all, double seconds)
+bool meet_for_one_slice(const Mailboxes *all, double seconds)
 {
     seconds = one_slice(seconds);
     if (seconds > 0 && mailboxes_wait_briefly(all))
@@ -51,7 +43,9 @@ static PyObject *post(PyObject *self, PyObject *data)
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
         return NULL;
-    mailboxes_post(mailboxes_of(self), view.buf, view.len);
+    if (!((MailboxesObject *)self)->posted_early)
+        mailboxes_post(mailboxes_of(self), view.buf, view.len);
+    ((MailboxesObject *)self)->posted_early = false;
     PyBuffer_Release(&view);
     Py_RETURN_NONE;
 }
@@ -59,7 +53,7 @@ static PyObject *post(PyObject *self, PyObject *data)
 static PyObject *have_met(PyObject *self, PyObject *timeout)
 {
     double seconds = PyFloat_AsDouble(timeout);
-    return PyErr_Occurred() ? NULL : PyBool_FromLong(wait_one_slice(mailboxes_of(self), seconds));
+    return PyErr_Occurred() ? NULL : PyBool_FromLong(meet_for_one_slice(mailboxes_of(self), seconds));
 }
 
 static PyObject *read_box(PyObject *self, PyObject *args)
@@ -79,7 +73,7 @@ static PyObject *collect(PyObject *self, PyObject *timeout)
     double seconds = PyFloat_AsDouble(timeout);
     if (seconds < 0 && PyErr_Occurred())
         return NULL;
-    if (!wait_one_slice(all, seconds))
+    if (!meet_for_one_slice(all, seconds))
         Py_RETURN_NONE;
     for (int64_t rank = 0; rank < all->size; rank++)
         if (mailbox_of(all, rank)->length > mailbox_room(all))
@@ -94,7 +88,7 @@ static PyObject *collect(PyObject *self, PyObject *timeout)
     return contents;
 }
 
-static const char *posted_record(const void *all, int64_t rank)
+const char *posted_record(const void *all, int64_t rank)
 {
     return mailbox_of(all, rank)->data;
 }
@@ -107,7 +101,7 @@ static PyObject *merge(PyObject *self, PyObject *const *args, Py_ssize_t count)
     double seconds = PyFloat_AsDouble(args[TIMEOUT]);
     if (seconds < 0 && PyErr_Occurred())
         return NULL;
-    if (!wait_one_slice(all, seconds))
+    if (!meet_for_one_slice(all, seconds))
         Py_RETURN_NONE;
     return merged_record(posted_record, all, all->size, PyLong_AsLongLong(args[SIZE]));
 }

@@ -278,7 +278,7 @@ PyMODINIT_FUNC PyInit__core(void)
         (region_type = add_type(module, &region_spec)) && add_type(module, &mapping_spec) &&
         add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
         add_type(module, &router_spec) &&
-        add_type(module, &buffers_spec) &&
+        add_type(module, &buffers_spec) && add_type(module, &calls_spec) &&
         PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&
         intern_all(region_get_names, (const char *[]){"out", "flag", "local_flag", "stream", NULL}) &&

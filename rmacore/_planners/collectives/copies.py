@@ -1,4 +1,4 @@
-"""The collectives that only copy: a broadcast, and messages between any pairs of ranks."""
+"""A broadcast, and messages between any pairs of ranks."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ class Parcel(NamedTuple):
     peer: int
     buffer: int
     nbytes: int
+    reduction: int | None = None
+    """How a receiver combines it with what the buffer holds."""
 
 
 def add_broadcast(
@@ -75,11 +77,11 @@ def add_pairwise(
     slots = _DEPTH * min(size, _SENDERS_AT_ONCE)
     for _, (outgoing, incoming) in sorted(batches.items()):
         pipeline = Pipeline(plan, _DEPTH)
-        for peer, buffer, nbytes in outgoing:
+        for peer, buffer, nbytes, _ in outgoing:
             if peer != rank:
                 pipeline.send(strip(nbytes, slots), buffer, peer)
-        for peer, buffer, nbytes in incoming:
+        for peer, buffer, nbytes, reduction in incoming:
             part = strip(nbytes, slots)
             chunk = outgoing[0].buffer if peer == rank else pipeline.receive(part, peer)
-            pipeline.move(part, chunk, buffer)
+            pipeline.move(part, chunk, buffer, reduction)
         pipeline.end()

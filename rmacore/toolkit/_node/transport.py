@@ -78,6 +78,10 @@ class MappedTransport(BaseTransport):
     def _merge_records(self, record: bytes) -> bytes:
         return self._meetings.merge(record, self.timeout, self.size)
 
+    @instead_of("allgather", "flush")
+    def _own_mailboxes(self) -> core.Mailboxes:
+        return self._board.mailboxes
+
     @instead_of("allgather", "exchange")
     def _swap_messages(
         self, record: bytes, messages: Mapping[int, bytes]

@@ -1,0 +1,129 @@
+"""``plan_allreduce``: a reduction over the team, planned once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from rmacore._memory import overlap
+from rmacore._planners.collectives.reductions import RUN, add_allreduce, add_mapped_allreduce
+from rmacore._planners.collectives.steps import CollectivePlan
+from rmacore._plans.collective import collective_schedule
+from rmacore._plans.parts import named
+from rmacore._team.collectives import elements, ops
+from rmacore._team.collectives.elements import OtherArray, as_local
+from rmacore._team.collectives.runner import nodes_of
+from rmacore._team.regions.extensions import is_extended
+from rmacore._team.schedules import Schedule
+from rmacore._team.team import Team, collective
+from rmacore.api import Local, Reduction, Remote
+
+_CALL = "plan_allreduce"
+
+
+@collective
+def plan_allreduce(
+    team: Team, array: Any, op: ops.OpOrMean = "sum", *, out: Any = None
+) -> Schedule:
+    """Plans ``team.allreduce`` of arrays that stay where they are. Collective; moves nothing.
+
+    A run gives the same bits as ``allreduce``. Booleans keep their dtype, so their sum is "or".
+
+    Args:
+        array: a window, a view of one or the application's own array; or a list of them. It is
+            held by reference, and without ``out`` a run overwrites it with the result.
+        op: as in ``allreduce``.
+        out: for each array, one of the same shape and dtype.
+
+    Raises:
+        TypeError: on every rank, if on any an argument has the wrong type or dtype.
+        ValueError: on every rank, if on any a shape is wrong, or a target shares memory with
+            another array.
+        MismatchError: the ranks disagree on ``op``, a shape or a dtype.
+    """
+    group = team._group
+
+    def facts(pairs: Sequence[tuple[OtherArray, OtherArray]]) -> dict[str, object]:
+        kinds = (elements.described(source.shape, source.dtype) for source, _ in pairs)
+        each = {f"array {number}": kind for number, kind in enumerate(kinds)}
+        return {"op": op, "the number of arrays": len(pairs), **each}
+
+    pairs = group.together(_CALL, lambda: _checked(team, array, op, out), facts)
+    sides = [side.local() for pair in pairs for side in pair]
+    places = _places_on_every_rank(team, sides)
+    # Where all ranks can reach each other's arrays, each of those is a buffer.
+    reached = [[_mapped(team, each) for each in side] for side in places] or [[s] for s in sides]
+
+    buffers: list[Local | None] = []
+    reductions: list[Reduction] = []
+    foldings = []
+    for number, (source, _) in enumerate(pairs):
+        own = ops.reductions_of(op, source.dtype)
+        divisors = as_local(ops.divisors(group, own, source.nbytes))
+        firsts = []
+        for more in *reached[2 * number : 2 * number + 2], [divisors]:
+            firsts.append(len(buffers))
+            buffers += more
+        foldings.append(ops.folding(source.nbytes, op, firsts, len(reductions)))
+        reductions += own
+
+    plan = CollectivePlan()
+    if places:
+        add_mapped_allreduce(plan, team.rank, team.size, foldings)
+    else:
+        for folding, (source, _) in zip(foldings, pairs, strict=True):
+            add_allreduce(plan, team.rank, nodes_of(group), folding, ops.is_exact(source.dtype))
+
+    arrays: list[Local | Remote] = [*sides, *(place for side in places for place in side)]
+    return collective_schedule(team, "allreduce", plan, buffers, reductions, arrays)
+
+
+def _checked(team: Team, array: Any, op: Any, out: Any) -> list[tuple[OtherArray, OtherArray]]:
+    """Each source, with its target."""
+    ops.op_or_mean(op)
+    given = named(array, "array")
+    wanted = given if out is None else named(out, "out")
+    if len(given) != len(wanted):
+        raise ValueError(f"out must have one array for each of {len(given)}, not {len(wanted)}")
+    pairs, read, written = [], [], []
+    for (name, each), (out_name, each_out) in zip(given, wanted, strict=True):
+        source = elements.in_place(team._group, each, name, written=False)
+        target = elements.in_place(team._group, each_out, out_name, written=True)
+        ops.check_plannable(team._group, op, source.dtype)
+        elements.check_out(target, source.shape, source.dtype)
+        pairs.append((source, target))
+        written.append(target.local())
+        if not elements.is_same(source.local(), written[-1]):
+            read.append(source.local())
+    if overlap.clash(read, written):
+        raise ValueError(
+            "arrays of this allreduce overlap in memory, but a target must share none with another "
+            "array, unless it is its own source"
+        )
+    return pairs
+
+
+def _places_on_every_rank(team: Team, sides: Sequence[Any]) -> list[list[Remote]]:
+    """Collective. Where each rank has each side, if all lie in windows that all can map."""
+    transport = team._transport
+    if team.size > RUN or not is_extended(transport):
+        return []
+    located = [team._locate(side) for side in sides]
+    own = [(place.segment.key, place.form) for place in located if place]
+    everyone = team._group.gather(own)
+    if any(len(theirs) < len(sides) for theirs in everyone):
+        return []
+    keys = {(rank, key) for rank, theirs in enumerate(everyone) for key, _ in theirs}
+    segments = team._segments
+    mapped = all(key in segments and transport.mapped(segments[key], rank) for rank, key in keys)
+    if not all(team._group.gather(mapped)):
+        return []
+    return [
+        [Remote(form, segments[key], rank) for rank, (key, form) in enumerate(side)]
+        for side in zip(*everyone, strict=True)
+    ]
+
+
+def _mapped(team: Team, place: Remote) -> Local | None:
+    address = team._transport.mapped(place.segment, place.rank)
+    return Local(place.form, address or 0, place.segment.owner)

@@ -1,0 +1,1 @@
+"""The collective calls on arrays and objects, and what runs their plans."""
