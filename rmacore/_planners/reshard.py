@@ -26,7 +26,7 @@ def reshard_traffic(source: Layout, target: Layout, rank: int, others: bool = Fa
     if others and not suppliers:
         return Traffic([], [])
 
-    def pieces(sender: int, receiver: int) -> list[Part]:
+    def pieces(sender: int, receiver: int) -> list[Spans]:
         taken = suppliers.pieces(sender, receiver) if suppliers else [source._spans(sender)]
         return without(source._spans(sender), taken) if others else taken
 

@@ -155,12 +155,12 @@ PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
 /* The engine's number for an op on integers, float32 or float64; else 0. NULL is a sum. */
 static int read_reduction(PyObject *op, PyObject *dtype)
 {
-    static const char *const names[OP_COUNT] = {"", "sum", "min", "max", "prod", "and", "or", "xor"};
+    static const char *const names[OP_DIVIDE] = {"", "sum", "min", "max", "prod", "and", "or", "xor"};
     int number = OP_SUM, type = native_type(dtype);
-    while (op && number < OP_COUNT &&
+    while (op && number < OP_DIVIDE &&
            (!PyUnicode_CheckExact(op) || PyUnicode_CompareWithASCIIString(op, names[number])))
         number++;
-    if (PyTypeNum_ISINTEGER(type) && number < OP_COUNT) {
+    if (PyTypeNum_ISINTEGER(type) && number < OP_DIVIDE) {
         int first = PyTypeNum_ISSIGNED(type) ? TYPE_I8 : TYPE_U8;
         return (first + __builtin_ctz((unsigned)element_bytes(dtype))) * OP_COUNT + number;
     }
