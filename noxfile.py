@@ -7,6 +7,8 @@ too. All use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
 import functools
 import itertools
 import os
+import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -29,9 +31,24 @@ WORK = Path(_work.name)
 FULL = bool(os.environ.get("RMACORE_FULL"))
 SHORT = [] if FULL else ["--quick"]
 
+PYTEST_OPTIONS = ["-q", "-p", "no:cacheprovider", "-c", ROOT / "pyproject.toml"]
+
 MPI_LIBRARIES = ["mpich", "openmpi"]
 MPI_BACKENDS = ["mpi", "mpi:rma", "mpi:messages"]
 OTHER_TARGETS = ["sim", "socket", "device", *MPI_LIBRARIES]
+OPEN_MPI_ON_UCX = {
+    **dict.fromkeys(["OMPI_MCA_pml", "OMPI_MCA_osc"], "ucx"),
+    **dict.fromkeys(["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_opal_common_ucx_devices"], "any"),
+}
+# Where each comes from, its packages, and the variables that it runs with.
+OTHER_LIBRARIES = {
+    "debian-mpich": ("Debian", ["mpich"], {}),
+    "debian-openmpi": ("Debian", ["openmpi-bin"], {}),
+    "intel": ("PyPI", ["impi_rt"], {}),
+    "mpich-ucx": ("conda-forge", ["mpich", "ucx"], {"MPIR_CVAR_CH4_NETMOD": "ucx"}),
+    "openmpi-ucx": ("conda-forge", ["openmpi", "ucx"], OPEN_MPI_ON_UCX),
+}
+SLURM = ["slurmctld", "slurmd", "slurm-client", "munge", "libpmix-dev"]
 CUDA = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
 # These have sessions of their own.
 SPECIAL = ["mpi", "mpi_oracle", "device", "pytorch", "stress", "sim", "native"]
@@ -73,8 +90,7 @@ def install(session: nox.Session, *packages: str, build: str = "wheel", flags: s
 
 
 def pytest(session: nox.Session, *args: str | Path, **environment: str) -> None:
-    options = ["-q", "-p", "no:cacheprovider", "-c", ROOT / "pyproject.toml"]
-    session.run("pytest", *options, *args, *session.posargs, env=environment)
+    session.run("pytest", *PYTEST_OPTIONS, *args, *session.posargs, env=environment)
 
 
 def conform(session: nox.Session, backend: str, *args: str) -> None:
@@ -179,6 +195,70 @@ def mpi(session: nox.Session, library: str) -> None:
     """The MPI backend on one host, and datatypes against MPI's own."""
     install(session, "mpi4py", library)
     pytest(session, TESTS / "mpi", TESTS / "mpi_oracle")
+    chosen = [] if FULL else ["-k", "checkpoint or left_open or cores or binary or input"]
+    pytest(session, TESTS / "starting", *chosen, RMACORE_BACKEND="mpi")
+
+
+@nox.session(tags=["extended"])
+@nox.parametrize("library", MPI_LIBRARIES, ids=MPI_LIBRARIES)
+def slurm(session: nox.Session, library: str) -> None:
+    """The examples, and signals, under a real Slurm of one node. It needs root and Debian's apt."""
+    install(session, "mpi4py", library)
+    cluster = [TESTS / "with-debian", *SLURM, "--", TESTS / "one-slurm-node"]
+    tests = ["pytest", *PYTEST_OPTIONS, TESTS / "mpi" / "under_slurm.py", *session.posargs]
+    session.run(*cluster, *tests, external=True)
+
+
+def conda_environment(session: nox.Session, *packages: str) -> Path:
+    """Packages of conda-forge, with rmacore built for their Python. Returns its ``bin``."""
+    if not shutil.which("micromamba"):
+        (session.error if os.environ.get("CI") else session.skip)("it needs micromamba on PATH")
+    prefix = fresh_folder("conda") / "prefix"
+    create = ["create", "-q", "-y", "-p", prefix, "--override-channels", "-c", "conda-forge"]
+    session.run("micromamba", *create, "pip", *packages, external=True, silent=True)
+    python, flags = prefix / "bin" / "python", {} if FULL else {"CFLAGS": "-O0"}
+    pip = [python, "-m", "pip", "install", "-q", copy_sources("conda-sources"), "pytest"]
+    session.run(*pip, env=flags, external=True, silent=True)
+    session.chdir(fresh_folder("cwd"))
+    return python.parent
+
+
+@nox.session(tags=["extended"], venv_backend="none")
+@nox.parametrize("package", ["python", "python-freethreading"], ids=["newest", "free-threaded"])
+def conda(session: nox.Session, package: str) -> None:
+    """Starting and ending on conda-forge's Pythons, which lack some of ``os``."""
+    programs = conda_environment(session, package)
+    heat = ["run", "-n", "4", "--timeout", "60", ROOT / "examples" / "heat.py"]
+    session.run(programs / "rmacore", *heat)
+    if package == "python":
+        tests = [TESTS / name for name in ("test_launch.py", "test_cli.py", "starting")]
+        chosen = [] if FULL else ["-k", "results_come or joined_by_name or definitions or any_fail"]
+        session.run(programs / "pytest", *PYTEST_OPTIONS, *tests, *chosen, *session.posargs)
+    else:
+        session.run(programs / "rmacore", "conformance", "shm", "-q", *SHORT, "-n", "2")
+
+
+@nox.session
+@nox.parametrize("library", list(OTHER_LIBRARIES), ids=list(OTHER_LIBRARIES))
+def libraries(session: nox.Session, library: str) -> None:
+    """The short conformance suite on further MPI libraries. Debian's need root and apt."""
+    source, packages, variables = OTHER_LIBRARIES[library]
+    around: list[str | Path] = []
+    if source == "conda-forge":
+        programs = conda_environment(session, "mpi4py", "numpy", *packages)
+    else:
+        install(session, "mpi4py", *(packages if source == "PyPI" else []))
+        programs = Path(session.bin)
+    if source == "Debian":
+        around = [TESTS / "with-debian", *packages, "--"]
+    if library == "debian-mpich":
+        # mpi4py cannot find it, and the error must give a command that cures that.
+        said = session.run(*around, programs / "rmacore", "backends", silent=True, external=True)
+        remedy = re.search(r"run `(ln -s .*?)`", str(said))
+        session.run(*shlex.split(remedy[1]) if remedy else session.error(said), external=True)
+    for backend in MPI_BACKENDS:
+        suite = [programs / "rmacore", "conformance", backend, "-q", "--quick", *session.posargs]
+        session.run(*around, *suite, env=variables, external=True)
 
 
 @nox.session(tags=["extended"])

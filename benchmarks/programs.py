@@ -22,13 +22,17 @@ _RUN = "import rmacore; assert rmacore.run(lambda t: t.rank, 4, backend={!r}) ==
 
 
 class Program(NamedTuple):
-    """An example and its twin, by their file's name; or, with none, an empty job of 4 ranks."""
+    """An example and its twin, by their file's name; or, with none, an empty job."""
 
     name: str
     title: str
     file: str = ""
     arguments: tuple[str, ...] = ()
     input_shape: tuple[int, ...] = ()
+    is_script: bool = False
+    """Whether the empty job is a script on 2 ranks, and not ``rma.run`` on 4."""
+    must: float | None = None
+    within: float | None = None
 
     def command(self, contender: Contender) -> list[str] | None:
         if contender.library == "torch":
@@ -37,14 +41,23 @@ class Program(NamedTuple):
             folder = _HERE / "twins" if contender.library == "mpi4py" else _HERE.parent / "examples"
             return contender.commands(2, [str(folder / self.file), *self.arguments])[0]
         if contender.library == "mpi4py":
-            return contender.commands(4, ["-c", "import numpy, mpi4py.MPI"])[0]
+            ranks = 2 if self.is_script else 4
+            return contender.commands(ranks, ["-c", "import numpy, mpi4py.MPI"])[0]
+        if self.is_script:  # The target is for rmacore's own launcher.
+            return None if contender.mpi else contender.commands(2, ["empty.py"])[0]
         return [contender.python, "-c", _RUN.format(contender.backend)]
 
 
 def all_programs(quick: bool) -> list[Program]:
     side, steps, cube = (16, 4, 8) if quick else (128, 3000, 128)
     return [
-        Program("program/start", "Python, with rma.run of 4 ranks, from start to end"),
+        Program(
+            "program/script",
+            "An empty script on 2 ranks, from start to end",
+            is_script=True,
+            must=0.9,
+        ),
+        Program("program/start", "Python, with rma.run of 4 ranks, from start to end", within=1.0),
         Program(
             "program/heat",
             f"heat.py, {side}² for {steps} steps",
@@ -63,7 +76,7 @@ def measure(
     effort: Effort,
     progress: Callable[[str], None],
 ) -> Result:
-    result = Result(program.name, program.title, within=None if program.file else 1.0)
+    result = Result(program.name, program.title, must=program.must, within=program.within)
     commands = []
     for contender in contenders:
         if command := program.command(contender):
@@ -72,9 +85,10 @@ def measure(
             result.timings.append(
                 Timing(contender.name, "whole run", "rmacore" if ours else "peer")
             )
-    rounds = min(effort.rounds, _ROUNDS)
+    rounds = effort.rounds if program.is_script else min(effort.rounds, _ROUNDS)
     with tempfile.TemporaryDirectory(prefix="rmacore-bench-") as folder:
         np.save(Path(folder, "in.npy"), np.random.default_rng(0).random(program.input_shape))
+        Path(folder, "empty.py").write_text("import numpy, rmacore\n\nrmacore.init()\n")
         for number in range(rounds):
             progress(f"round {number + 1} of {rounds}")
             for timing, command in zip(result.timings, commands, strict=True):

@@ -23,6 +23,8 @@ from rmacore._launch.orders import Orders
 # A rank that stays stopped would hang the calls that cannot time out, such as MPI_Init. It is
 # killed this many seconds after the job's timeout, so that waits that can expire do so first.
 _STOP_BEYOND_TIMEOUT = 3.0
+# How far apart two processes of a job may get a signal of scancel.
+_SLURM_SIGNAL_SECONDS = 0.5
 
 
 def keep(orders: Orders) -> None:
@@ -119,6 +121,12 @@ def _exec_script(orders: Orders, rank: int, keeper: JobSocket, *, relayed: bool)
     os.execv(orders.python[0], [*orders.python, "-u", *orders.argv])
 
 
+def _sent_by_slurm_too(number: int) -> bool:
+    """Slurm may signal every process of a job. Then this one, which blocks it, gets it as well."""
+    in_slurm = "SLURM_JOB_ID" in os.environ and number in signals.PASSED_ON
+    return in_slurm and signal.sigtimedwait([number], _SLURM_SIGNAL_SECONDS) is not None
+
+
 class _Keeper:
     def __init__(
         self,
@@ -184,7 +192,7 @@ class _Keeper:
         self._holding |= self._orders.under_launcher and number in signals.STOPPING
         if number in signals.FROM_TERMINAL and os.getpgrp() == os.getpid():
             os.killpg(0, number)
-        else:
+        elif not _sent_by_slurm_too(number):
             for pid in self._ranks:
                 os.kill(pid, number)
 

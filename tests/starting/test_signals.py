@@ -1,5 +1,6 @@
 """Signals to the launcher reach the ranks, as under mpiexec and srun."""
 
+import os
 import signal
 import time
 from pathlib import Path
@@ -63,6 +64,24 @@ def test_ranks_are_killed_when_the_grace_is_over(shell, job):
     assert (done.returncode, done.stdout.count("heard")) == (128 + signal.SIGTERM, 2)
     assert "--grace" in done.stderr
     assert not shell.leftovers()
+
+
+def test_a_signal_that_slurm_sends_to_every_process_is_heard_once(shell, job, backend, processes):
+    if backend != "shm":
+        pytest.skip("mpiexec would look for the rest of Slurm")
+    script = """
+        for number in signal.SIGUSR2, signal.SIGTERM:
+            signal.signal(number, lambda number, frame: print(signal.Signals(number).name))
+        print(os.getpgrp())
+        while True:
+            time.sleep(0.01)
+    """
+    process = shell.start(*job(script, "-n", 1), env={"SLURM_JOB_ID": "1"})
+    os.killpg(int(shell.read_lines(process, 1)[0]), signal.SIGUSR2)
+    assert shell.read_lines(process, 1) == ["SIGUSR2"]
+    process.send_signal(signal.SIGUSR2)
+    process.send_signal(signal.SIGTERM)
+    assert shell.read_lines(process, 1) == ["SIGTERM"]
 
 
 def test_a_second_ctrl_c_kills_at_once(shell, job):

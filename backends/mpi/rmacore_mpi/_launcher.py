@@ -18,9 +18,10 @@ def launch(job: Job, launcher: str | None) -> None:
     program = _find(vendor) if launcher is None else shutil.which(launcher)
     if program is None:
         raise BackendUnavailable(f"the option launcher={launcher!r} names no program")
-    environment = {}
+    # Inside a step of Slurm, mpiexec starts another, which would wait for this one's cores.
+    environment = {"SLURM_OVERLAP": "1"} if "SLURM_STEP_ID" in os.environ else {}
     if vendor == "Open MPI":
-        environment = _defaults.for_open_mpi_launcher(program, job.size, job.launcher_args)
+        environment |= _defaults.for_open_mpi_launcher(program, job.size, job.launcher_args)
     job.run_launcher([program, "-n", str(job.size), *job.launcher_args], environment)
 
 

@@ -99,10 +99,13 @@ def start() -> bool:
 def _refuse_foreign_launcher(name: str, version: tuple[int, ...]) -> None:
     """In these cases the library would abort as it starts, with no word of the remedy."""
     launcher, size = _launched() or ("", 0)
-    has_pmix = "PMIX_RANK" in os.environ
-    if name == "MPICH" and launcher == _OPEN_MPI_LAUNCHER:
-        raise _foreign_launcher(launcher, "cannot join them")
-    if name == "Open MPI" and version >= (5,) and launcher == "srun" and size > 1 and not has_pmix:
+    refused = name == "MPICH" and launcher == _OPEN_MPI_LAUNCHER
+    if launcher == "srun" and size > 1:
+        if "PMIX_RANK" in os.environ:
+            refused = name == "MPICH" and "libpmix" not in Path("/proc/self/maps").read_text()
+        else:
+            refused = name == "Open MPI" and version >= (5,)
+    if refused:
         raise _foreign_launcher(launcher, "cannot join them")
 
 
