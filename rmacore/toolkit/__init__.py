@@ -1,6 +1,8 @@
-"""What backends share: reference versions of the optional methods, and the mapped route."""
+"""What backends share: reference versions of optional methods, the mapped route and clusters."""
 
 from rmacore.toolkit._agreement import together
+from rmacore.toolkit._cluster.link import Link
+from rmacore.toolkit._cluster.transport import join_cluster
 from rmacore.toolkit._engine import PROCESS, Engine
 from rmacore.toolkit._memory import (
     atomic,
@@ -24,6 +26,7 @@ __all__ = [
     "BaseTransport",
     "Engine",
     "HostQueue",
+    "Link",
     "Lowered",
     "MappedTransport",
     "StepRun",
@@ -33,6 +36,7 @@ __all__ = [
     "copy",
     "fused",
     "host_segment",
+    "join_cluster",
     "load",
     "local_bytes",
     "lower_exchange",

@@ -27,6 +27,9 @@ Facts = Mapping[str, object]
 
 CLOSING = "close of the team"
 """The call of a rank that has finished."""
+LEAVING = "close of the team's link"
+"""What follows it between nodes. A rank whose MPI is being finalised goes straight to this."""
+_ENDINGS = {CLOSING: 1, LEAVING: 2}
 
 # As in record.h.
 _HEAD = struct.Struct("=QQiiii")
@@ -233,8 +236,9 @@ def require_agreement(call: str, facts: Sequence[Facts]) -> None:
 
 
 def _require_same_call(call: str, rank: int, calls: Sequence[str]) -> None:
-    if call != CLOSING and CLOSING in calls:
-        peer = calls.index(CLOSING)
+    furthest = max(calls, key=lambda each: _ENDINGS.get(each, 0))
+    if _ENDINGS.get(furthest, 0) > _ENDINGS.get(call, 0):
+        peer = calls.index(furthest)
         raise PeerFinished(
             f"rank {peer} has finished and is closing the team, while rank {rank} calls {call}",
             peer,

@@ -13,8 +13,10 @@ def unrolled(steps: Iterable[Step]) -> Iterator[Await | Signal | Put | Copy]:
     for step in steps:
         if isinstance(step, Repeat):
             yield from step.unrolled()
-        else:
+        elif isinstance(step, Await | Signal | Put | Copy):
             yield step
+        else:
+            raise TypeError(f"{step!r} is no step of a schedule")
 
 
 def by_peer(legs: Iterable[Leg]) -> dict[int, list[Leg]]:

@@ -8,7 +8,7 @@ from rmacore import api
 from rmacore_mpi import _launcher, _library, _options
 
 _DESCRIPTIONS = {
-    None: "mapped memory within a node; between nodes, the faster of mpi:rma and mpi:messages",
+    None: "mapped memory within a node; MPI messages between nodes",
     "rma": "MPI one-sided calls, passive target",
     "messages": "puts carried in two-sided MPI messages",
 }

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import ctypes
 import functools
 import os
 import signal
@@ -49,11 +48,6 @@ def closed(close: Callable[[], None]) -> None:
 def free_before_finalize(free: Callable[[], None]) -> None:
     """Puts off a collective call that an abandoned team must not wait in."""
     _leftovers.append(free)
-
-
-def keep_for_ever(holder: object) -> None:
-    """Keeps the buffers of unfinished requests, which MPI may touch after Python has ended."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 def abort(status: int) -> None:

@@ -10,12 +10,12 @@ from dataclasses import replace
 from mpi4py import MPI
 
 from rmacore import api
-from rmacore_mpi import _group, _library, _node
-from rmacore_mpi._node import OneNode, Place
+from rmacore.toolkit._cluster.topology import Location, Topology
+from rmacore.toolkit._tasks import LOCK
+from rmacore_mpi import _bootstrap, _library
+from rmacore_mpi._node import OneNode
 from rmacore_mpi._options import MpiOptions
-from rmacore_mpi._spread import Topology
-from rmacore_mpi._tasks import LOCK
-from rmacore_mpi._transport import SpreadTransport
+from rmacore_mpi._transport import MpiTransport
 
 
 def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport:
@@ -25,8 +25,8 @@ def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport
     choices: object = options
     if not isinstance(options, Exception):
         choices = {"variant": request.variant, **options._asdict(), "launcher": None}
-    own = pickle.dumps((os.urandom(12).hex(), Place.here(), choices, MPI.Query_thread()))
-    answers = _group.run(_group.allgather(comm, own), request.timeout, rank, "the others to join")
+    own = pickle.dumps((os.urandom(12).hex(), Location.here(), choices, MPI.Query_thread()))
+    answers = _bootstrap.allgather(comm, own, request.timeout)
     names, places, all_choices, levels = zip(*map(pickle.loads, answers), strict=True)
     if size == MPI.COMM_WORLD.Get_size():
         _library.unlink_shared_files()
@@ -47,11 +47,10 @@ def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport
             "the option progress_thread needs MPI_THREAD_MULTIPLE, which is mpi4py's default, "
             "but MPI was started with less"
         )
-    nodes = _node.assign_nodes(places, options.ranks_per_node)
-    if request.variant is None and len(set(nodes)) == 1:
+    topology = Topology.of(names[0], places, rank, options.ranks_per_node)
+    if request.variant is None and not any(topology.nodes):
         return OneNode(replace(request, name=names[0], rank=rank, size=size))
-    topology = Topology(names[0], nodes, _node.is_crowded(places, rank), options)
-    return SpreadTransport(_made_by(comm.Dup), topology, request.timeout)
+    return MpiTransport(_made_by(comm.Dup), topology, options, request.timeout)
 
 
 def split(
@@ -60,17 +59,15 @@ def split(
     """Collective over ``parent``. The new team keeps its route."""
     if isinstance(parent, OneNode):
         return OneNode(request) if members else None
-    assert isinstance(parent, SpreadTransport)
-    nodes = [parent.topology.nodes[member] for member in members]
-    spread = len(set(nodes)) > (request.variant is None)
+    assert isinstance(parent, MpiTransport)
+    topology = parent.topology.part(str(request.name), members)
+    spread = len(set(topology.nodes)) > (request.variant is None)
     parent.barrier()
     color, key = (members[0], request.rank or 0) if spread else (MPI.UNDEFINED, 0)
-    comm = _made_by(lambda: parent.group.comm.Split(color, key))
+    comm = _made_by(lambda: parent.link.comm.Split(color, key))
     if not spread:
         return OneNode(request) if members else None
-    options = parent.topology.options._replace(route=parent.link.name)
-    topology = parent.topology._replace(name=str(request.name), nodes=nodes, options=options)
-    return SpreadTransport(comm, topology, request.timeout)
+    return MpiTransport(comm, topology, parent.options, request.timeout)
 
 
 def _communicator(request: api.Request) -> MPI.Intracomm:

@@ -1,6 +1,6 @@
-"""The route of ``mpi:rma``: passive-target one-sided calls, and no two-sided ones.
+"""The route of ``mpi:rma``: data moves by passive-target one-sided calls alone.
 
-Long runs are put and got in place. Short ones are packed into a letter, which is put into the
+Long runs are put and got in place. Short ones are packed into a message, which is put into the
 target's inbox for it to apply.
 
 One mechanism updates each word. MPI does sums of 32- and 64-bit integers, since those must be
@@ -20,13 +20,14 @@ from mpi4py import MPI
 
 from rmacore import toolkit
 from rmacore.api import Counter, Local, Put, Reduction, Remote, Segment, Word
-from rmacore_mpi import _exit, _letters, _windows
-from rmacore_mpi._group import Group
-from rmacore_mpi._letters import HEADER, NO_SLOT, READ, WRITE, Letter
-from rmacore_mpi._route import COUNTER_BYTES, MPI_WORD, AtomicOp, Route
-from rmacore_mpi._tasks import Work, interrupted
+from rmacore.toolkit._cluster import wire
+from rmacore.toolkit._cluster.route import NETWORK_WORD, AtomicOp, Route
+from rmacore.toolkit._cluster.wire import HEADER, NO_SLOT, READ, WRITE, Message
+from rmacore.toolkit._memory import LINE
+from rmacore.toolkit._tasks import Work, interrupted, keep_for_ever
+from rmacore_mpi import _exit, _windows
 
-# One call for each run costs less than a letter if the runs are this long, or this few.
+# One call for each run costs less than a message if the runs are this long, or this few.
 _LONG_RUN = 8 << 10
 _FEW_RUNS = 4
 # The most that one call moves.
@@ -57,21 +58,21 @@ class OneSided(Route):
     """Making and closing it are collective and blocking.
 
     The inbox has four parts, each with a place for every peer: a byte that the peer advances
-    after putting a letter, one for applying a letter of ours, one for a nudge, and the letter.
+    after putting a message, one for applying a message of ours, one for a nudge, and the message.
     Single bytes, because the standard lets a plain load watch for a change and no more.
     """
 
-    name = "rma"
     description = "MPI one-sided calls"
     owns_words = True
 
-    def __init__(self, group: Group) -> None:
-        size = group.size
+    def __init__(self, comm: MPI.Intracomm) -> None:
+        self._comm = comm
+        self._size = size = comm.Get_size()
         room = min(max((4 << 20) // size // 64 * 64, 4 << 10), 512 << 10)
-        super().__init__(group, room)
-        self._first_letter = -(-3 * size // 64) * 64
-        self._letter_bytes = HEADER.size + room
-        memory = mmap.mmap(-1, self._first_letter + size * self._letter_bytes, mmap.MAP_PRIVATE)
+        super().__init__(comm.Get_rank(), room)
+        self._first_message = -(-3 * size // 64) * 64
+        self._message_bytes = HEADER.size + room
+        memory = mmap.mmap(-1, self._first_message + size * self._message_bytes, mmap.MAP_PRIVATE)
         self._inbox = np.frombuffer(memory, np.uint8)
         self._posted, self._answered = self._inbox.data[:size], self._inbox.data[size : 2 * size]
         self._nudges, self._nudges_seen = self._inbox.data[2 * size : 3 * size], bytes(size)
@@ -80,24 +81,24 @@ class OneSided(Route):
         self._applied = bytearray(size)
         self._sent = bytearray(size)
         self._applying = False
-        self._windows = {_INBOX: _windows.expose(group.comm, self._inbox.data)}
+        self._windows = {_INBOX: _windows.expose(comm, self._inbox.data)}
         # For each rank, the last byte written in each window since its last completion.
         self._written: dict[int, dict[int, int]] = {}
         self._requests: defaultdict[int, deque[MPI.Request]] = defaultdict(deque)
         self._answers: deque[MPI.Request] = deque()
         self._confirmed: dict[tuple[int, int], int] = {}
 
-    def attach(self, segment: Segment) -> None:
+    def expose(self, segment: Segment) -> None:
         # Libraries have mishandled empty windows. Every segment has a line behind it.
         memory = toolkit.view(segment.address, max(segment.nbytes, 8))
-        self._windows[segment.key] = _windows.expose(self._group.comm, memory)
-        super().attach(segment)
+        self._windows[segment.key] = _windows.expose(self._comm, memory)
 
     def detach(self, segment: Segment) -> None:
         for written in self._written.values():
             written.pop(segment.key, None)
         self._confirmed.clear()
-        _windows.withdraw(self._windows.pop(segment.key))
+        if segment.key in self._windows:
+            _windows.withdraw(self._windows.pop(segment.key))
         super().detach(segment)
 
     # As a target
@@ -105,8 +106,6 @@ class OneSided(Route):
     def poll(self) -> bool:
         if self._applying:
             raise interrupted()
-        # Where the network needs software, peers' calls advance only inside ours.
-        self._group.poke()
         while self._answers and self._answers[0].Test():
             self._answers.popleft()
         if (nudges := self._nudges.tobytes()) != self._nudges_seen:
@@ -124,14 +123,14 @@ class OneSided(Route):
     def _receive(self, sender: int) -> None:
         inbox = self._windows[_INBOX]
         inbox.Sync()
-        buffer = self._inbox[self._first_letter + sender * self._letter_bytes :]
-        self._apply(sender, Letter(*HEADER.unpack_from(buffer.data)[2:]), buffer)
+        buffer = self._inbox[self._first_message + sender * self._message_bytes :]
+        self._apply(sender, Message(*HEADER.unpack_from(buffer.data)[2:]), buffer, buffer)
         inbox.Sync()
         self._applied[sender] = turn = (self._applied[sender] + 1) % 256
         answer = _EVERY_BYTE[turn : turn + 1]
-        self._answers.append(inbox.Rput(answer, sender, self._group.size + self._rank))
+        self._answers.append(inbox.Rput(answer, sender, self._size + self._rank))
 
-    def leaves_to_mpi(self, reduction: Reduction | None) -> bool:
+    def leaves_to_network(self, reduction: Reduction | None) -> bool:
         if reduction is None or reduction.op != "sum":
             return False
         return reduction.dtype.kind in "iu" and reduction.dtype.itemsize in _UNSIGNED
@@ -139,7 +138,7 @@ class OneSided(Route):
     def deliver(
         self, source: Local, target: Local, segment: Segment, reduction: Reduction | None
     ) -> None:
-        if reduction is None or not self.leaves_to_mpi(reduction):
+        if reduction is None or not self.leaves_to_network(reduction):
             toolkit.copy(source, target, reduction)
             return
         width = reduction.dtype.itemsize
@@ -174,7 +173,7 @@ class OneSided(Route):
         return value
 
     def count(self, slot: int) -> int:
-        by_mpi = self.read_own(self.counters, COUNTER_BYTES * slot + MPI_WORD)
+        by_mpi = self.read_own(self.counters, LINE * slot + NETWORK_WORD)
         return (super().count(slot) + by_mpi) % 2**64
 
     # As an origin
@@ -183,8 +182,8 @@ class OneSided(Route):
         self, source: Local, target: Remote, reduction: Reduction | None, slot: int
     ) -> Work[None]:
         rank = target.rank
-        if self._needs_letters(target, reduction):
-            yield from self._put_letters(source, target, reduction, slot)
+        if self._needs_messages(target, reduction):
+            yield from self._put_messages(source, target, reduction, slot)
             return
         yield from self._issue(source, target, reduction)
         if slot != NO_SLOT:
@@ -196,8 +195,8 @@ class OneSided(Route):
         rank = puts[0].target.rank
         signals = [put.signal for put in puts if put.signal]
         for source, target, _, _ in puts:
-            if self._needs_letters(target, None):
-                yield from self._put_letters(source, target, None, NO_SLOT)
+            if self._needs_messages(target, None):
+                yield from self._put_messages(source, target, None, NO_SLOT)
             else:
                 yield from self._issue(source, target, None)
         # The first signal completes all the puts together.
@@ -205,20 +204,22 @@ class OneSided(Route):
             yield from self.signal(signal, 1)
         yield from self._make_room(rank, 0)
 
-    def _needs_letters(self, target: Remote, reduction: Reduction | None) -> bool:
-        return not _has_long_runs(target) or bool(reduction and not self.leaves_to_mpi(reduction))
+    def _needs_messages(self, target: Remote, reduction: Reduction | None) -> bool:
+        return not _has_long_runs(target) or bool(
+            reduction and not self.leaves_to_network(reduction)
+        )
 
-    def _put_letters(
+    def _put_messages(
         self, source: Local, target: Remote, reduction: Reduction | None, slot: int
     ) -> Work[None]:
-        for letter in self._writers[target.rank].letters(WRITE, source, target, reduction, slot):
-            yield from self._send(target.rank, *letter)
+        for message in self._writers[target.rank].messages(WRITE, source, target, reduction, slot):
+            yield from self._send(target.rank, *message)
 
     def _issue(self, source: Local, target: Remote, reduction: Reduction | None) -> Work[None]:
         """Starts the calls of a transfer. MPI may go on reading a source that is not small."""
         rank = target.rank
         for here, there in _pieces(source, target):
-            data = _letters.memory_of(here)
+            data = wire.memory_of(here)
             if data is None or source.nbytes <= _SMALL:
                 if here.nbytes > _SMALL:
                     yield from self._make_room(rank, _PACKED_PIECES - 1)
@@ -231,20 +232,20 @@ class OneSided(Route):
     def get(self, source: Remote, target: Local, slot: int) -> Work[None]:
         rank = source.rank
         if not _has_long_runs(source):
-            for letter, place in self._writers[rank].letters(READ, target, source, None, slot):
-                if place is None or letter.kind != READ:
-                    yield from self._send(rank, letter, place)
+            for message, place in self._writers[rank].messages(READ, target, source, None, slot):
+                if place is None or message.kind != READ:
+                    yield from self._send(rank, message, place)
                     continue
-                yield from self._send(rank, letter, None)
+                yield from self._send(rank, message, None)
                 answer = np.empty(place.nbytes, np.uint8)
                 self._nudge(rank, place.nbytes)
-                yield self._windows[_INBOX].Rget(answer, rank, self._own_letter + HEADER.size).Test
+                yield self._windows[_INBOX].Rget(answer, rank, self._own_message + HEADER.size).Test
                 yield from self._make_room(rank, 0)
                 toolkit.copy(toolkit.local_bytes(answer), place)
             return
         window = self._windows[source.segment.key]
         for here, there in _pieces(target, source):
-            in_place = _letters.memory_of(here)
+            in_place = wire.memory_of(here)
             data = np.empty(here.nbytes, np.uint8).data if in_place is None else in_place
             for run, offset in _runs(data, there):
                 yield from self._make_room(rank, _OUTSTANDING - 1)
@@ -257,7 +258,7 @@ class OneSided(Route):
             yield from self.signal(Counter(rank, slot), 1)
 
     def signal(self, counter: Counter, amount: int) -> Work[None]:
-        word = Word(self.counters, counter.rank, COUNTER_BYTES * counter.slot + MPI_WORD)
+        word = Word(self.counters, counter.rank, LINE * counter.slot + NETWORK_WORD)
         # Fetching, because the old value's return proves that the new one is in place.
         yield from self.atomic(word, 8, "add", amount, 0)
 
@@ -294,13 +295,13 @@ class OneSided(Route):
         return self._written
 
     @property
-    def _own_letter(self) -> int:
-        return self._first_letter + self._rank * self._letter_bytes
+    def _own_message(self) -> int:
+        return self._first_message + self._rank * self._message_bytes
 
-    def _send(self, rank: int, letter: Letter, payload: Local | None) -> Work[None]:
-        """Ends when ``rank`` has applied the letter, after all that was put there before."""
-        sealed = _letters.seal(self._rank, 0, letter, payload)
-        self._write(sealed.data, rank, _INBOX, self._own_letter, None)
+    def _send(self, rank: int, message: Message, payload: Local | None) -> Work[None]:
+        """Ends when ``rank`` has applied the message, after all that was put there before."""
+        encoded = wire.encode(self._rank, 0, message, payload)
+        self._write(encoded.data, rank, _INBOX, self._own_message, None)
         yield from self.complete(rank)
         self._sent[rank] = turn = (self._sent[rank] + 1) % 256
         yield self._windows[_INBOX].Rput(_EVERY_BYTE[turn : turn + 1], rank, self._rank).Test
@@ -325,7 +326,7 @@ class OneSided(Route):
         if self._bytes_moved[rank] >= _NUDGE_BYTES:
             self._bytes_moved[rank] = 0
             self._nudges_sent[rank] = turn = (self._nudges_sent[rank] + 1) % 256
-            nudge, place = _EVERY_BYTE[turn : turn + 1], 2 * self._group.size + self._rank
+            nudge, place = _EVERY_BYTE[turn : turn + 1], 2 * self._size + self._rank
             self._requests[rank].append(self._windows[_INBOX].Rput(nudge, rank, place))
             self.awake_until = time.monotonic() + _AWAKE_SECONDS
 
@@ -349,13 +350,13 @@ class OneSided(Route):
 
     def close(self) -> Work[None]:
         yield lambda: not self._answers
-        yield from self._group.barrier()
+        yield self._comm.Ibarrier().Test
         self._withdraw_all()
         self._segments.clear()
 
     def abandon(self) -> None:
         # The windows stay open, so that no peer's call is left hanging.
-        _exit.keep_for_ever(self)
+        keep_for_ever(self)
         _exit.free_before_finalize(self._withdraw_all)
 
     def _withdraw_all(self) -> None:

@@ -175,6 +175,15 @@ static PyObject *serve(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored)
     return PyBool_FromLong(advanced);
 }
 
+static PyObject *advances(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    uint64_t count;
+    Py_BEGIN_ALLOW_THREADS
+    count = count_advances();
+    Py_END_ALLOW_THREADS
+    return PyLong_FromUnsignedLongLong(count);
+}
+
 static PyObject *yield_cpu(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     Py_BEGIN_ALLOW_THREADS
@@ -235,6 +244,7 @@ static PyMethodDef functions[] = {
     {"sleep_on", sleep_on, METH_VARARGS, NULL},
     {"wait_counter", wait_counter, METH_VARARGS, NULL},
     {"serve", serve, METH_NOARGS, NULL},
+    {"count_advances", advances, METH_NOARGS, NULL},
     {"yield_cpu", yield_cpu, METH_NOARGS, NULL},
     {"add_python_servers", add_python_servers, METH_O, NULL},
     {"set_crowded", set_crowded, METH_O, NULL},

@@ -101,14 +101,20 @@ static PyObject *program_moved(PyObject *self, PyObject *unused)
     return PyLong_FromLongLong(atomic_load(&program_of(self)->moved));
 }
 
-static PyObject *program_pending(PyObject *self, PyObject *unused)
+static PyObject *program_is_done(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    return PyBool_FromLong(program_done(program_of(self)));
+}
+
+static PyObject *program_blocked(PyObject *self, PyObject *unused)
 {
     (void)unused;
     Program *program = program_of(self);
     PyObject *rows = PyList_New(0);
     program_lock(program);
     for (int64_t i = 0; rows && i < program->lane_count; i++) {
-        if (program->lanes[i].next == program->lanes[i].end)
+        if (!lane_is_blocked(program, &program->lanes[i]))
             continue;
         PyObject *row = PyLong_FromLongLong(program->lanes[i].next - first_step(self));
         if (!row || PyList_Append(rows, row) < 0)
@@ -131,7 +137,8 @@ static PyMethodDef methods[] = {
     {"run", program_run, METH_O, NULL},
     {"wait", program_wait, METH_O, NULL},
     {"moved", program_moved, METH_NOARGS, NULL},
-    {"pending", program_pending, METH_NOARGS, NULL},
+    {"is_done", program_is_done, METH_NOARGS, NULL},
+    {"blocked", program_blocked, METH_NOARGS, NULL},
     {"stop", program_stop, METH_NOARGS, NULL},
     {0},
 };

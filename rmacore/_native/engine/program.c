@@ -5,6 +5,8 @@
 /* A long copy stops this often, for the other lanes, for timeouts and for Ctrl-C. */
 #define TURN_BYTES (4 << 20)
 
+_Atomic uint64_t program_advances;
+
 typedef enum { BLOCKED, PARTLY_DONE, DONE } Outcome;
 
 static bool try_lock(Program *program)
@@ -106,15 +108,21 @@ static Outcome share(Program *program, const Step *step, bool may_claim, int64_t
     return claimed + 1 == end ? DONE : PARTLY_DONE;
 }
 
+bool lane_is_blocked(const Program *program, const Lane *lane)
+{
+    const Step *step = lane->next;
+    if (step == lane->end || step->kind != STEP_AWAIT)
+        return false;
+    uint64_t reach = (uint64_t)(step->reach + lane->repeats * step->source_advance);
+    return !counter_reached(step->counter, reach + (uint64_t)step->period * (program->runs - 1));
+}
+
 static Outcome take_step(Program *program, Lane *lane, bool steal, int64_t *moved)
 {
     const Step *step = lane->next;
     switch (step->kind) {
-    case STEP_AWAIT: {
-        uint64_t reach = (uint64_t)(step->reach + lane->repeats * step->source_advance);
-        uint64_t value = reach + (uint64_t)step->period * (program->runs - 1);
-        return counter_reached(step->counter, value) ? DONE : BLOCKED;
-    }
+    case STEP_AWAIT:
+        return lane_is_blocked(program, lane) ? BLOCKED : DONE;
     case STEP_COPY:
     case STEP_READ:
     case STEP_ALTERNATE:
@@ -162,6 +170,8 @@ bool program_advance(Program *program, bool steal)
     bool advanced = false;
     for (int64_t i = 0; i < program->lane_count; i++)
         advanced |= advance_lane(program, &program->lanes[i], steal);
+    if (advanced)
+        atomic_fetch_add_explicit(&program_advances, 1, memory_order_relaxed);
     program_unlock(program);
     return advanced;
 }

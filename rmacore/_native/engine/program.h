@@ -55,6 +55,12 @@ void program_begin(Program *program);
  * is at it. */
 bool program_advance(Program *program, bool steal);
 
+/* How often any program of this process has advanced. */
+extern _Atomic uint64_t program_advances;
+
+/* Whether a lane is at a wait whose counter is short. The program must be locked. */
+bool lane_is_blocked(const Program *program, const Lane *lane);
+
 /* Keeps other threads out, to look at the lanes. */
 void program_lock(Program *program);
 void program_unlock(Program *program);

@@ -9,7 +9,7 @@
 /* A yield that takes this long gave the core to something that computes. A sleeper is woken ahead
  * of such a process, and a yielder is not, so waits then sleep at once for a while. */
 #define SLOW_YIELD_SECONDS 500e-6
-#define SHY_SECONDS 50e-3
+#define NO_YIELD_SECONDS 50e-3
 /* A stolen piece drags its lines to this core and back, which makes its owner late again. So a
  * rank steals only after idling this long, plus this share of the time that it has worked. */
 #define STEAL_SECONDS 10e-6
@@ -49,6 +49,14 @@ static bool serve(bool steal)
 
 bool any_listed(void) { return atomic_load(&listed.count); }
 bool serve_listed(void) { return serve(true); }
+
+uint64_t count_advances(void)
+{
+    pthread_mutex_lock(&listed.lock);
+    uint64_t count = atomic_load(&program_advances);
+    pthread_mutex_unlock(&listed.lock);
+    return count;
+}
 
 double longest_sleep(double wanted)
 {
@@ -160,7 +168,7 @@ static void yield_and_learn(double now)
 {
     os_yield();
     if (os_now() - now > SLOW_YIELD_SECONDS)
-        atomic_store(&no_yield_until, os_now() + SHY_SECONDS);
+        atomic_store(&no_yield_until, os_now() + NO_YIELD_SECONDS);
 }
 
 static bool wait_for(Goal goal, Doorbell *bell, double seconds)

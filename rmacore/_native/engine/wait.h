@@ -23,5 +23,7 @@ void unlist_program(Program *program);
 bool any_listed(void);
 /* One turn for each listed program. Whether any advanced. */
 bool serve_listed(void);
+/* program_advances, once no thread is in the middle of a listed program's step. */
+uint64_t count_advances(void);
 /* How long a sleep may last without neglecting a listed program. */
 double longest_sleep(double wanted);

@@ -15,7 +15,7 @@ _STRIDE = 128
 _CULPRIT, _RANKS = 0, _STRIDE
 # Within a rank's stride, after its doorbell.
 _STATE, _PROCESS = 64, 72
-_ACTIVE, _CLOSING, _CLOSED, _ABANDONED = range(4)
+_ACTIVE, _CLOSED, _ABANDONED = range(3)
 # No power of two, or the heads of all boxes would compete for one cache set.
 _MAILBOX = (256 << 10) + _STRIDE
 # After the head of a Mailbox in _native/engine/mailboxes.h.
@@ -55,12 +55,6 @@ class Board:
         if (peer := core.load(culprit) - 1) >= 0:
             how = "abandoned the team" if self._read(peer, _STATE) == _ABANDONED else "died"
             raise PeerError(f"rank {peer} {how}", peer)
-
-    def is_closing(self, rank: int) -> bool:
-        return self._read(rank, _STATE) == _CLOSING
-
-    def announce_close(self) -> None:
-        self._write(_STATE, _CLOSING)
 
     def close(self, abandoned: bool) -> None:
         self._write(_STATE, _ABANDONED if abandoned else _CLOSED)

@@ -5,20 +5,19 @@ from __future__ import annotations
 import time
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol, cast
 
 import numpy as np
 
+from rmacore import api
 from rmacore._native import core
 from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
 from rmacore.toolkit._memory import transfer_arguments
 from rmacore.toolkit._node.packing import Alternate
+from rmacore.toolkit._node.segments import reach
 from rmacore.toolkit._node.sharing import Read, Share
-from rmacore.toolkit._schedule.executor import LoweredRun
+from rmacore.toolkit._schedule.executor import ServedRun
 from rmacore.toolkit._schedule.lowering import Lowered
-
-if TYPE_CHECKING:
-    from rmacore.toolkit._node.transport import MappedTransport
 
 # A row is a Step of _native/engine/program.h.
 _AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
@@ -29,10 +28,19 @@ _WITHDRAWN = -(2**62) % 2**64
 _MappedStep = Step | Share | Read | Alternate
 
 
+class MappedMemory(Protocol):
+    """What a program needs of a ``MappedTransport``, beyond the API."""
+
+    memory_owner: Any
+
+    def mapped_counter(self, counter: Counter) -> api.MappedCounter: ...
+    def doorbell(self, rank: int) -> int: ...
+
+
 class _Table:
     """The rows of a program, lane after lane."""
 
-    def __init__(self, transport: MappedTransport, steps: Iterable[_MappedStep]) -> None:
+    def __init__(self, transport: MappedMemory, steps: Iterable[_MappedStep]) -> None:
         self._transport = transport
         self.rows: list[tuple[int, ...]] = []
         self.lane_ends: list[int] = []
@@ -63,7 +71,6 @@ class _Table:
             for source, target in step.copies:
                 self._row(_COPY, None, transfer=self._transfer(source, target))
         elif isinstance(step, Read):
-            self.awaited[len(self.rows)] = step.leg.peer
             process, source = step.readable.process, step.readable.source
             self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
         elif isinstance(step, Alternate):
@@ -72,9 +79,11 @@ class _Table:
         elif isinstance(step, Copy):
             transfer = self._transfer(step.source, step.target, step.reduction)
             self._row(_COPY, None, transfer=transfer, advances=advances)
-        else:
-            transfer = self._transfer(step.source, self._transport.reach(step.target))
+        elif isinstance(step, api.Put):
+            transfer = self._transfer(step.source, reach(step.target))
             self._row(_COPY, step.signal, transfer=transfer, advances=advances)
+        else:
+            raise TypeError(f"{step!r} is no step of a schedule")
 
     def _row(
         self,
@@ -103,10 +112,10 @@ class _Table:
         return tuple(core.address_of(w) if isinstance(w, np.ndarray) else w for w in words)
 
 
-class NativeRun(LoweredRun):
+class NativeRun(ServedRun):
     def __init__(
         self,
-        transport: MappedTransport,
+        transport: api.Transport,
         name: str,
         steps: Iterable[_MappedStep],
         lowered: Lowered | None = None,
@@ -114,9 +123,10 @@ class NativeRun(LoweredRun):
     ) -> None:
         super().__init__(transport, name, lowered)
         self._readers = readers
-        table = _Table(transport, steps)
-        self._awaited = table.awaited
-        self._doorbell = transport.doorbell(transport.rank)
+        memory = cast(MappedMemory, transport)
+        table = _Table(memory, steps)
+        self._peers = table.awaited
+        self._doorbell = memory.doorbell(transport.rank)
         self._rows = rows = np.array(table.rows, np.int64)
         referenced = list(table.referenced.values())
         self._program = core.Program(rows, table.lane_ends, self._doorbell, referenced)
@@ -130,7 +140,6 @@ class NativeRun(LoweredRun):
         self._program.start()
 
     def advance(self) -> bool:
-        """Does what needs no waiting, and returns whether the run is over."""
         return self._program.wait(0)
 
     def run(self, timeout: float) -> None:
@@ -146,17 +155,22 @@ class NativeRun(LoweredRun):
     def moved(self) -> int:
         return self._program.moved()
 
-    def awaited_peers(self) -> list[int]:
-        return [self._awaited[row] for row in self._program.pending() if row in self._awaited]
+    def _awaited_ranks(self) -> list[int]:
+        return [self._peers[row] for row in self._program.blocked()]
+
+    def _is_over(self) -> bool:
+        return self._program.is_done()
+
+    def _drop_arrays(self) -> None:
+        self._program = core.Program(np.empty(0, np.int64), [], self._doorbell, None)
 
     def close(self, abandoned: bool) -> None:
         self._closed = True
         self._program.stop()
-        if abandoned and self._program.pending():
+        if abandoned and not self._is_over():
             for ready in self._readers:
                 self._transport.signal(ready, _WITHDRAWN)
-        # Dropping the program lets go of the arrays.
-        self._program = core.Program(np.empty(0, np.int64), [], self._doorbell, None)
+        self._drop_arrays()
         super().close(abandoned)
 
     def _finish_slowly(self, timeout: float, began: float) -> None:
@@ -164,6 +178,6 @@ class NativeRun(LoweredRun):
             return max(began + timeout - time.monotonic(), 0)
 
         if not self._transport.block(lambda: self._program.wait(left()), left(), self):
-            raise self._expired(timeout, self.awaited_peers())
+            raise self._expired(timeout)
         if self._closed:
             raise ClosedError(f"{self} was closed during the wait for it")

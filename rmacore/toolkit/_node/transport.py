@@ -3,7 +3,6 @@
 import itertools
 import os
 import pickle
-import threading
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Literal
@@ -25,9 +24,8 @@ from rmacore.toolkit._reference.pools import LEAST_STAGING_SEGMENT, Sizes
 from rmacore.toolkit._reference.transport import BaseTransport
 from rmacore.toolkit._schedule.lowering import STAGING_BYTES
 from rmacore.toolkit._shortcuts import instead_of
+from rmacore.toolkit._waiting import MEETING
 
-# A wait for ranks that have all gone to close ends after this long, unless it will soon expire.
-_PATIENCE_SECONDS, _SHORT_TIMEOUT = 1.0, 5.0
 # A stream's wait starts natively, which leaves the GIL to the application while it spins.
 _NATIVE_SECONDS = 2e-3
 
@@ -59,9 +57,6 @@ class MappedTransport(BaseTransport):
         first = [MappedTransport.mapped_counter(self, Counter(r, 0)) for r in range(self.size)]
         self._first_counters = np.array([each[:2] for each in first], np.int64)
 
-    def announce_close(self) -> None:
-        self._board.announce_close()
-
     def close(self, abandoned: bool) -> None:
         self._board.close(abandoned)
         self._staging.clear()
@@ -89,9 +84,8 @@ class MappedTransport(BaseTransport):
         return self._meetings.swap(record, messages, self.timeout, self.size)
 
     def _await_meeting(self, ready: Callable[[], bool]) -> None:
-        what = "the other ranks in a collective call"
-        if not self.block(ready, self.timeout, what):
-            raise api.WaitTimeout(f"rank {self.rank} waited {self.timeout:g} s for {what}")
+        if not self.block(ready, self.timeout, MEETING):
+            raise api.WaitTimeout(f"rank {self.rank} waited {self.timeout:g} s for {MEETING}")
 
     # Memory
 
@@ -224,40 +218,11 @@ class MappedTransport(BaseTransport):
                 return
         super().wait(condition, timeout)
 
-    def _idle(
-        self, ready: Callable[[], bool], pause: float, what: object, waited: float, timeout: float
-    ) -> bool:
+    def _pass_time(self, ready: Callable[[], bool], pause: float) -> bool:
         self.progress(0)
-        if waited > _PATIENCE_SECONDS and timeout > _SHORT_TIMEOUT:
-            self._refuse_hopeless(what)
         if pause:
             ticket = core.arm(self._doorbell)
             if ready():
                 return True
             core.sleep_on(self._doorbell, ticket, pause)
         return False
-
-    def _refuse_hopeless(self, what: object) -> None:
-        """Raises if only ranks that have finished and gone to close could end the wait."""
-        closing = self._board.is_closing
-        peers = [peer for peer in range(self.size) if peer != self.rank]
-        if isinstance(what, NativeRun) and any(map(closing, peers)):
-            # In this order: what a closing rank has not sent by now, it never will.
-            closed = [peer for peer in peers if closing(peer)]
-            while core.serve():
-                pass
-            peers = [peer for peer in what.awaited_peers() if peer in closed]
-        elif isinstance(what, str) or not (all(map(closing, peers)) and _is_only_thread()):
-            return
-        if peers:
-            raise api.PeerError(
-                f"rank {peers[0]} has finished and is closing the team, while rank {self.rank} "
-                f"still waits for {what}",
-                peers[0],
-            )
-
-
-def _is_only_thread() -> bool:
-    """Whether no other thread of the application could signal. The launcher's do not."""
-    others = set(threading.enumerate()) - {threading.current_thread()}
-    return all(thread.name.startswith("rmacore") for thread in others)

@@ -12,8 +12,11 @@ from typing import Any
 
 from rmacore import api
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Run, Segment, Word
+from rmacore.toolkit._engine import PROCESS
 from rmacore.toolkit._reference.run_order import order_of
 from rmacore.toolkit._reference.watch import Watch, Watchers
+from rmacore.toolkit._tasks import Ready
+from rmacore.toolkit._waiting import DRAINING, WaitLoop, mark_idle, this_thread
 
 THREAD_NAME = "stream of rmacore"
 # A stream that is being closed counts as blocked when one wait has taken this long.
@@ -43,18 +46,13 @@ class _QueuedWork:
     def begin_grace(self) -> None:
         self.release_at = min(self.release_at, time.monotonic() + self.grace)
 
-
-_current = threading.local()
-
-
-def release_if_cancelled() -> None:
-    """Called by waits. On a stream's thread, raises once the stream has given up on the task."""
-    task: _QueuedWork | None = getattr(_current, "task", None)
-    if task is not None:
-        if task.revoked:
-            raise task.revoked
-        if time.monotonic() >= task.release_at:
+    def release_if_cancelled(self) -> bool:
+        """Called by its waits. Raises once it has been given up, and says if it soon will be."""
+        if self.revoked:
+            raise self.revoked
+        if time.monotonic() >= self.release_at:
             raise _Released
+        return self.release_at < math.inf
 
 
 class HostQueue(api.Queue):
@@ -66,6 +64,10 @@ class HostQueue(api.Queue):
         self._changed = threading.Condition()
         self._error: BaseException | None = None
         self._closing = self._released = self._skipped = False
+        engine = getattr(transport, "engine", PROCESS)
+        self._wait_loop = WaitLoop(
+            engine, self._sleep, longest_pause=_SERVE_SECONDS, spin_seconds=0
+        )
         self._watching = contextlib.ExitStack()
         if watchers:
             self._watching.enter_context(watchers.including(self._test_front))
@@ -177,6 +179,7 @@ class HostQueue(api.Queue):
 
     def _add(self, task: _QueuedWork) -> None:
         with self._changed:
+            mark_idle(self._thread, False)
             self._tasks.append(task)
             self._changed.notify_all()
 
@@ -198,17 +201,16 @@ class HostQueue(api.Queue):
             )
 
     def _await(self, task: _QueuedWork, timeout: float) -> bool:
-        deadline = time.monotonic() + timeout
-        while True:
-            left = deadline - time.monotonic()
-            with self._changed:
-                if self._changed.wait_for(lambda: task.over, min(left, _SERVE_SECONDS)):
-                    return True
-            if left <= 0:
-                return False
-            # A dead peer fails the task that needs it, and that error is the one to raise.
-            with contextlib.suppress(api.PeerError):
-                self._transport.serve()
+        return self._wait_loop.until(lambda: task.over, timeout, DRAINING)
+
+    def _sleep(self, ready: Ready, pause: float) -> bool:
+        with self._changed:
+            if self._changed.wait_for(ready, pause):
+                return True
+        # A dead peer fails the task that needs it, and that error is the one to raise.
+        with contextlib.suppress(api.PeerError):
+            self._transport.progress(0)
+        return False
 
     def _cancel(self) -> None:
         with self._changed:
@@ -242,6 +244,7 @@ class HostQueue(api.Queue):
 
     def _next_task(self) -> _QueuedWork | None:
         with self._changed:
+            mark_idle(self._thread, not self._tasks)
             self._changed.wait_for(lambda: self._tasks or self._closing)
             if not self._tasks:
                 return None
@@ -257,7 +260,7 @@ class HostQueue(api.Queue):
         if not task.release_at:
             self._skipped = True
             return
-        _current.task = task
+        this_thread.release = task.release_if_cancelled
         try:
             task.work()
         except _Released:

@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -14,18 +13,17 @@ from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, W
 from rmacore.toolkit import _memory
 from rmacore.toolkit._engine import PROCESS, Engine
 from rmacore.toolkit._reference import piecewise, run_order, streams
+from rmacore.toolkit._reference.notices import NOTICE_BYTES, Notices, NoticesInMemory
 from rmacore.toolkit._reference.pools import COUNTERS, SlotPool, Staging, allocate_together
 from rmacore.toolkit._reference.watch import Watch, Watchers
 from rmacore.toolkit._schedule.executor import StepRun
 from rmacore.toolkit._schedule.lowering import lower_exchange
 from rmacore.toolkit._shortcuts import instead_of, own_shortcut
+from rmacore.toolkit._waiting import POLL_SECONDS, WaitLoop
 
 # A counter has a cache line to itself. These are the offsets of its words.
 _GENERATION, _CLAIMS = 8, 16
-# A wait sleeps for this share of the time it has taken so far, so it is never much later for it.
-_BACK_OFF = 1 / 8
-_SPIN_SECONDS = 200e-6
-_POLL_SECONDS = 500e-6
+_COUNTER_BYTES = COUNTERS * _memory.LINE
 
 
 class BaseTransport(api.Transport):
@@ -34,7 +32,7 @@ class BaseTransport(api.Transport):
     ``engine`` is for ranks that share a process, which need one each.
     """
 
-    _longest_pause = _POLL_SECONDS
+    _longest_pause = POLL_SECONDS
     _takes_extended_ops: bool
     """Set by a backend that takes what API version 1 lacks: see _team/regions/extensions.py."""
 
@@ -52,15 +50,26 @@ class BaseTransport(api.Transport):
         self.capabilities = capabilities
         self.timeout = timeout
         self.engine = engine
-        self._retired = False
+        self._wait_loop = WaitLoop(
+            engine, self._pass_time, self._serve_peers, longest_pause=self._longest_pause
+        )
+        self._team_notices: Notices | None = None
         self._slots = SlotPool()
         self._staging = Staging(self)
         self._watchers = Watchers()
 
     _find_shortcut = own_shortcut
 
+    @instead_of("block")
+    def _get_notices(self) -> Notices | None:
+        return self._team_notices
+
     def open(self) -> None:
-        self._counters = self._allocate_control(COUNTERS * _memory.LINE)
+        self._counters = self._allocate_control(_COUNTER_BYTES + self.size * NOTICE_BYTES)
+        if self._team_notices is None and self.capabilities.host_memory:
+            self._team_notices = NoticesInMemory(
+                self, self._wait_loop, self._counters, _COUNTER_BYTES
+            )
         self._accumulate_lock = self.counter_word(self.new_counter("the lock of accumulates"))
         if not self.capabilities.async_progress:
             self.engine.add(self._serve_peers)
@@ -69,7 +78,7 @@ class BaseTransport(api.Transport):
         pass
 
     def retire(self) -> None:
-        self._retired = True
+        self._wait_loop.closed = True
         self.engine.remove(self._serve_peers)
 
     def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
@@ -83,32 +92,7 @@ class BaseTransport(api.Transport):
         self.progress(0)
 
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-        began = busy = time.monotonic()
-        while not ready():
-            if self._retired:
-                raise api.ClosedError(f"the team was closed during the wait for {what}")
-            now = time.monotonic()
-            if not isinstance(what, str):
-                streams.release_if_cancelled()
-            if self.engine.serve(self._serve_peers):
-                busy = now
-            pause = 0.0
-            if now - busy > _SPIN_SECONDS:
-                longest = _POLL_SECONDS if self.engine.servers else self._longest_pause
-                pause = max(min((now - busy) * _BACK_OFF, longest, began + timeout - now), 0)
-            try:
-                if self._idle(ready, pause, what, now - began, timeout):
-                    break
-            except api.PeerError:
-                # What the peer sent before it went still counts.
-                if ready():
-                    break
-                raise
-            if now - began >= timeout:
-                return ready()
-            if not pause:
-                core.yield_cpu()
-        return True
+        return self._wait_loop.until(ready, timeout, what)
 
     def wait(self, condition: Condition, timeout: float) -> None:
         watch = Watch(self, condition)
@@ -118,12 +102,9 @@ class BaseTransport(api.Transport):
         with self._watchers.including(watch.test):
             watch.wait(timeout)
 
-    def _idle(
-        self, ready: Callable[[], bool], pause: float, what: object, waited: float, timeout: float
-    ) -> bool:
-        """Passes up to ``pause``. True if it called ``ready()``, and that was."""
+    def _pass_time(self, ready: Callable[[], bool], pause: float) -> bool | None:
         self.progress(pause)
-        return False
+        return None
 
     def _serve_peers(self) -> None:
         # This team's own calls raise its errors; another team's wait must not.
@@ -161,7 +142,7 @@ class BaseTransport(api.Transport):
     def new_counter(self, name: str) -> Counter:
         return Counter(self.rank, self._slots.take())
 
-    @instead_of("new_counter", "free_counter")
+    @instead_of("new_counter")
     def _new_shared_counter(self, name: str) -> Counter:
         """``new_counter``, in the same slot on all ranks if all make and free these alike."""
         return Counter(self.rank, self._slots.take_shared())
@@ -229,7 +210,7 @@ class BaseTransport(api.Transport):
         return 0
 
     def _allocate_control(self, nbytes: int) -> Segment:
-        """Collective. The segment of the team's counters, little of which is ever touched."""
+        """Collective. The segment of the counters and notices. Little of it is ever touched."""
         return allocate_together(self, nbytes)
 
     @contextlib.contextmanager

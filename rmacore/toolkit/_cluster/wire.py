@@ -1,6 +1,6 @@
 """Transfers that their target applies: the wire format, and both ends of the layout cache.
 
-A letter is a header and a payload. Letters to one rank must be applied in the order written.
+A message is a header and a payload. Messages to one rank must be applied in the order written.
 """
 
 from __future__ import annotations
@@ -16,27 +16,32 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from rmacore import toolkit
 from rmacore.api import Form, Local, Reduction, Remote
+from rmacore.toolkit._memory import copy, local_bytes, view
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# The sender and its count of applied letters, then the fields of ``Letter``. At 64 bytes it
+# The sender and its count of applied messages, then the fields of ``Message``. At 64 bytes it
 # leaves the payload aligned for any element.
 HEADER = struct.Struct("=iqiiiqqqqQ")
-WRITE, READ, DEFINE, FORGET, ATOMIC, FLUSH, ACK = range(7)
+WRITE, READ, DEFINE, FORGET, ATOMIC, FLUSH, CONTROL = range(7)
+# These need no credit: an answer, a report of what was applied, and the two kinds of last message.
+REPLY, ACK, CLOSED, ABANDONED = range(7, 11)
 NO_SLOT = -1
+# The topics of control data.
+ROUND, MAIL, NOTICE, RUN = range(4)
 
 # What one rank may have another remember. A single larger layout is kept alone.
 _CACHED_LAYOUTS = 256
 _CACHED_BYTES = 16 << 20
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     """``nbytes`` from ``start`` of a layout at ``offset`` in segment ``key``; then a signal.
 
     Layout 0 is adjacent bytes, overwritten. ``DEFINE`` carries bytes from ``start`` of a pickled
-    layout that is ``offset`` long.
+    layout that is ``offset`` long. ``CONTROL`` does so of a collective's data or a notice, whose
+    topic is ``key`` and whose number is ``amount``.
     """
 
     kind: int
@@ -51,23 +56,23 @@ class Letter(NamedTuple):
 
 def adjacent(buffer: Bytes, offset: int, nbytes: int) -> Local:
     """Part of a buffer, as a place to copy to or from."""
-    return toolkit.local_bytes(buffer[offset : offset + nbytes])
+    return local_bytes(buffer[offset : offset + nbytes])
 
 
 def memory_of(place: Local) -> memoryview | None:
     """The bytes as a buffer, if they are adjacent."""
     form = place.form
     if form.is_run:
-        return toolkit.view(place.address + form.offset + place.start, place.nbytes)
+        return view(place.address + form.offset + place.start, place.nbytes)
     return None
 
 
-def seal(sender: int, applied: int, letter: Letter, payload: Local | None) -> Bytes:
-    """The letter in a buffer of its own."""
+def encode(sender: int, applied: int, message: Message, payload: Local | None) -> Bytes:
+    """The message in a buffer of its own."""
     buffer = np.empty(HEADER.size + (payload.nbytes if payload else 0), np.uint8)
-    HEADER.pack_into(buffer.data, 0, sender, applied, *letter)
+    HEADER.pack_into(buffer.data, 0, sender, applied, *message)
     if payload:
-        toolkit.copy(payload, adjacent(buffer, HEADER.size, payload.nbytes))
+        copy(payload, adjacent(buffer, HEADER.size, payload.nbytes))
     return buffer
 
 
@@ -81,8 +86,8 @@ def _digest(form: Form) -> bytes:
     return digest
 
 
-class Writer:
-    """Cuts transfers to one rank into letters, and knows which layouts that rank holds."""
+class MessageWriter:
+    """Cuts transfers to one rank into messages, and knows which layouts that rank holds."""
 
     def __init__(self, room: int) -> None:
         self._room = room
@@ -90,12 +95,12 @@ class Writer:
         self._known_bytes = 0
         self._spare_numbers = list(range(_CACHED_LAYOUTS, 0, -1))
 
-    def letters(
+    def messages(
         self, kind: int, here: Local, there: Remote, reduction: Reduction | None, slot: int
-    ) -> Iterator[tuple[Letter, Local | None]]:
-        """Each letter, with the bytes that it carries or, for ``READ``, those that it asks for."""
+    ) -> Iterator[tuple[Message, Local | None]]:
+        """Each message, with the bytes that it carries or, for ``READ``, those that it asks for."""
         if not there.nbytes:
-            yield Letter(WRITE, slot=slot), None
+            yield Message(WRITE, slot=slot), None
             return
         form = there.form
         layout = 0
@@ -109,49 +114,49 @@ class Writer:
             nbytes = min(self._room, there.nbytes - start)
             signal = slot if start + nbytes == there.nbytes else NO_SLOT
             place = (there.segment.key, layout, form.offset, there.start + start, nbytes)
-            yield Letter(kind, *place, signal), here.cut(start, nbytes)
+            yield Message(kind, *place, signal), here.cut(start, nbytes)
 
     def _define(
         self, identity: Any, form: Form | None, reduction: Reduction | None
-    ) -> Iterator[tuple[Letter, Local | None]]:
-        text = toolkit.local_bytes(pickle.dumps((form, reduction), pickle.HIGHEST_PROTOCOL))
+    ) -> Iterator[tuple[Message, Local | None]]:
+        text = local_bytes(pickle.dumps((form, reduction), pickle.HIGHEST_PROTOCOL))
         while self._known and (
             not self._spare_numbers or self._known_bytes + text.nbytes > _CACHED_BYTES
         ):
             _, (number, nbytes) = self._known.popitem(last=False)
             self._spare_numbers.append(number)
             self._known_bytes -= nbytes
-            yield Letter(FORGET, layout=number), None
+            yield Message(FORGET, layout=number), None
         number = self._spare_numbers.pop()
         self._known[identity] = number, text.nbytes
         self._known_bytes += text.nbytes
         for start in range(0, text.nbytes, self._room):
             nbytes = min(self._room, text.nbytes - start)
-            yield Letter(DEFINE, 0, number, text.nbytes, start, nbytes), text.cut(start, nbytes)
+            yield Message(DEFINE, 0, number, text.nbytes, start, nbytes), text.cut(start, nbytes)
 
 
-class Reader:
+class MessageReader:
     """The layouts that one rank has defined here."""
 
     def __init__(self) -> None:
         self._layouts: dict[int, tuple[Form | None, Reduction | None]] = {0: (None, None)}
         self._text = bytearray()
 
-    def learn(self, letter: Letter, buffer: Bytes) -> None:
+    def learn(self, message: Message, buffer: Bytes) -> None:
         """Applies a ``DEFINE`` or a ``FORGET``."""
-        if letter.kind == FORGET:
-            del self._layouts[letter.layout]
+        if message.kind == FORGET:
+            del self._layouts[message.layout]
             return
-        self._text += buffer.data[HEADER.size : HEADER.size + letter.nbytes]
-        if len(self._text) == letter.offset:
-            self._layouts[letter.layout] = pickle.loads(self._text)
+        self._text += buffer.data[HEADER.size : HEADER.size + message.nbytes]
+        if len(self._text) == message.offset:
+            self._layouts[message.layout] = pickle.loads(self._text)
             self._text = bytearray()
 
-    def place(self, letter: Letter, address: int) -> tuple[Local, Reduction | None]:
-        """The bytes that a letter names in the segment at ``address``, and how they combine."""
-        form, reduction = self._layouts[letter.layout]
-        address += letter.offset
+    def place(self, message: Message, address: int) -> tuple[Local, Reduction | None]:
+        """The bytes that a message names in the segment at ``address``, and how they combine."""
+        form, reduction = self._layouts[message.layout]
+        address += message.offset
         if form is None:
-            return Local(Form.run(letter.nbytes), address + letter.start, None), reduction
+            return Local(Form.run(message.nbytes), address + message.start, None), reduction
         address -= form.offset
-        return Local(form, address, None, start=letter.start, nbytes=letter.nbytes), reduction
+        return Local(form, address, None, start=message.start, nbytes=message.nbytes), reduction

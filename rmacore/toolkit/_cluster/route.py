@@ -1,4 +1,4 @@
-"""What the two ways of reaching another node have in common."""
+"""How data reaches another node: by the link's messages, or by a way of the network's own."""
 
 from __future__ import annotations
 
@@ -7,39 +7,42 @@ from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
-from rmacore import toolkit
 from rmacore.api import Counter, Local, Put, Reduction, Remote, Segment, Word
-from rmacore_mpi import _letters
-from rmacore_mpi._group import Group
-from rmacore_mpi._letters import HEADER, NO_SLOT, Bytes, Letter, Reader, Writer
-from rmacore_mpi._tasks import Task, Work
+from rmacore.toolkit._cluster import wire
+from rmacore.toolkit._cluster.wire import (
+    HEADER,
+    NO_SLOT,
+    Bytes,
+    Message,
+    MessageReader,
+    MessageWriter,
+)
+from rmacore.toolkit._memory import LINE, atomic, copy, load
+from rmacore.toolkit._tasks import Task, Work
 
 AtomicOp: TypeAlias = Literal["add", "swap", "cas", "read"]
 
-COUNTER_BYTES = 64
-# Places in a counter's line that the toolkit leaves to backends.
-SPARE_WORD, MPI_WORD = 48, 56
+NETWORK_WORD = 56
+"""Where in a counter's line a route that ``owns_words`` counts. The CPU counts at its start."""
 
 
 class Route(ABC):
     """Moves data to ranks that are not mapped. Call every method with ``LOCK`` held.
 
     An operation is work for ``submit``. When it ends, its local buffers are free and its signal
-    needs nothing more from this rank, which may then stay out of MPI for as long as it likes.
+    needs nothing more from this rank, which may then stay out of rmacore for as long as it likes.
     """
 
-    name: str
     description: str
     owns_words: bool
-    """Whether MPI updates words, so that no CPU may."""
+    """Whether the network updates words, so that no CPU may."""
 
-    def __init__(self, group: Group, room: int) -> None:
-        self._group = group
-        self._rank = group.rank
+    def __init__(self, rank: int, room: int) -> None:
+        self._rank = rank
         self._segments: dict[int, Segment] = {}
         self._queues: dict[int, deque[Task]] = {}
-        self._writers: defaultdict[int, Writer] = defaultdict(lambda: Writer(room))
-        self._readers: defaultdict[int, Reader] = defaultdict(Reader)
+        self._writers: defaultdict[int, MessageWriter] = defaultdict(lambda: MessageWriter(room))
+        self._readers: defaultdict[int, MessageReader] = defaultdict(MessageReader)
         self.counters: Segment
         self.awake_until = 0.0
         """Until this moment of ``time.monotonic``, a wait must poll and not sleep."""
@@ -55,6 +58,13 @@ class Route(ABC):
                 del self._queues[rank]
         return task
 
+    def settle(self, rank: int | None) -> bool:
+        """Whether all that was submitted, for ``rank`` or any, is complete. If not, it soon is."""
+        late = {peer for peer in (*self.incomplete(), *self._queues) if rank in (None, peer)}
+        for peer in late - self._queues.keys():
+            self.submit(peer, self.complete(peer))
+        return not late
+
     def _pump(self) -> None:
         for rank, queue in list(self._queues.items()):
             while queue and queue[0].advance():
@@ -63,50 +73,49 @@ class Route(ABC):
                 del self._queues[rank]
 
     def attach(self, segment: Segment) -> None:
-        """Collective, and every rank must be ready for it. Lets peers reach a segment."""
+        """Lets peers reach a segment, once they have heard that this rank has it."""
         self._segments[segment.key] = segment
 
+    def expose(self, segment: Segment) -> None:  # noqa: B027
+        """Collective, and every rank must be ready for it. Any part of that which must block."""
+
     def detach(self, segment: Segment) -> None:
-        """Collective. The reverse of ``attach``."""
+        """The reverse of both, and collective if the segment was exposed."""
         self._segments.pop(segment.key)
 
-    def _apply(self, sender: int, letter: Letter, buffer: Bytes) -> Local | None:
-        """Applies a letter. The answer to a ``READ`` replaces its payload, and is returned."""
-        reader = self._readers[sender]
-        if letter.kind in (_letters.DEFINE, _letters.FORGET):
-            reader.learn(letter, buffer)
-            return None
-        payload = None
-        if letter.nbytes:
-            segment = self._segments[letter.key]
-            place, reduction = reader.place(letter, segment.address)
-            payload = _letters.adjacent(buffer, HEADER.size, letter.nbytes)
-            if letter.kind == _letters.READ:
-                toolkit.copy(place, payload)
+    def _apply(self, sender: int, message: Message, buffer: Bytes, answer: Bytes) -> None:
+        """Applies a transfer or a layout. A ``READ`` fills the payload of ``answer``."""
+        if message.kind in (wire.DEFINE, wire.FORGET):
+            self._readers[sender].learn(message, buffer)
+            return
+        if message.nbytes:
+            segment = self._segments[message.key]
+            place, reduction = self._readers[sender].place(message, segment.address)
+            if message.kind == wire.READ:
+                copy(place, wire.adjacent(answer, HEADER.size, message.nbytes))
             else:
+                payload = wire.adjacent(buffer, HEADER.size, message.nbytes)
                 self.deliver(payload, place, segment, reduction)
-        if letter.slot != NO_SLOT:
-            address = self.counters.address + COUNTER_BYTES * letter.slot
-            toolkit.atomic(address, 8, "add", letter.amount)
-        return payload
+        if message.slot != NO_SLOT:
+            atomic(self.counters.address + LINE * message.slot, 8, "add", message.amount)
 
-    def leaves_to_mpi(self, reduction: Reduction | None) -> bool:
+    def leaves_to_network(self, reduction: Reduction | None) -> bool:
         """Whether even a mapped rank must go by this route, for the reduction to be atomic."""
         return False
 
     def read_own(self, segment: Segment, offset: int) -> int:
         """A 64-bit word of this rank."""
-        return toolkit.load(segment.address + offset)
+        return load(segment.address + offset)
 
     def count(self, slot: int) -> int:
         """A counter of this rank."""
-        return toolkit.load(self.counters.address + COUNTER_BYTES * slot)
+        return load(self.counters.address + LINE * slot)
 
     def deliver(
         self, source: Local, target: Local, segment: Segment, reduction: Reduction | None
     ) -> None:
         """Copies or reduces into this rank's part of a segment."""
-        toolkit.copy(source, target, reduction)
+        copy(source, target, reduction)
 
     @abstractmethod
     def poll(self) -> bool:
@@ -147,7 +156,7 @@ class Route(ABC):
 
     @abstractmethod
     def close(self) -> Work[None]:
-        """Collective, once nothing is incomplete on any rank."""
+        """Collective, once every rank is known to have nothing incomplete."""
 
     @abstractmethod
     def abandon(self) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeAlias, TypeVar
@@ -15,16 +16,24 @@ Work: TypeAlias = Generator[Ready, None, T]
 """Yields a test whenever it must wait, and is resumed once that test is true."""
 
 LOCK = threading.RLock()
-"""Held around every MPI call and every step of a task, so ``MPI_THREAD_SERIALIZED`` is enough."""
+"""Held around every call of a link or a route, so that none of them needs to be thread-safe."""
 
 
 class _Activity:
-    """Counts steps that moved something, so that a wait sleeps only when all is quiet."""
+    """What this process has done so far, as counts whose changing is what matters."""
 
     steps = 0
+    """Of anything that moved, so that a wait sleeps only when all is quiet."""
+    work = 0
+    """Of the application's schedules and collectives alone, which shows that they can go on."""
 
 
 ACTIVITY = _Activity()
+
+
+def keep_for_ever(holder: object) -> None:
+    """Keeps the buffers of unfinished transfers, which a library may touch after Python ends."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(holder))
 
 
 def next_turn() -> Ready:
