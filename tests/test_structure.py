@@ -5,7 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
-STILL_REPEATED = {"Group", "Job", "Pipe", "Slots"}
 
 
 def test_no_class_name_is_used_twice():
@@ -18,4 +17,4 @@ def test_no_class_name_is_used_twice():
                     places[node.name].append(str(path.relative_to(ROOT)))
     assert places["Team"] == ["rmacore/_team/team.py"]
     repeated = {name: paths for name, paths in places.items() if len(paths) > 1}
-    assert {name: repeated[name] for name in repeated.keys() - STILL_REPEATED} == {}
+    assert repeated == {}

@@ -30,6 +30,9 @@ class OpenTeams:
 
     def close(self) -> None:
         """Collective. The newest goes first, which is an order that all ranks share."""
+        for team in self._teams:
+            with contextlib.suppress(ClosedError):
+                team._finish()
         while self._teams:
             try:
                 self._teams[-1].close()

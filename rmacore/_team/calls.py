@@ -80,7 +80,7 @@ class CollectiveCalls(core.CallsBase, ABC):
             self._refuse_call()
         try:
             self.caller = thread
-            self.calls_begun += 1
+            self.calls_begun += not outer
             return call(*args)
         except BaseException as error:
             self.note_failure(error)

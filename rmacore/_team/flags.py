@@ -296,13 +296,16 @@ class _Waits(list[tuple[Flag, Condition]]):
                 group.transport.progress(0)
             return False
 
-        # A text is a wait that no single team can judge to be hopeless.
-        if not first.transport.block(ready, self._timeout, str(self) if others else self):
+        if not first.transport.block(ready, self._timeout, self):
             values = ", ".join(str(flag._read()) for flag, _ in self)
             raise WaitTimeout(
                 f"rank {first.rank} waited {self._timeout:g} s for {self}: the values are {values}"
             )
         return self._reached()
+
+    def _awaited_ranks(self) -> Iterable[int]:
+        """None in particular: any rank may raise a flag."""
+        return ()
 
     def _reached(self) -> list[bool]:
         return [flag._holds(condition) for flag, condition in self]

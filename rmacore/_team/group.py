@@ -14,7 +14,10 @@ from rmacore import api
 from rmacore._errors import ClosedError, MismatchError, PeerError
 from rmacore._team.calls import CollectiveCalls
 from rmacore._team.calls import dumps as dumps
+from rmacore._team.finishing import Monitor
 from rmacore.toolkit._agreement import CLOSING, Round
+from rmacore.toolkit._node.board import this_process
+from rmacore.toolkit._shortcuts import shortcut
 
 T = TypeVar("T")
 
@@ -58,30 +61,40 @@ class Member(Closable):
     _closed_because: str | None = None
     _is_collective = True
     _is_freed_when_dropped = False
+    _is_member = False
+    _serial: int | None = None
+    """The number by which peers ask about a schedule."""
 
     def _enrol(self, group: Group, identity: str, label: str | None = None) -> None:
         self._group, self._identity, self._label = group, identity, label or identity
-        group.members[self] = None
+        self._is_member = True
+        self._rejoin()
         if not self._is_freed_when_dropped:
             group.kept.add(self)
 
+    def _rejoin(self) -> None:
+        """Makes the weak references to it, which the garbage collector may clear."""
+        self._group.members[self] = None
+
     def close(self) -> None:
         """Closes it. Collective, and idempotent. Operations issued before are completed first."""
-        if self in self._group.members:
+        if self._is_member and not self._group.closed_because:
             self._group.in_step(self._group.close_member, self)
 
     def _abandon(self) -> None:
         # Peers may go on using it, so what it holds is kept until all have given it up.
         group = self._group
-        is_shared = self._is_collective and self in group.members
+        is_shared = self._is_collective and self._is_member and not group.closed_because
         was_running = self._is_running() or group.has_queued_work()
         if was_running or not is_shared:
             self._stop()
         if is_shared:
-            group.give_up(self, was_running)
+            group.give_up(self, was_running or self._was_cut_short())
+            self._let_go()
         self._leave()
 
     def _leave(self) -> None:
+        self._is_member = False
         self._group.members.pop(self, None)
         self._group.kept.discard(self)
         self._shut("is closed")
@@ -95,6 +108,21 @@ class Member(Closable):
 
     def _is_running(self) -> bool:
         """Whether it may be communicating by itself."""
+        return False
+
+    def _is_under_way(self) -> bool:
+        """Whether it is running, and has yet to do all of its part."""
+        return False
+
+    def _let_go(self) -> bool:
+        """Drops the application's arrays, unless it is in use. A finaliser may call it."""
+        return False
+
+    def _has_let_go(self) -> bool:
+        return False
+
+    def _was_cut_short(self) -> bool:
+        """Whether it was stopped in mid-run, so that something of it may still be on its way."""
         return False
 
     def _stop(self) -> None:
@@ -117,14 +145,19 @@ class Group(CollectiveCalls):
         self.streams: list[Member] = []
         self.given_up: dict[str, tuple[Member, bool]] = {}
         """What this rank has dropped or abandoned, by identity, and whether that was running."""
+        self.dropped: list[Member] = []
+        """What the application has let go of. A finaliser may add to it at any point."""
         self._compared: set[str] = set()
         self._serials = itertools.count(1)
         self._unfreed: list[tuple[Member, bool]] = []
         self._unfreed_alone: list[Member] = []
         _groups.add(self)
         self.communicate(transport.open)
-        self.tag: int = self.gather(self.number)[0]
+        numbers, processes = zip(*self.gather((self.number, this_process())), strict=True)
+        self.tag: int = numbers[0]
         """Nearly unique among a job's teams, and the same on every rank."""
+        get_notices = shortcut(transport, "_get_notices")
+        self.monitor = Monitor(self, get_notices and get_notices(), processes, self._is_done_with)
 
     def serial(self) -> int:
         """Numbers what is made collectively. Call it once all ranks are known to agree."""
@@ -136,10 +169,32 @@ class Group(CollectiveCalls):
         """Notes that this rank is done with it. It is freed once every rank is."""
         self.given_up[member._identity] = member, was_running
 
+    def collect_dropped(self) -> None:
+        """Gives up each dropped member that is not in use, and holds on to the others."""
+        for _ in range(len(self.dropped)):
+            member = self.dropped.pop(0)
+            if member._let_go():
+                self.give_up(member, member._was_cut_short())
+                member._leave()
+            elif member._is_member:
+                member._rejoin()
+                self.dropped.append(member)
+
+    def _is_done_with(self, serial: int, finished: bool) -> bool:
+        """Whether this rank will never again do its part in that schedule, or other thing."""
+        for member in [*self.dropped, *(member for member, _ in list(self.given_up.values()))]:
+            if member._serial == serial and member._has_let_go():
+                return True
+        return finished and not any(
+            member._serial == serial and member._is_under_way()
+            for member in [*self.members, *self.dropped]
+        )
+
     def agree(
         self, call: str, work: Callable[[Round], T], *, exchanging: bool = False
     ) -> tuple[T, Round]:
         """One round, after which whatever all ranks have given up is freed."""
+        self.collect_dropped()
         given_up = dict(self.given_up)
         names = sorted(given_up)
 
@@ -185,6 +240,8 @@ class Group(CollectiveCalls):
         self.free_leftovers()
 
     def free_leftovers(self) -> None:
+        for member in list(self.dropped):
+            member._let_go()
         if self._unfreed_alone and not self.has_queued_work():
             leftovers, self._unfreed_alone = self._unfreed_alone, []
             self.transport.flush(self.rank)
@@ -193,6 +250,7 @@ class Group(CollectiveCalls):
 
     def close_member(self, member: Member) -> None:
         call = f"close of {member._identity}"
+        self.collect_dropped()
         try:
             queued, running = self._meet(call, self.has_queued_work(), member._is_running())
             member._leave()
@@ -217,7 +275,9 @@ class Group(CollectiveCalls):
         return list(map(bool, self.communicate(meet).marks.values()))
 
     def announce_close(self) -> None:
-        """Lets peers that wait for this rank stop, unless it still has a run to serve."""
+        """Lets peers that wait for this rank stop. It still serves the runs that it has started."""
+        self.collect_dropped()
+        self.monitor.finish()
         if not any(member._is_running() for member in self.members):
             self.transport.announce_close()
 
@@ -227,9 +287,11 @@ class Group(CollectiveCalls):
             members = list(self.members)
             running = any(member._is_running() for member in members)
             running = self._meet_to_close(running)
+            # No notice may be on its way when the memory goes.
+            self.monitor.stop()
             members += (member for member, _ in self.given_up.values())
             leftovers = self._unfreed + [(member, running) for member in reversed(members)]
-            self._stop(CLOSING, leftovers, running)
+            self._stop(CLOSING, leftovers, True)
             # A rank may have left a window by an exception, so none is freed collectively here.
             for member, _ in leftovers:
                 member._release()
@@ -251,16 +313,19 @@ class Group(CollectiveCalls):
         if self.closed_because:
             return
         left = [*self._unfreed, *self.given_up.values()]
-        for member in [*self.streams, *self.members, *(member for member, _ in left)]:
+        for member in [*self.streams, *self.members, *self.dropped, *(each for each, _ in left)]:
             member._stop()
         self._end(because, abandoned=True)
 
     def shut(self, because: str) -> None:
         self.closed_because = because
+        if monitor := getattr(self, "monitor", None):  # It may have failed while opening.
+            monitor.stop()
         for member in [*self.streams, *self.members]:
             member._shut(f"belongs to a team that {because}")
         self.members.clear()
         self.kept.clear()
+        self.dropped.clear()
         self.given_up.clear()
         self.streams.clear()
         self._unfreed.clear()

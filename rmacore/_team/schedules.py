@@ -30,7 +30,10 @@ class Schedule(Member):
     """A plan, good for any number of runs. Every rank runs it equally often.
 
     A fast rank never overwrites what a slow one has not released, so runs need no barrier.
+    One that is dropped lets go of its arrays, and the rest goes once every rank has dropped it.
     """
+
+    _is_freed_when_dropped = True
 
     def __init__(
         self,
@@ -44,7 +47,9 @@ class Schedule(Member):
         notes: Sequence[str] = (),
         cleanup: Callable[[], None] | None = None,
     ) -> None:
-        self._enrol(team._group, f"schedule {team._group.serial()} ({name})")
+        self._serial = serial = team._group.serial()
+        if set_serial := getattr(run, "_set_serial", None):
+            set_serial(serial)
         self._name, self._backend = name, team.backend
         self._run: api.Run = run
         self._sent, self._received, self._notes = dict(sent), dict(received), tuple(notes)
@@ -57,8 +62,8 @@ class Schedule(Member):
         self._arrays = arrays
         places = (team._locate(side) if isinstance(side, api.Local) else side for side in arrays)
         self._windows = {team._windows.windows[place.segment.key] for place in places if place}
-        for window in self._windows:
-            window._users[self] = None
+        self._is_let_go = False
+        self._enrol(team._group, f"schedule {serial} ({name})")
 
     def run(self, *, timeout: float | None = None, stream: Any = None) -> None:
         """``start`` and ``wait`` in one call. After a ``WaitTimeout``, either resumes the run."""
@@ -197,6 +202,41 @@ class Schedule(Member):
     def _is_running(self) -> bool:
         return self._state is not _IDLE and not self._stopped
 
+    def _is_under_way(self) -> bool:
+        return self._is_running() and not getattr(self._run, "_is_over", bool)()
+
+    def _rejoin(self) -> None:
+        super()._rejoin()
+        for window in self._windows:
+            window._users[self] = None
+
+    def __del__(self) -> None:
+        # Peers may still write its counters and staging, so the team keeps those for now.
+        if self._is_member and not self._group.closed_because:
+            self._group.dropped.append(self)
+            self._let_go()
+
+    def _let_go(self) -> bool:
+        if not (self._is_let_go or self._stopped):
+            # A released plugin's run can neither say that it is over nor let go before it closes.
+            is_over = getattr(self._run, "_is_over", None)
+            is_queued = self._streamed and (
+                self._group.has_queued_work() or (is_over and not is_over())
+            )
+            if self._is_running() or is_queued:
+                return False
+            getattr(self._run, "_drop_arrays", tuple)()
+        self._is_let_go = True
+        if self._stopped or hasattr(self._run, "_drop_arrays"):
+            self._arrays = ()
+        return True
+
+    def _has_let_go(self) -> bool:
+        return self._is_let_go
+
+    def _was_cut_short(self) -> bool:
+        return self._stopped
+
     def _stop(self) -> None:
         if not self._stopped:
             self._stopped = True
@@ -209,7 +249,7 @@ class Schedule(Member):
         if self._cleanup:
             self._cleanup()
         for window in self._windows:
-            del window._users[self]
+            window._users.pop(self, None)
         self._arrays, self._cleanup, self._windows = (), None, set()
 
     def _release(self) -> None:

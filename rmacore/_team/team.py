@@ -51,6 +51,7 @@ class Team(Closable):
         self._runner = Runner(self._group)
         self._barrier = self._group.barrier
         self._allreduce = functools.partial(self._group.communicate, allreduce, self._runner)
+        self._has_finished = self._has_lost_work = False
         self._children: list[Team] = []
 
     @property
@@ -211,17 +212,25 @@ class Team(Closable):
         """
         teams = list(self._family())
         try:
-            lost_work = [team for team in teams if close_streams(team._group)]
-            for team in teams:
-                team._group.announce_close()
+            self._finish()
             for team in teams:
                 if not team._closed:
                     team._group.close()
         except BaseException:
             self._abandon()
             raise
-        for team in lost_work:
-            warn_of_skipped_work(team._group)
+        for team in teams:
+            if team._has_lost_work:
+                warn_of_skipped_work(team._group)
+
+    def _finish(self) -> None:
+        """Says that this rank has finished, on all these teams, before it waits to close any."""
+        teams = [team for team in self._family() if not team._has_finished]
+        for team in teams:
+            team._has_lost_work = close_streams(team._group)
+        for team in teams:
+            team._has_finished = True
+            team._group.announce_close()
 
     @property
     def _closed(self) -> bool:

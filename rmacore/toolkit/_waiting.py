@@ -64,6 +64,7 @@ class LongWait:
     may_be_released: bool = False
     """Whether a stream that is closing will soon give it up."""
     reviewed: float = 0.0
+    is_reported: bool = False
     error: Exception | None = None
     """What it is to end in."""
 

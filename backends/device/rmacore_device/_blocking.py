@@ -32,7 +32,8 @@ def drain(rank: RankContext, stream: int) -> None:
 
 
 def _await(rank: RankContext, ready: Callable[[], bool], what: str) -> None:
-    if not await_gpu(rank, ready, rank.timeout, what):
+    """Polls. Blocking in the driver would be deaf to deadlines, peers and Ctrl-C."""
+    if not rank.block(ready, rank.timeout, what):
         raise api.WaitTimeout(f"rank {rank.number} waited {rank.timeout:g} s for {what}")
 
 
@@ -100,7 +101,7 @@ class Call(Mover):
             stream.update(address, 8, "load")
             return False
 
-        if not await_gpu(self._rank, ready, timeout, condition):
+        if not self._rank.block(ready, timeout, condition):
             raise condition.expired(seen, timeout)
 
     def begin(self) -> None:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from rmacore import api
 from rmacore.toolkit._reference.run_order import order_of
 from rmacore_device import _interop, _phases
-from rmacore_device._blocking import Calls, await_gpu
+from rmacore_device._blocking import Calls
 from rmacore_device._cuda_stream import COMPARISONS, PASSED, CudaStream, WordTest, signal_launches
 from rmacore_device._driver import call, cu, finished
 from rmacore_device._gpu import PATIENCE, Gpu, Launch
@@ -83,7 +83,8 @@ class DeviceRun(api.Run):
         self._closed = False
         self.stream = CudaStream(rank.gpu, rank.gpu.take_stream())
         self.stream.guarded = True
-        self.stream.held = [program, self.mirrors, rank.counters, *(side.owner for side in sides)]
+        self._own_holdings = [program, self.mirrors, rank.counters]
+        self.stream.held = [*self._own_holdings, *(side.owner for side in sides)]
         rank.watcher.watched.add(self)
 
     # Calls without a stream
@@ -111,7 +112,7 @@ class DeviceRun(api.Run):
             return
         self._rank.gpu.enter()
         self.check_started()
-        if not await_gpu(self._rank, self._done, timeout, self.name):
+        if not self._rank.block(self._done, timeout, self):
             raise self.expired(self.number, timeout)
         self.check()
         if self.mirrors.downloads:
@@ -272,6 +273,28 @@ class DeviceRun(api.Run):
         self.stream.release()
         return False
 
+    def activity(self) -> int | None:
+        if self.in_flight and not finished(cu.cuStreamQuery, self.stream.handle):
+            return None
+        return self.number * len(self._phases) + self._next
+
+    # What the core asks of a run, to end waits for a rank that has dropped it, and to drop it
+
+    def _set_serial(self, serial: int) -> None:
+        self._serial = serial
+
+    def _awaited_ranks(self) -> list[int]:
+        unmet = (self._unmet(index, self.number) for index in range(len(self._phases)))
+        return [count.peer for count in unmet if count][:1]
+
+    def _is_over(self) -> bool:
+        return not self.in_flight
+
+    def _drop_arrays(self) -> None:
+        self.stream.held = list(self._own_holdings)
+        for arrays in self._foreign_arrays, self.mirrors.uploads, self.mirrors.downloads:
+            arrays.clear()
+
     def abort(self) -> None:
         self.stream.abort()
 
@@ -295,7 +318,7 @@ class DeviceRun(api.Run):
             if not abandoned:
                 queued = self._next == len(self._phases)
                 with contextlib.suppress(api.PeerError):
-                    whole = queued and await_gpu(rank, self._done, PATIENCE, self.name)
+                    whole = queued and rank.block(self._done, PATIENCE, self.name)
                 whole &= not self.stream.failed
         finally:
             with self.lock:

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from functools import partial
 
 from rmacore import api
-from rmacore_device._blocking import await_gpu
 from rmacore_device._cuda_stream import (
     ABORTED,
     COMPARISONS,
@@ -124,7 +123,7 @@ class SupervisedStream(Mover):
         while not has_passed(last):
             moved_on = partial(has_passed, words[REACHED])
             try:
-                if await_gpu(self._rank, moved_on, _GRACE, "a stream"):
+                if self._rank.block(moved_on, _GRACE, "a stream"):
                     continue
             except api.PeerError:
                 return  # The watcher fails the stream.
@@ -209,6 +208,9 @@ class SupervisedStream(Mover):
     def abort(self) -> None:
         self._stream.abort()
 
+    def activity(self) -> int | None:
+        return 0 if self._drained() else None
+
     def _drained(self) -> bool:
         self.watch()
         # Ask only our own event: the application may have destroyed its stream.
@@ -244,7 +246,7 @@ class SupervisedStream(Mover):
 
         self._rank.gpu.enter()
         try:
-            return await_gpu(self._rank, ready, timeout, "a stream")
+            return self._rank.block(ready, timeout, "a stream")
         except BaseException as error:
             self._interrupted = not isinstance(error, api.RmaError)
             self.abort()

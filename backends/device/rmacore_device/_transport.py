@@ -181,9 +181,22 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         self._host.progress(pause)
 
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-        # Skip the check for finished peers if there is a stream: it may still signal.
-        streams = any(isinstance(each, DeviceQueue) for each in tuple(self._watcher.watched))
-        return self._host.block(ready, timeout, str(what) if streams else what)
+        return self._host.block(ready, timeout, what)
+
+    def _get_notices(self) -> Any:
+        """The host's, so that a rank whose GPU is idle counts as blocked."""
+        notices = self._host._get_notices()
+        assert notices
+        notices.backend_activity = self._activity
+        return notices
+
+    def _find_shortcut(self, name: str) -> Any:
+        return self._get_notices if name == "_get_notices" else None
+
+    def _activity(self) -> int | None:
+        self._gpu.enter()
+        counts = [each.activity() for each in tuple(self._watcher.watched)]
+        return None if None in counts else sum(count or 0 for count in counts)
 
     def route(self, rank: int) -> str:
         if rank == self.rank:

@@ -17,6 +17,9 @@ class Watched(Protocol):
     def watch(self) -> bool:
         """Does what is due, without blocking. True if more will be due soon."""
 
+    def activity(self) -> int | None:
+        """Grows as it works. None while the GPU has some of that left, which may signal."""
+
     def abort(self) -> None:
         """Releases its waits and skips its work, without blocking."""
 
@@ -33,6 +36,7 @@ class Watcher:
         self._wake = threading.Event()
         self._stopping = False
         self._thread = threading.Thread(target=self._work, name="rmacore-device", daemon=True)
+        vars(self._thread)["_signals_nothing"] = True
 
     def start(self) -> None:
         self._thread.start()

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 ROUTES = ("rma", "messages")
 
 MEANINGS = {
-    "route": "between nodes: 'rma', or 'messages' (the default, as is 'auto')",
+    "route": "between nodes: 'rma', or 'messages' (also 'auto', the default)",
     "progress_thread": "serve peers from a thread while this rank computes (default false)",
-    "staging": "the largest message of a schedule, in bytes (default 512 KiB, less with many peers)",
+    "staging": "the largest message of a schedule, in bytes (default 512 KiB at most)",
     "ranks_per_node": "map at most this many ranks of a machine together, as if it were several",
     "launcher": "the program that starts the ranks (default: the library's mpiexec)",
 }

@@ -87,6 +87,11 @@ class SimRun(toolkit.StepRun):
                         Operation("the reading of a source", self._strand.name, self._site),
                     )
 
+    def _drop_arrays(self) -> None:
+        super()._drop_arrays()
+        self._sources = []
+        self._steps.note_dropped(self._serial)
+
     def close(self, abandoned: bool) -> None:
         with self._process.call(quiet=True):
             super().close(abandoned)

@@ -38,6 +38,8 @@ class TeamMember:
         self.counters: list[Cell] = []
         self.generations: list[int] = []
         self.channels: dict[tuple[Hashable, int, bool], SimChannel] = {}
+        self.dropped: set[int] = set()
+        """The serials of the schedules that it will not run again."""
         self.joined = self.closed = False
         self._freed: deque[int] = deque()
 
@@ -97,7 +99,7 @@ class SharedTeam:
         if len(rendezvous.entries) == len(self.members):
             rendezvous.outcome = merged(list(rendezvous.stamps.values()))
             self._rendezvous = Rendezvous()
-            self._wake()
+            self.wake()
         return rendezvous
 
     def lose(self, rank: int, how: str) -> None:
@@ -106,13 +108,13 @@ class SharedTeam:
             self._loss = rank, how
             for member in self.members:
                 member.drain()
-            self._wake()
+            self.wake()
 
     def check_peers(self) -> None:
         if self._loss:
             rank, how = self._loss
             raise api.PeerError(f"rank {rank} {how}", rank)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
         for member in self.members:
             member.process.wake()

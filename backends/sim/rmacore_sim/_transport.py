@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -118,7 +119,25 @@ class SimTransport(BytesByTransfer, toolkit.BaseTransport):
 
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
         with self.process.call() as actor:
+            if isinstance(what, SimRun):
+                ready = partial(self._is_over_unless_dropped, what, ready)
             return self._block(actor, ready, self._new_wait(what.__str__, timeout))
+
+    def note_dropped(self, serial: int) -> None:
+        self._member.dropped.add(serial)
+        self._team.wake()
+
+    def _is_over_unless_dropped(self, run: SimRun, ready: Callable[[], bool]) -> bool:
+        members = self._team.members
+        gone = {rank for rank, each in enumerate(members) if run._serial in each.dropped}
+        for rank in gone - {self.rank}:
+            members[rank].drain()
+        if ready():
+            return True
+        if gone and (needed := gone.intersection(run._awaited_ranks()) - {self.rank}):
+            self._team.check_peers()
+            raise api.PeerError(f"rank {min(needed)} has dropped {run}", min(needed))
+        return False
 
     def wait(
         self, condition: Condition, timeout: float, watch: _waiting.WordWatch | None = None

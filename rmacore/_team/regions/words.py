@@ -63,7 +63,8 @@ class WordOperations(View):
     @property
     def address(self) -> int:
         """The address of one ``uint64`` of this rank, for a kernel that includes ``rmacore.h``."""
-        _, word = self._value_word("address", own=True)
+        group, word = self._value_word("address", own=True)
+        group.monitor.has_lent_addresses = True
         return word.segment.address + word.offset
 
     def _value_word(self, call: str, own: bool = False) -> tuple[Group, Word]:

@@ -321,7 +321,7 @@ class _Waiting:
         self._router._inboxes.poll(self._engine)
         return self._engine.can_advance()
 
-    def awaited_ranks(self) -> list[int]:
+    def _awaited_ranks(self) -> list[int]:
         """The ranks from which the call still needs something."""
         inboxes = self._router._inboxes
         inboxes.poll(self._engine)

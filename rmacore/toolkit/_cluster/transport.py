@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmacore import api
-from rmacore.api import Condition, Counter, Form, Leg, Local, Reduction, Remote, Segment, Word
+from rmacore.api import Condition, Counter, Leg, Local, Reduction, Remote, Segment, Word
 from rmacore.toolkit._agreement import LEAVING, Agreement, bare_record, take_together
 from rmacore.toolkit._cluster.collectives import ClusterCollectives
 from rmacore.toolkit._cluster.link import Link

@@ -72,7 +72,7 @@ class Board:
         self._resources.callback(os.close, descriptor)
         self.memory = core.Mapping(descriptor, nbytes)
         fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, self._rank)
-        self._write(_PROCESS, _THIS_PROCESS ^ os.getpid())
+        self._write(_PROCESS, this_process())
         # Nobody may look for a lock before all are taken; until then the sockets show a death.
         self.tree.barrier(timeout)
 
@@ -97,3 +97,8 @@ class Board:
 
 # Process ids alone can repeat between containers.
 _THIS_PROCESS = int.from_bytes(os.urandom(7))
+
+
+def this_process() -> int:
+    """A number that no other process of a job has."""
+    return _THIS_PROCESS ^ os.getpid()

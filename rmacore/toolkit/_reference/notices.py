@@ -22,8 +22,8 @@ class Notices(ABC):
         self.loop = loop
         self.is_leaving = False
         """Whether the transport is closing by itself, so that this rank has finished."""
-        self.may_signal: Callable[[], bool] = bool
-        """Whether the backend has work of its own under way that may signal, as on a GPU."""
+        self.backend_activity: Callable[[], int | None] = int
+        """A count of the backend's own work, as on a GPU, or None while that may signal."""
         self.is_closed = False
         """Whether every rank is closing, so that no more may be sent."""
 

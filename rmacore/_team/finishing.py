@@ -1,0 +1,350 @@
+"""Ends the waits that a finished rank leaves with no way to end, and reports those that stall.
+
+Nothing here runs before a wait has lasted a fifth of a second. Ranks then swap notices:
+
+- A rank that has finished, and has heard of no other, tells every rank and becomes the coordinator.
+  That ends the collective calls which it did not make.
+- A wait for a known rank asks it, and is refused if that rank has finished or dropped the schedule.
+- The coordinator probes every rank, again and again. A rank answers only while it is blocked, and
+  from the second probe on only once all that it has sent has arrived. If two such probes find all
+  ranks in the same waits with no work done between, then none can go on, and all are told so.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import math
+import os
+import struct
+import sys
+import weakref
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import monotonic
+from typing import NamedTuple
+
+import numpy as np
+
+from rmacore._errors import PeerError, RmaError
+from rmacore._team.blocked import (
+    SHORT_TIMEOUT,
+    activity,
+    awaited_ranks,
+    blocked_waits,
+    stall_seconds,
+)
+from rmacore._team.calls import CollectiveCalls
+from rmacore.toolkit._reference.notices import NOTICE_BYTES, Notices
+from rmacore.toolkit._waiting import DRAINING, LongWait, long_waits, reviewers
+
+# In a large team, higher ranks wait up to this much longer to coordinate, so that few try at once.
+_STAGGER_SECONDS, _LARGE_TEAM = 0.4, 256
+_FIRST_THOROUGH_PROBE = 2
+_LISTED_RANKS = 7
+_FINISHED = "has finished and is closing the team"
+_FIELDS = struct.Struct("=15q")
+
+
+class _State(enum.IntFlag):
+    """What a rank answers to a probe. The higher bits are a hash of its activity."""
+
+    FINISHED = 1
+    MAY_SIGNAL = 2
+    """It has finished this team, but some thread may yet signal on another."""
+    ELSEWHERE = 4
+    """It waits on another team of these ranks."""
+    DEADLINE = 8
+    ANY = 16
+
+
+class _Notice(NamedTuple):
+    """All that one rank has to say to another. Zero says nothing."""
+
+    finished: int = 0
+    """One more than the collective calls that it made."""
+    asks: int = 0
+    """One more than the serial of the schedule for which it waits, or 1 for any other wait."""
+    refuses: int = 0
+    probe: int = 0
+    answers: int = 0
+    state: int = 0
+    verdict: int = 0
+    """The state in which the receiver is stuck."""
+    finished_count: int = 0
+    finished_ranks: tuple[int, ...] = (0,) * _LISTED_RANKS
+    """The lowest of them."""
+
+    def encode(self) -> bytes:
+        fields = _FIELDS.pack(*self[:-1], *self.finished_ranks)
+        return _checksum(fields) + fields
+
+    @classmethod
+    def decode(cls, data: bytes) -> _Notice | None:
+        """None if it was half written."""
+        fields = data[NOTICE_BYTES - _FIELDS.size :]
+        if data != _checksum(fields) + fields:
+            return None
+        numbers = _FIELDS.unpack(fields)
+        return cls._make([*numbers[:-_LISTED_RANKS], numbers[-_LISTED_RANKS:]])
+
+
+def _checksum(fields: bytes) -> bytes:
+    """Never zero, which is no notice at all."""
+    return struct.pack("=II", zlib.crc32(fields), 1)
+
+
+class Monitor:
+    """One rank's part in that, for one team.
+
+    ``processes`` names each rank's process. ``is_done_with(serial, finished)`` says whether this
+    rank will never again do its part in that schedule.
+    """
+
+    def __init__(
+        self,
+        team: CollectiveCalls,
+        notices: Notices | None,
+        processes: Sequence[int],
+        is_done_with: Callable[[int, bool], bool],
+    ) -> None:
+        self._team, self._notices, self._is_done_with = team, notices, is_done_with
+        self._processes = np.array(processes)
+        self.stall_seconds = stall_seconds()
+        self.has_lent_addresses = False
+        """Whether a kernel may have the address of a word, and so may end a wait at any time."""
+        self._finished = 0
+        self._finished_at = math.inf
+        self._heard: dict[int, _Notice] = {}
+        self._decoded: dict[int, bytes] = {}
+        self._said: dict[int, _Notice] = {}
+        self._unsent: set[int] = set()
+        self._probed: dict[int, tuple[int, float]] = {}
+        self._probe = 0
+        self._last_states: list[int] = []
+        _monitors[self] = None
+
+    def finish(self) -> None:
+        """This rank will start nothing more on the team."""
+        if not self._finished:
+            self._finished, self._finished_at = self._team.calls_begun + 1, monotonic()
+
+    def stop(self) -> None:
+        _monitors.pop(self, None)
+
+    def review(self, waits: Sequence[LongWait]) -> None:
+        """Reads the notices, acts on them, and sends its own."""
+        notices = self._notices
+        if not notices or notices.is_closed:
+            return
+        if notices.is_leaving:
+            self.finish()
+        self._read(notices.received())
+        for wait in waits:
+            if wait.timeout > SHORT_TIMEOUT and not self._finished:
+                self._check_collective(wait)
+        self._ask([wait for wait in waits if wait.loop is notices.loop])
+        for rank, notice in self._heard.items():
+            self._refuse(notices, rank, notice.asks)
+            self._answer(notices, rank, notice)
+        if self._finished:
+            self._coordinate()
+        for rank in list(self._unsent):
+            if notices.send(rank, self._said[rank].encode()):
+                self._unsent.discard(rank)
+
+    def _read(self, received: Mapping[int, bytes]) -> None:
+        for rank, data in received.items():
+            if data != self._decoded.get(rank) and (notice := _Notice.decode(data)):
+                self._decoded[rank], self._heard[rank] = data, notice
+
+    def _say(self, rank: int, **fields: int | tuple[int, ...]) -> None:
+        old = self._said.get(rank, _Notice())
+        new = old._replace(finished=self._finished, **fields)  # type: ignore[arg-type]
+        if new != old:
+            self._said[rank] = new
+            self._unsent.add(rank)
+
+    # Waits for a known rank
+
+    def _check_collective(self, wait: LongWait) -> None:
+        if wait.thread == self._team.caller:
+            for rank, notice in sorted(self._heard.items()):
+                if 0 < notice.finished <= self._team.calls_begun:
+                    self._end(wait, rank, _FINISHED)
+                    return
+
+    def _ask(self, waits: Sequence[LongWait]) -> None:
+        asked = {self._team.rank}
+        for wait in sorted(waits, key=lambda wait: wait.began):
+            question = 1 + getattr(wait.what, "_serial", 0)
+            for rank in sorted(set(awaited_ranks(wait)) - asked):
+                asked.add(rank)
+                self._say(rank, asks=question)
+                notice = self._heard.get(rank, _Notice())
+                if notice.refuses == question and wait.timeout > SHORT_TIMEOUT:
+                    self._end(
+                        wait, rank, _FINISHED if notice.finished else "has dropped the schedule"
+                    )
+
+    def _refuse(self, notices: Notices, rank: int, question: int) -> None:
+        is_new = question and question != self._said.get(rank, _Notice()).refuses
+        if (
+            is_new
+            and self._is_done_with(question - 1, bool(self._finished))
+            and notices.settle(rank)
+        ):
+            self._say(rank, refuses=question)
+
+    def _end(self, wait: LongWait, rank: int, why: str) -> None:
+        text = f"rank {rank} {why}, while rank {self._team.rank} still waits for {wait.what}"
+        wait.error = wait.error or PeerError(text, rank)
+
+    # Waits that anyone could end
+
+    def _answer(self, notices: Notices, coordinator: int, notice: _Notice) -> None:
+        said = self._said.get(coordinator, _Notice())
+        if not notice.probe:
+            return
+        if self._probed.get(coordinator, (0, 0))[0] != notice.probe:
+            self._probed[coordinator] = notice.probe, monotonic()
+            if notice.verdict and notice.verdict == self._state(0):
+                why = "has finished, and every other rank has too or is blocked"
+                for wait in list(long_waits.values()):
+                    if wait.what is not DRAINING:
+                        self._end(wait, coordinator, why)
+        self._say(coordinator)
+        if said.answers != notice.probe and (state := self._state(self._probed[coordinator][1])):
+            teams = [each._notices for each in list(_monitors) if self._includes(each)]
+            thorough = notice.probe >= _FIRST_THOROUGH_PROBE
+            if not thorough or all([each.settle(None) for each in teams if each]):  # noqa: C419
+                self._say(coordinator, answers=notice.probe, state=state)
+
+    def _state(self, since: float) -> int:
+        """Zero unless this rank has finished, or can do nothing until another of the team does."""
+        monitors = list(_monitors)
+        backends = [each._notices.backend_activity() for each in monitors if each._notices]
+        hashed = hash((activity(), *backends)) % 2**56 * 2 * _State.ANY | _State.ANY
+        waits = None if None in backends else blocked_waits(since)
+        if waits and any(each.has_lent_addresses for each in monitors):
+            waits = None
+        teams = [_monitors_of(wait) for wait in waits or ()]
+        if not all(found is not None and all(map(self._includes, found)) for found in teams):
+            waits = None
+        if self._finished:
+            if not any(wait.tested > since for wait in list(long_waits.values())):
+                return 0
+            is_quiet = waits or all(each._finished for each in monitors)
+            return int(hashed | _State.FINISHED | (0 if is_quiet else _State.MAY_SIGNAL))
+        if not waits:
+            return 0
+        soonest = min(wait.timeout for wait in waits)
+        # When one thread's wait expires, it may signal another's.
+        if soonest <= SHORT_TIMEOUT or (soonest < math.inf and waits[1:]):
+            return 0
+        elsewhere = any(each is not self for found in teams for each in found or ())
+        return int(hashed | _State.ELSEWHERE * elsewhere | _State.DEADLINE * (soonest < math.inf))
+
+    def _includes(self, other: Monitor) -> bool:
+        """Whether that team has no rank but this one's."""
+        return other is self or bool(np.isin(other._processes, self._processes).all())
+
+    def _coordinate(self) -> None:
+        me, size = self._team.rank, self._team.size
+        rivals = [rank for rank, notice in self._heard.items() if notice.probe and rank != me]
+        if min(rivals, default=size) < (me if self._probe else size):
+            self._probe = 0
+            return
+        if monotonic() < self._finished_at + _STAGGER_SECONDS * me / max(size, _LARGE_TEAM):
+            return
+        answers = [self._heard.get(rank, _Notice()) for rank in range(size)]
+        stuck: Iterable[int] = ()
+        if not self._probe or all(each.answers == self._probe for each in answers):
+            states = [each.state for each in answers]
+            if self._probe > _FIRST_THOROUGH_PROBE and states == self._last_states:
+                stuck = _stuck(states)
+            self._probe, self._last_states = self._probe + 1, states
+            for rank in range(size):
+                self._say(rank, probe=self._probe, verdict=0)
+        for rank in stuck:
+            self._say(rank, verdict=self._last_states[rank])
+        finished = [rank for rank, each in enumerate(answers) if each.finished or rank == me]
+        if len(finished) != self._said[me].finished_count:
+            lowest = (*finished, *_Notice().finished_ranks)[:_LISTED_RANKS]
+            for rank in range(size):
+                self._say(rank, finished_count=len(finished), finished_ranks=lowest)
+
+    # Reporting
+
+    def describe_finished(self) -> str:
+        notice = max(self._heard.values(), key=lambda each: each.finished_count, default=_Notice())
+        count = notice.finished_count
+        if not count:
+            return "no rank is known to have finished"
+        listed = ", ".join(map(str, notice.finished_ranks[:count]))
+        more = f" and {count - _LISTED_RANKS} more" if count > _LISTED_RANKS else ""
+        return (
+            f"rank {listed} has finished" if count == 1 else f"ranks {listed}{more} have finished"
+        )
+
+    def report(self, wait: LongWait) -> None:
+        """Of the ranks that only wait to close, one speaks for all."""
+        if not (self._finished and self._notices and not self._probe):
+            who = f"rmacore: rank {self._team.rank} of {self._team.size}"
+            waited = f"has waited {self.stall_seconds:g} s for {wait.what}"
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stderr.write(
+                    f"{who} {waited}, and goes on waiting; {self.describe_finished()}\n"
+                )
+                sys.stderr.flush()
+
+
+def _stuck(states: Sequence[int]) -> list[int]:
+    """The ranks whose waits can never end, when nothing is moving."""
+    if any(state & _State.MAY_SIGNAL for state in states) and any(
+        state & _State.ELSEWHERE for state in states
+    ):
+        return []
+    blocked = [rank for rank, state in enumerate(states) if not state & _State.FINISHED]
+    # A rank whose wait expires may go on to signal the others.
+    expiring = [rank for rank in blocked if states[rank] & _State.DEADLINE]
+    return [] if expiring[1:] else expiring or blocked
+
+
+_monitors: weakref.WeakKeyDictionary[Monitor, None] = weakref.WeakKeyDictionary()
+_is_reviewing = False
+
+
+def _monitors_of(wait: LongWait) -> list[Monitor] | None:
+    """Those of the teams on which it waits, if they are known."""
+    if wait.what is DRAINING:
+        return []
+    if teams := getattr(wait.what, "_groups", None):
+        return [team.monitor for team in teams]
+    return [
+        each for each in list(_monitors) if each._notices and each._notices.loop is wait.loop
+    ] or None
+
+
+def _review(wait: LongWait) -> None:
+    global _is_reviewing
+    if _is_reviewing:
+        return
+    try:
+        _is_reviewing = True
+        monitors, waits = list(_monitors), list(long_waits.values())
+        for monitor in monitors:
+            # That team's own calls will report its loss.
+            with contextlib.suppress(RmaError):
+                monitor.review(waits)
+        callers = [each for each in monitors if each._team.caller == wait.thread]
+        for monitor in (_monitors_of(wait) or callers or monitors)[:1]:
+            if not wait.is_reported and monotonic() - wait.began >= monitor.stall_seconds:
+                wait.is_reported = True
+                monitor.report(wait)
+    finally:
+        _is_reviewing = False
+
+
+reviewers.append(_review)
+os.register_at_fork(after_in_child=_monitors.clear)
