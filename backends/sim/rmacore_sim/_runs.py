@@ -90,7 +90,8 @@ class SimRun(toolkit.StepRun):
     def _drop_arrays(self) -> None:
         super()._drop_arrays()
         self._sources = []
-        self._steps.note_dropped(self._serial)
+        if self._serial:
+            self._steps.note_dropped(self._serial)
 
     def close(self, abandoned: bool) -> None:
         with self._process.call(quiet=True):

@@ -1,6 +1,8 @@
 """``plan_exchange``, and the rules that every schedule keeps."""
 
+import gc
 import time
+import weakref
 
 import numpy as np
 import pytest
@@ -325,3 +327,41 @@ def test_one_ranks_wrong_pair_is_raised_on_all(team, wrong):
     shift.fill(0)
     shift.plan.run()
     shift.check(0)
+
+
+def test_a_dropped_schedule_lets_go_of_its_arrays_and_the_ranks_need_not_drop_together(team):
+    layout = rma.Block((team.size,), (team.size,))
+    left, right = neighbours(team)
+    plans, arrays = [], []
+    for turn in range(4):
+        array = own(team, [0, team.rank + turn, 0])
+        plans.append(rma.plan_halo(team, array, layout, periodic=True))
+        plans[-1].run()
+        assert_holds(array, [left + turn, team.rank + turn, right + turn])
+        arrays.append(weakref.ref(array))
+        del array
+        if (team.rank + turn) % 2:
+            plans.clear()
+    plans.clear()
+    rma.plan_exchange(team, []).close()
+    gc.collect()
+    assert [array() for array in arrays] == [None] * 4
+
+
+def test_a_schedule_that_is_dropped_while_started_or_queued_still_does_its_part(team):
+    layout = rma.Block((team.size,), (team.size,))
+    left, right = neighbours(team)
+    started, queued = (filled(team, [0, team.rank, 0]) for _ in range(2))
+    with team.stream() as stream:
+        plans = [rma.plan_halo(team, each, layout, periodic=True) for each in (started, queued)]
+        plans[0].start()
+        plans[1].run(stream=stream)
+        if team.rank == 0:
+            plans.clear()
+        rma.plan_exchange(team, []).close()
+        if team.rank:
+            plans[0].wait()
+            assert_holds(started, [left, team.rank, right])
+        stream.synchronize()
+    team.barrier()
+    assert_holds(queued, [left, team.rank, right])
