@@ -2,6 +2,7 @@
 
 import argparse
 import errno
+import gc
 import os
 import re
 import shlex
@@ -79,6 +80,7 @@ def execute(arguments: argparse.Namespace) -> int:
             grace=arguments.grace,
         )
 
+    gc.freeze()  # What has been imported need not be searched for garbage, now or at exit.
     options = dict(map(plugins.parse_option, arguments.option))
     return run(options) if arguments.seeds is None else _sweep(arguments, options, run)
 

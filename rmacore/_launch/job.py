@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import os
-import shutil
 import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -70,6 +69,8 @@ class JobToLaunch(api.Job):
         self._supervise([], {})
 
     def run_launcher(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+        import shutil  # Other launchers start sooner without it.
+
         if shutil.which(command[0], path=job_environment(environment).get("PATH")) is None:
             raise BackendUnavailable(
                 f"the launcher {command[0]!r} of backend {self._plugin.name!r} was not found; "

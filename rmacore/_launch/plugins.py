@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import ast
+import glob
 import json
 import os
 import pkgutil
+import re
+import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
@@ -124,6 +127,8 @@ def _entry_points() -> list[EntryPoint]:
 
 
 def _find(name: str) -> Source:
+    if len(found := _find_in_folders(name)) == 1:
+        return found[0]
     entries = [entry for entry in _entry_points() if entry.name == name]
     if not entries:
         raise BackendUnavailable(
@@ -137,6 +142,19 @@ def _find(name: str) -> Source:
         )
     (entry,) = entries
     return Source(f"{entry.module}:{entry.attr or ''}", _origin(entry))
+
+
+def _find_in_folders(name: str) -> list[Source]:
+    """The usual case, without ``importlib.metadata``, whose import is a tenth of a short job."""
+    section = re.compile(rf"^\[{GROUP}\]\n(?:(?!\[).*\n)*?{re.escape(name)} *= *([\w.:]+)$", re.M)
+    found = []
+    for folder in dict.fromkeys(os.path.realpath(entry) for entry in sys.path):
+        for info in glob.glob("*-info/entry_points.txt", root_dir=folder):
+            with suppress(OSError, ValueError), open(os.path.join(folder, info)) as file:
+                if entry := section.search(file.read()):
+                    package = re.split(r"-|\.\w+-info", info)[0]
+                    found.append(Source(entry[1], f"{package} ({entry[1]})"))
+    return found
 
 
 def _backend(name: str, source: Source) -> api.Backend:

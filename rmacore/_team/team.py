@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import secrets
+import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
 from typing import Any, Literal, TypeVar, cast, overload
@@ -183,7 +183,7 @@ class Team(Closable):
         def check() -> tuple[None, object]:
             if not isinstance(color, Hashable) or color != color:
                 raise TypeError(f"color must be an integer, a string, a tuple or None: {color!r}")
-            return None, (color, checks.integer(key, "key"), secrets.token_hex(12))
+            return None, (color, checks.integer(key, "key"), os.urandom(12).hex())
 
         _, entries = self._group.share("split()", check)
         own = entries[self.rank][0]

@@ -2,11 +2,10 @@
 
 import functools
 from collections.abc import Iterator
-from pathlib import Path
 
 # Looking costs more than a small allocation does.
 _WORTH_CHECKING = 1 << 20
-_CGROUPS = Path("/sys/fs/cgroup")
+_CGROUPS = "/sys/fs/cgroup"
 # For each version of cgroups: the limit, the usage, and the line for cache that can be dropped.
 _FILES = (
     ("memory.max", "memory.current", "inactive_file"),
@@ -27,38 +26,42 @@ def require_memory(nbytes: int) -> None:
 
 
 def _rooms() -> Iterator[tuple[int, str]]:
-    machine = _numbers(Path("/proc/meminfo"))
+    machine = _numbers("/proc/meminfo")
     if "MemAvailable" in machine:
         yield 1024 * (machine["MemAvailable"] + machine.get("SwapFree", 0)), "this machine"
     for folder in _cgroup_folders():
         for limit, usage, cache in _FILES:
             try:
-                room = int((folder / limit).read_text()) - int((folder / usage).read_text())
-            except (OSError, ValueError):
+                room = int(_text(f"{folder}/{limit}")) - int(_text(f"{folder}/{usage}"))
+            except ValueError:
                 continue  # The other version, or no limit.
-            statistics = _numbers(folder / "memory.stat")
+            statistics = _numbers(f"{folder}/memory.stat")
             reclaimable = statistics.get(cache, 0) + statistics.get(cache.replace("in", "", 1), 0)
             yield room + reclaimable, "this process's cgroup"
 
 
 @functools.cache
-def _cgroup_folders() -> list[Path]:
+def _cgroup_folders() -> list[str]:
     """This process's memory cgroups and their ancestors."""
-    folders: list[Path] = []
-    for line in _lines(Path("/proc/self/cgroup")):
+    folders: list[str] = []
+    for line in _text("/proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
         if not controllers or "memory" in controllers.split(","):
-            own = Path(path.lstrip("/"))
-            folders += [_CGROUPS / controllers / level for level in (own, *own.parents)]
+            names = path.rstrip("/").split("/")
+            levels = ("/".join(names[:depth]) for depth in range(len(names), 0, -1))
+            folders += [f"{_CGROUPS}/{controllers}{level}" for level in levels]
     return folders
 
 
-def _numbers(path: Path) -> dict[str, int]:
-    return {name.rstrip(":"): int(value) for name, value, *_ in map(str.split, _lines(path))}
+def _numbers(path: str) -> dict[str, int]:
+    lines = map(str.split, _text(path).splitlines())
+    return {name.rstrip(":"): int(value) for name, value, *_ in lines}
 
 
-def _lines(path: Path) -> list[str]:
+def _text(path: str) -> str:
+    """Empty if there is no such file. Importing pathlib would slow the start of every rank."""
     try:
-        return path.read_text().splitlines()
+        with open(path) as file:
+            return file.read()
     except OSError:
-        return []
+        return ""
