@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, shared_memory, touching
 from benchmarks.case import Case, Method, NumPyArray, Work, in_turn, looped
 
 _SLOTS, _INSERTS = 1024, 1000
@@ -188,16 +188,11 @@ def _fresh_indices(call: str, by_region: bool, team: Any, stack: ExitStack) -> d
 def _sum_method(
     add: Callable[[NumPyArray], object], release: Work, total: NumPyArray, rank: int
 ) -> Method:
-    source, seen = np.empty_like(total), []
-
-    def read() -> None:
-        seen[:] = [total.max()]
-
-    def check() -> bool:
-        return seen == [12 - rank] and bool((total == 12 - rank).all())
-
-    steps = [partial(source.fill, rank + 1), partial(add, source), read, release]
-    return Method(looped(in_turn(steps)), partial(total.fill, 10), check)
+    source = np.full_like(total, rank + 1)
+    steps = [touching.rewriting(source), partial(add, source), touching.reading(total), release]
+    return Method(
+        looped(in_turn(steps)), partial(total.fill, 10), lambda: bool((total == 12 - rank).all())
+    )
 
 
 def _rmacore_sum(length: int, team: Any, stack: ExitStack) -> dict[str, Method]:
@@ -227,28 +222,20 @@ def _mpi4py_sum(length: int, comm: Any, stack: ExitStack) -> dict[str, Method]:
         np.add(total, inbox, total)
 
     def by_window(window: Any, theirs: NumPyArray | None, source: NumPyArray) -> None:
-        released.Wait()
+        read.wait()
         if theirs is None:
             window.Accumulate(source, peer)
             window.Flush(peer)
         else:
             np.add(theirs, source, theirs)
-            window.Sync()
-        comm.Barrier()
-        window.Sync()
+        added.meet()
 
-    def release() -> None:
-        """Like a flag, it lets this rank write its next source while the other still reads."""
-        released.Start()
-        comm.Send(nothing, peer, 1)
-
-    nothing = bytearray()
-    released = peers.freed(stack, comm.Recv_init(nothing, peer, 1))
-    stack.callback(released.Wait)
+    added, read = (shared_memory.counts(stack, comm, [peer]) for _ in range(2))
+    read.post()
     methods = {"Sendrecv, NumPy's add": _sum_method(by_message, tuple, total, comm.rank)}
     for kind, window, own, theirs in _open_windows(stack, comm, (length,), "f8"):
         ways = {"Accumulate": None} | ({} if theirs is None else {"NumPy's add": theirs})
         for name, mapped in ways.items():
             add = partial(by_window, window, mapped)
-            methods[name + kind] = _sum_method(add, release, own, comm.rank)
+            methods[name + kind] = _sum_method(add, read.post, own, comm.rank)
     return methods

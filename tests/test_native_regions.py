@@ -1,6 +1,7 @@
 """What regions do on mapped memory without a line of Python, compared with NumPy."""
 
 import contextlib
+import gc
 import sys
 
 import numpy as np
@@ -144,10 +145,12 @@ def test_a_closed_window_takes_no_operation(team, call):
 
 def test_fresh_indices_leak_no_reference(team):
     table, positions, values = team.window(9, "i8").at(0), np.array([3, 1]), np.ones(2, "i8")
-    watched = positions, values, table.dtype, table._port
+    watched = positions, values, table.dtype, table._storage
+    gc.collect()  # The dtype is shared with what other tests left behind.
     before = [sys.getrefcount(each) for each in watched]
     for _ in range(100):
         table[positions].compare_swap(values, table[positions].get(values))
         with pytest.raises(IndexError):
             table[positions + 9]
+    gc.collect()
     assert [sys.getrefcount(each) for each in watched] == before

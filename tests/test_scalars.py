@@ -153,3 +153,14 @@ def test_a_wrapped_array_keeps_its_dtype():
     with pytest.raises(TypeError, match="float32"):
         rma.local(wide).put(wrapped)
     assert (narrow.tolist(), wide.tolist()) == ([1, 1], [0, 0])
+
+
+def test_no_collective_call_drops_a_mask_either():
+    with rma.init("shm") as team, team.router() as router:
+        for call in (
+            lambda: team.allreduce([MASKED, MASKED]),
+            lambda: team.alltoallv([MASKED], [1]),
+            lambda: router.send(Wrapper(MASKED), [0, 0]),
+        ):
+            with pytest.raises(TypeError, match="mask"):
+                call()

@@ -24,7 +24,7 @@ class Buffer(Protocol):
 
 
 @dataclass
-class _Unplaced:
+class _BufferAnywhere:
     form: Form
     nbytes: int
     address: int = _ANYWHERE
@@ -35,7 +35,7 @@ def repeats(form: Form) -> bool:
     """Whether a form names a byte twice."""
     if form.nbytes > form.high - form.low:
         return True
-    return not is_spread_out(form) and clash([], [_Unplaced(form, form.nbytes)]) is not None
+    return not is_spread_out(form) and clash([], [_BufferAnywhere(form, form.nbytes)]) is not None
 
 
 def may_overlap(one: Buffer, other: Buffer) -> bool:

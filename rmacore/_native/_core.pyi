@@ -212,7 +212,7 @@ class FlagBase:
     _default_timeout: float
     def wait(self, n: int, *, timeout: float | None = None, stream: Any = None) -> None: ...
 
-class PortBase:
+class StorageBase:
     team_number: int
     rank: int
     mapped_address: int
@@ -222,14 +222,16 @@ class PortBase:
     closed: bool
 
 class RegionBase:
-    _port: Any
+    _storage: Any
     _element: Any
     _known_selection: Any
     _lacks_code: bool
     _checked: dict[Any, Any] | None
     _distinct: bool
     _sender: tuple[Any, Any]
-    def __new__(cls, port: PortBase, element: Any, selection: Any, dense: bool, /) -> Self: ...
+    def __new__(
+        cls, storage: StorageBase, element: Any, selection: Any, dense: bool, /
+    ) -> Self: ...
     def __getitem__(self, index: Any, /) -> Self: ...
     def put(
         self,

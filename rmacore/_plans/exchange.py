@@ -50,20 +50,20 @@ def plan_exchange(
     sends, receives, dtypes = [], [], []
     announced = defaultdict(list)
     for source, target, dtype in checked:
-        port, form = target._port, target._selection().form
-        sends.append((team.rank if port.here else port.rank, source))
-        if port.here:
-            receives.append((team.rank, port.local(form)))
+        storage, form = target._storage, target._selection().form
+        sends.append((team.rank if storage.here else storage.rank, source))
+        if storage.here:
+            receives.append((team.rank, storage.local(form)))
             dtypes.append(dtype)
         else:
-            announced[port.rank].append((port.remote(form).segment.key, form, dtype))
+            announced[storage.rank].append((storage.remote(form).segment.key, form, dtype))
     incoming = team._group.deliver({rank: dumps(entries) for rank, entries in announced.items()})
 
     def accept() -> None:
         for sender, entries in incoming.items():
             for key, form, dtype in entries:
                 own = team._windows.windows[window_segment(team, key).key]._own_region()
-                receives.append((sender, own._port.local(form)))
+                receives.append((sender, own._storage.local(form)))
                 dtypes.append(dtype)
 
     team._together(_NAME, accept)
@@ -74,13 +74,13 @@ def _checked(team: Team, pair: Any, reducing: bool) -> _Transfer:
     if not isinstance(pair, Sequence) or len(pair) != 2 or not isinstance(pair[1], Region):
         raise TypeError(f"{_NAME} takes (source, region) pairs, not {pair!r}")
     source, target = pair
-    if target._port.group not in (None, team._group):
+    if target._storage.group not in (None, team._group):
         raise ValueError(f"{target!r} belongs to another team")
     selection = target._resolved()
     target._check_writable("a target", repeats_allowed=reducing)
     side = operands.local_side(source, "a source")
     if side is not None and not isinstance(source, Region | Window):
-        place = side._port.local(side._selection().form)
+        place = side._storage.local(side._selection().form)
         side = side if not place.nbytes or team._locate(place) else None
     if side is None:
         raise TypeError(

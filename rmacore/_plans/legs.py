@@ -36,14 +36,14 @@ def plan_array(team: Team, obj: Any, what: str, *, writable: bool) -> Array:
         raise TypeError(f"{what} must be strided, not a typed region or one with index arrays")
     if writable:
         side._check_writable(what)
-    place = side._port.local(selection.form)
+    place = side._storage.local(selection.form)
     operands.check_reachable(team._group, place)
     return Array(
         place.address + selection.offset,
         selection.shape,
         selection.strides,
         selection.dtype,
-        side._port.writable,
+        side._storage.writable,
         place.on_device,
         place.owner,
     )

@@ -14,9 +14,9 @@ from rmacore._datatypes.elements import plain_dtype
 from rmacore._errors import checks
 from rmacore._team.flags import Flag
 from rmacore._team.group import Group, Member
-from rmacore._team.regions.ports import WindowPort
 from rmacore._team.regions.region import Region
 from rmacore._team.regions.selection import Selection
+from rmacore._team.regions.storage import WindowStorage
 from rmacore._team.regions.typed import typed
 from rmacore._team.streams import revoke
 from rmacore.api import Local, Remote, Segment
@@ -89,9 +89,9 @@ class Window(Member):
         if rank not in self._regions:
             assert self._segment is not None
             shape, _, order = self._parts[rank] if self._parts else self._part
-            port = WindowPort(self._group, self._label, self._segment, rank, self._local)
+            storage = WindowStorage(self._group, self._label, self._segment, rank, self._local)
             selection = Selection(shape, _strides(shape, self._dtype, order), 0, self._dtype)
-            self._regions.setdefault(rank, Region._make(port, selection, distinct=True))
+            self._regions.setdefault(rank, Region._make(storage, selection, distinct=True))
         return self._regions[rank]
 
     def put_sametype(
@@ -127,8 +127,8 @@ class Window(Member):
         super()._shut(because)
         regions, self._regions, self._local = self._regions, {}, None
         for region in regions.values():
-            assert isinstance(region._port, WindowPort)
-            region._port.shut(f"{self._label} {because}")
+            assert isinstance(region._storage, WindowStorage)
+            region._storage.shut(f"{self._label} {because}")
         for schedule in self._users:
             schedule._shut(f"uses {self._label}, which {because}")
         self._index.remove(self)

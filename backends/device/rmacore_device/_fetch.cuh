@@ -21,7 +21,8 @@ __device__ __forceinline__ void follow_chain(const Fetch &fetch, i64 chain) {
         fetch.target.address + locate(code, fetch.target.start + element * sizeof(Word)).offset;
     while (element >= 0) {
         Word *value = at<Word>(fetch.values + element * sizeof(Word));
-        Word expected = fetch.change == CAS ? *at<Word>(fetch.expected + element * sizeof(Word)) : 0;
+        Word expected =
+            fetch.change == CAS ? *at<Word>(fetch.expected + element * sizeof(Word)) : 0;
         *value = change_word<Word>(address, fetch.change, *value, expected);
         element = fetch.links ? *at<i64>(fetch.links + 8 * (fetch.chains + element)) : -1;
     }
@@ -32,7 +33,8 @@ rmacore_fetch(const __grid_constant__ Fetch fetch) {
     if (block_skips(fetch.status)) return;
     __threadfence_system();
     i64 threads = (i64)gridDim.x * blockDim.x;
-    for (i64 chain = (i64)blockIdx.x * blockDim.x + threadIdx.x; chain < fetch.chains; chain += threads) {
+    for (i64 chain = (i64)blockIdx.x * blockDim.x + threadIdx.x; chain < fetch.chains;
+         chain += threads) {
         if (fetch.width == 8) follow_chain<u64>(fetch, chain);
         else follow_chain<unsigned>(fetch, chain);
     }

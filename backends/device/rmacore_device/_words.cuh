@@ -110,7 +110,8 @@ extern "C" __global__ void rmacore_update(const __grid_constant__ Update update)
     }
     u64 address = update.address, operand = update.operand, expected = update.expected;
     u64 old = update.change == LOAD ? load_relaxed(at<u64>(address))
-              : update.width == 8   ? change_word<u64>(address, update.change, operand, expected)
-                                    : change_word<unsigned>(address, update.change, operand, expected);
+              : update.width == 8
+                  ? change_word<u64>(address, update.change, operand, expected)
+                  : change_word<unsigned>(address, update.change, operand, expected);
     store_release(at<u64>(update.result), old);
 }

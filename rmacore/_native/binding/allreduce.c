@@ -1,6 +1,7 @@
 /* allreduce of a plain number or a small array: a rank's record, and the result in the merged one.
  * Whatever this declines goes the general way in rmacore/_team/collectives/allreduce.py. */
 #include "binding.h"
+#include "reductions.h"
 
 #include <string.h>
 
@@ -24,32 +25,12 @@ static uint64_t mixed(uint64_t hash, int64_t number)
     return hash ^ hash >> 31;
 }
 
-static int read_op(PyObject *op)
+static int read_op_or_mean(PyObject *op)
 {
-    static const char *const names[] = {
-        [OP_SUM] = "sum", [OP_MIN] = "min", [OP_MAX] = "max", [OP_PROD] = "prod",
-        [OP_AND] = "and", [OP_OR] = "or",   [OP_XOR] = "xor", [OP_MEAN] = "mean"};
-    for (int number = OP_SUM; PyUnicode_CheckExact(op) && number <= OP_MEAN; number++)
-        if (names[number] && !PyUnicode_CompareWithASCIIString(op, names[number]))
-            return number;
-    return OP_NONE;
-}
-
-static bool is_bitwise(int op) { return op == OP_AND || op == OP_OR || op == OP_XOR; }
-
-/* The engine's type of an array's elements, or -1. */
-static int element_type(PyArrayObject *array, int op)
-{
-    int number = PyArray_TYPE(array), size = (int)PyArray_ITEMSIZE(array);
-    if (op == OP_MEAN)
-        return -1;
-    if (PyTypeNum_ISINTEGER(number))
-        return (PyTypeNum_ISSIGNED(number) ? TYPE_I8 : TYPE_U8) + __builtin_ctz((unsigned)size);
-    if (PyTypeNum_ISCOMPLEX(number) && op == OP_SUM)
-        size /= 2;
-    else if (!PyTypeNum_ISFLOAT(number) || is_bitwise(op))
-        return -1;
-    return size == 2 ? TYPE_F16 : size == 4 ? TYPE_F32 : size == 8 ? TYPE_F64 : TYPE_LONG_DOUBLE;
+    int number = read_op(op);
+    bool is_mean =
+        !number && PyUnicode_CheckExact(op) && !PyUnicode_CompareWithASCIIString(op, "mean");
+    return is_mean ? OP_MEAN : number;
 }
 
 static bool fits(PyObject *out, PyArrayObject *array)
@@ -61,10 +42,9 @@ static bool fits(PyObject *out, PyArrayObject *array)
 
 static PyObject *array_record(RecordHead head, int64_t rank, PyArrayObject *array, int op)
 {
-    int type = element_type(array, op);
-    if (type < 0 || PyArray_ISBYTESWAPPED(array) || PyArray_NBYTES(array) > MOST_BYTES)
+    head.reduction = op == OP_MEAN ? 0 : reduction_of(op, PyArray_DESCR(array));
+    if (!head.reduction || PyArray_NBYTES(array) > MOST_BYTES)
         Py_RETURN_NONE;
-    head.reduction = type * OP_COUNT + op;
     head.nbytes = (int32_t)PyArray_NBYTES(array);
     head.label = mixed(0, PyArray_ITEMSIZE(array));
     for (int i = 0; i < PyArray_NDIM(array); i++)
@@ -110,7 +90,8 @@ static PyObject *number_record(RecordHead head, int64_t rank, PyObject *value, i
     Py_RETURN_NONE;
 }
 
-PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op, PyObject *out)
+PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op,
+                          PyObject *out)
 {
     RecordHead head = record_head(PyBytes_AsString(bare));
     int number = read_op(op);

@@ -7,8 +7,8 @@ PyObject *region_fetch_names[3];
 
 static bool takes_atomics(const RegionBase *region)
 {
-    const PortBase *port = region->port;
-    return port->address && port->doorbell && region->dense &&
+    const StorageBase *storage = region->storage;
+    return storage->address && storage->doorbell && region->dense &&
            PyTypeNum_ISINTEGER(native_type(region->element)) && element_bytes(region->element) >= 4;
 }
 
@@ -34,7 +34,8 @@ static PyObject *fetch_one(char *address, PyObject *dtype, FetchOp op, PyObject 
 }
 
 /* A new array of the target's shape that holds an operand. */
-static PyObject *packed(PyObject *operand, const RegionBase *region, const End *target, bool may_decrement)
+static PyObject *packed(PyObject *operand, const RegionBase *region, const End *target,
+                        bool may_decrement)
 {
     End source, adjacent;
     if (!read_source(&source, operand, region, target, may_decrement) ||
@@ -65,11 +66,13 @@ static PyObject *fetch_any(RegionBase *region, FetchOp op, PyObject *operand, Py
         return NULL;
 
     PyObject *wanted = expected ? packed(expected, region, &target, false) : NULL;
-    PyObject *values = wanted || !expected ? packed(operand, region, &target, op == FETCH_ADD) : NULL;
+    PyObject *values =
+        wanted || !expected ? packed(operand, region, &target, op == FETCH_ADD) : NULL;
     if (values) {
         void *data = PyArray_DATA((PyArrayObject *)values);
         const void *wanted_data = wanted ? PyArray_DATA((PyArrayObject *)wanted) : NULL;
-        SHARING_GIL(nbytes, fetch_elements(start_of(&target), nbytes, width, op, data, wanted_data));
+        SHARING_GIL(nbytes,
+                    fetch_elements(start_of(&target), nbytes, width, op, data, wanted_data));
     }
     Py_XDECREF(wanted);
     return values;
@@ -80,10 +83,10 @@ static PyObject *fetch(PyObject *self, FetchOp op, PyObject *operand, PyObject *
     RegionBase *region = (RegionBase *)self;
     if (!takes_atomics(region))
         return NULL;
-    const PortBase *port = region->port;
-    Doorbell *bell = AS_POINTER(port->doorbell);
+    const StorageBase *storage = region->storage;
+    Doorbell *bell = AS_POINTER(storage->doorbell);
     PyObject *old = region->kind == REGION_STRIDED && !region->axes.count
-                        ? fetch_one((char *)AS_POINTER(port->address) + region->axes.offset,
+                        ? fetch_one((char *)AS_POINTER(storage->address) + region->axes.offset,
                                     region->element, op, operand, expected)
                         : fetch_any(region, op, operand, expected);
     /* The owner may be asleep in wait_value. */
@@ -94,7 +97,8 @@ static PyObject *fetch(PyObject *self, FetchOp op, PyObject *operand, PyObject *
 
 enum { NAME_N, NAME_EXPECTED, NAME_NEW };
 
-PyObject *region_fetch_add(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+PyObject *region_fetch_add(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                           PyObject *keywords)
 {
     PyObject *n = NULL, *old = NULL;
     if (parse_arguments(args, count, keywords, region_fetch_names + NAME_N, 1, 1, &n) && n)
@@ -115,7 +119,8 @@ PyObject *region_compare_swap(PyObject *self, PyObject *const *args, Py_ssize_t 
 {
     enum { EXPECTED, NEW, TOTAL };
     PyObject *given[TOTAL] = {NULL}, *old = NULL;
-    if (parse_arguments(args, count, keywords, region_fetch_names + NAME_EXPECTED, TOTAL, TOTAL, given) &&
+    if (parse_arguments(args, count, keywords, region_fetch_names + NAME_EXPECTED, TOTAL, TOTAL,
+                        given) &&
         given[EXPECTED] && given[NEW])
         old = fetch(self, FETCH_COMPARE_SWAP, given[NEW], given[EXPECTED]);
     return old || PyErr_Occurred() ? old : fall_back(self, "_compare_swap", args, count, keywords);

@@ -72,7 +72,7 @@ typedef struct {
     long long address;  /* 0 unless the engine may reach it now */
     long long doorbell; /* the owner's; 0 unless the engine may also do its atomics */
     char here, writable, closed;
-} PortBase;
+} StorageBase;
 
 /* Higher ranks of arrays take the Python path. */
 #define REGION_MAX_AXES 8
@@ -98,7 +98,7 @@ typedef enum {
 
 typedef struct {
     PyObject_HEAD
-    PortBase *port;
+    StorageBase *storage;
     PyObject *element;   /* a dtype, or the signature of mixed types: equal ones may be copied */
     PyObject *selection; /* Python's description; None until it is needed */
     PyObject *code;
@@ -119,8 +119,8 @@ typedef struct {
     int64_t uses;         /* in offsets */
 } RegionBase;
 
-extern PyTypeObject *flag_type, *port_type, *region_type;
-extern PyType_Spec flag_spec, port_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
+extern PyTypeObject *flag_type, *storage_type, *region_type;
+extern PyType_Spec flag_spec, storage_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
 extern PyType_Spec router_spec;
 extern PyType_Spec buffers_spec, calls_spec;
 
@@ -183,8 +183,10 @@ bool table_is_distinct(const RegionBase *region);
 /* An array of the region's shape and dtype. */
 PyObject *new_array_like(const RegionBase *region);
 
-typedef PyObject *Method(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords);
-Method region_put, region_get, region_accumulate, region_fetch_add, region_swap, region_compare_swap;
+typedef PyObject *Method(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                         PyObject *keywords);
+Method region_put, region_get, region_accumulate, region_fetch_add, region_swap,
+    region_compare_swap;
 
 PyObject *new_record(RecordHead head, int64_t rank, const void *value);
 /* Merges `count` records of a team of `size`. `record_at` may fail, with an error set. */
@@ -204,7 +206,8 @@ bool meet_for_one_slice(const Mailboxes *all, double seconds);
 const char *posted_record(const void *all, int64_t rank);
 
 /* A new reference to `bare` with the value in it, or None if the value does not ride in a record. */
-PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op, PyObject *out);
+PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op,
+                          PyObject *out);
 /* The reduced value, or None unless every rank's rode in its record. */
 PyObject *reduced_value(PyObject *merged, PyObject *value, PyObject *out, int64_t size);
 PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count);

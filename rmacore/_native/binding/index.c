@@ -14,7 +14,7 @@ typedef struct {
         PyArrayObject *positions; /* of int64 */
         int64_t length, stride;   /* of the axis that they pick from */
     } arrays[REGION_MAX_AXES];
-    /* Where the arrays' axis goes: in their place if they and the integers are adjacent, else first. */
+    /* The arrays' axis takes their place if they and the integers are adjacent, else the first. */
     int table_axis, groups;
 } Indexing;
 
@@ -42,7 +42,8 @@ static bool apply_integer(Indexing *indexing, PyObject *integer, int64_t length,
 {
     int overflow;
     long long position = PyLong_AsLongLongAndOverflow(integer, &overflow);
-    if (overflow || (position == -1 && PyErr_Occurred()) || position < -length || position >= length)
+    if (overflow || (position == -1 && PyErr_Occurred()) || position < -length ||
+        position >= length)
         return false;
     indexing->axes.offset += (position < 0 ? position + length : position) * stride;
     return true;

@@ -6,9 +6,9 @@
 #include "engine/fetch.h"
 
 /* rmacore/_native/__init__.py refuses an extension built from other sources. */
-#define INTERFACE 3
+#define INTERFACE 4
 
-PyTypeObject *flag_type, *port_type, *region_type;
+PyTypeObject *flag_type, *storage_type, *region_type;
 long python_servers;
 
 static int to_pointer(PyObject *address, void *pointer)
@@ -284,7 +284,7 @@ PyMODINIT_FUNC PyInit__core(void)
     PyObject *module = PyModule_Create(&definition);
     bool ready =
         module && (flag_type = add_type(module, &flag_spec)) &&
-        (port_type = add_type(module, &port_spec)) &&
+        (storage_type = add_type(module, &storage_spec)) &&
         (region_type = add_type(module, &region_spec)) && add_type(module, &mapping_spec) &&
         add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
         add_type(module, &router_spec) &&

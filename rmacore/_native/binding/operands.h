@@ -55,7 +55,8 @@ static inline bool is_integer(PyObject *object)
 
 /* An integer as the bits of an integer dtype. With `may_decrement`, an unsigned dtype also takes
  * the negative numbers of the signed one. */
-static inline bool read_integer(uint64_t *bits, PyObject *object, PyObject *dtype, bool may_decrement)
+static inline bool read_integer(uint64_t *bits, PyObject *object, PyObject *dtype,
+                                bool may_decrement)
 {
     if (!is_integer(object))
         return false;
@@ -87,7 +88,8 @@ static inline bool read_real(double *value, PyObject *object)
     /* A larger integer would be rounded twice on its way to a float32. */
     const long long exact = 1LL << 53;
     int overflow = 1;
-    long long whole = PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflow) : 0;
+    long long whole =
+        PyLong_CheckExact(object) ? PyLong_AsLongLongAndOverflow(object, &overflow) : 0;
     *value = (double)whole;
     return !overflow && -exact <= whole && whole <= exact;
 }
@@ -145,8 +147,8 @@ typedef enum { TO_READ, TO_UPDATE, TO_OVERWRITE } Use; /* only the last forbids 
 
 static inline bool read_region(End *end, RegionBase *region, Use use)
 {
-    if (region->kind == REGION_OPAQUE || !region->port->address ||
-        (use != TO_READ && !region->port->writable))
+    if (region->kind == REGION_OPAQUE || !region->storage->address ||
+        (use != TO_READ && !region->storage->writable))
         return false;
     if (region->kind == REGION_INDEXED) {
         if (region->uses > USES_BEFORE_TUNING)
@@ -157,7 +159,7 @@ static inline bool read_region(End *end, RegionBase *region, Use use)
     }
     if (use == TO_OVERWRITE && !region->distinct)
         return false;
-    end->base = AS_POINTER(region->port->address);
+    end->base = AS_POINTER(region->storage->address);
     end->element = region->element;
     end->code = region->words;
     end->bounds = region->bounds;
@@ -182,7 +184,7 @@ static inline bool read_local(End *end, PyObject *object, const RegionBase *regi
     bool is_read =
         PyArray_CheckExact(object)
             ? region->dense && read_array(end, (PyArrayObject *)object, use != TO_READ)
-            : PyObject_TypeCheck(object, region_type) && ((RegionBase *)object)->port->here &&
+            : PyObject_TypeCheck(object, region_type) && ((RegionBase *)object)->storage->here &&
                   read_region(end, (RegionBase *)object, use);
     return is_read && same_element(end->element, region->element);
 }
@@ -225,11 +227,13 @@ static inline bool read_source(End *source, PyObject *object, const RegionBase *
     bool is_number = !PyArray_CheckExact(object) && region->dense &&
                      read_number(source, object, region->element, may_decrement);
     return (is_number || read_local(source, object, region, TO_READ)) &&
-           (shapes_fit(target, source) || (!source->code && broadcast(&source->axes, &target->axes)));
+           (shapes_fit(target, source) ||
+            (!source->code && broadcast(&source->axes, &target->axes)));
 }
 
 /* Starts a form at the end of its buffer with one element. Loops are then put before it. */
-static inline int64_t *encode_element(int64_t *buffer_end, int64_t offset, int64_t nbytes, Bounds *bounds)
+static inline int64_t *encode_element(int64_t *buffer_end, int64_t offset, int64_t nbytes,
+                                      Bounds *bounds)
 {
     int64_t *node = buffer_end - 2;
     node[NODE_KIND] = NODE_RUN;
@@ -239,7 +243,8 @@ static inline int64_t *encode_element(int64_t *buffer_end, int64_t offset, int64
 }
 
 /* Repeats `node` along the axes from `first` to before `end`, and returns the outermost node. */
-static inline int64_t *encode_axes(int64_t *node, const Axes *axes, int first, int end, Bounds *bounds)
+static inline int64_t *encode_axes(int64_t *node, const Axes *axes, int first, int end,
+                                   Bounds *bounds)
 {
     for (int i = end; i-- > first;) {
         int64_t count = axes->shape[i], step = axes->strides[i], nbytes = node[NODE_BYTES];
@@ -274,7 +279,8 @@ static inline int64_t encode(End *end)
 /* Whether each element of an encoded end lies on a multiple of its size, a power of two. */
 static inline bool is_aligned(const End *end)
 {
-    return !(((int64_t)(uintptr_t)end->base | end->bounds.grain) & (element_bytes(end->element) - 1));
+    return !(((int64_t)(uintptr_t)end->base | end->bounds.grain) &
+             (element_bytes(end->element) - 1));
 }
 
 static inline Place start_of(const End *end) { return (Place){end->base, end->code, 0}; }

@@ -1,7 +1,6 @@
 /* A whole put, get or accumulate on mapped memory in one call. What it declines goes to Python. */
 #include "operands.h"
-
-#include "engine/reduce.h"
+#include "reductions.h"
 
 #define SMALL_BYTES 4096
 
@@ -21,24 +20,26 @@ static bool is_flag(PyObject *object)
 }
 
 /* Finds a flag's counter on a rank. None is found, as no counter. */
-static bool find_counter(MappedCounter *found, PyObject *object, const PortBase *port, bool own)
+static bool find_counter(MappedCounter *found, PyObject *object, const StorageBase *storage,
+                         bool own)
 {
     *found = (MappedCounter){NULL, NULL};
     if (object == Py_None)
         return true;
     const FlagBase *flag = (FlagBase *)object;
-    if (!is_flag(object) || !flag->table || flag->team != port->team)
+    if (!is_flag(object) || !flag->table || flag->team != storage->team)
         return false;
-    *found = flag_counter(flag, own ? flag->rank : port->rank);
+    *found = flag_counter(flag, own ? flag->rank : storage->rank);
     return found->counter != NULL;
 }
 
 /* With a `reduction`, the target must be aligned. */
-static bool transfer_and_signal(End *target, End *source, int reduction, const PortBase *port,
+static bool transfer_and_signal(End *target, End *source, int reduction, const StorageBase *storage,
                                 PyObject *flag, PyObject *local_flag)
 {
     MappedCounter signal, done;
-    if (!find_counter(&signal, flag, port, false) || !find_counter(&done, local_flag, port, true))
+    if (!find_counter(&signal, flag, storage, false) ||
+        !find_counter(&done, local_flag, storage, true))
         return false;
     int64_t nbytes = encode(target);
     if (nbytes != encode(source) || (reduction && !is_aligned(target)))
@@ -59,24 +60,24 @@ static bool transfer_and_signal(End *target, End *source, int reduction, const P
 /* A few adjacent elements to as many: latency is all that counts, so no form is built. */
 static bool put_small(const RegionBase *region, PyObject *object, PyObject *flag)
 {
-    const PortBase *port = region->port;
+    const StorageBase *storage = region->storage;
     PyArrayObject *array = (PyArrayObject *)object;
-    if (region->kind != REGION_STRIDED || !port->address || !port->writable ||
+    if (region->kind != REGION_STRIDED || !storage->address || !storage->writable ||
         !PyArray_CheckExact(object) || (PyObject *)PyArray_DESCR(array) != region->element ||
         PyArray_NDIM(array) != region->axes.count)
         return false;
     int64_t nbytes = PyArray_ITEMSIZE(array);
     for (int i = region->axes.count; i--;) {
         int64_t count = region->axes.shape[i];
-        if (PyArray_DIM(array, i) != count ||
-            (count != 1 && (PyArray_STRIDE(array, i) != nbytes || region->axes.strides[i] != nbytes)))
+        if (PyArray_DIM(array, i) != count || (count != 1 && (PyArray_STRIDE(array, i) != nbytes ||
+                                                              region->axes.strides[i] != nbytes)))
             return false;
         nbytes *= count;
     }
     MappedCounter signal;
-    if (!nbytes || nbytes > SMALL_BYTES || !find_counter(&signal, flag, port, false))
+    if (!nbytes || nbytes > SMALL_BYTES || !find_counter(&signal, flag, storage, false))
         return false;
-    char *target = (char *)AS_POINTER(port->address) + region->axes.offset;
+    char *target = (char *)AS_POINTER(storage->address) + region->axes.offset;
     memmove(target, PyArray_DATA(array), (size_t)nbytes);
     if (signal.counter)
         counter_add(signal.counter, 1, signal.bell);
@@ -88,11 +89,11 @@ static bool suits_sender(const RegionBase *region, PyObject *source, PyObject *f
 {
     End end;
     PyArrayObject *array = (PyArrayObject *)source;
-    return region->sender && flag == PyTuple_GetItem(region->sender, 0) && !region->port->closed &&
-           (flag == Py_None || ((FlagBase *)flag)->table) && region->kind == REGION_STRIDED &&
-           PyArray_CheckExact(source) && PyArray_IS_C_CONTIGUOUS(array) &&
-           read_array(&end, array, false) && end.element == region->element &&
-           same_shape(&end.axes, &region->axes);
+    return region->sender && flag == PyTuple_GetItem(region->sender, 0) &&
+           !region->storage->closed && (flag == Py_None || ((FlagBase *)flag)->table) &&
+           region->kind == REGION_STRIDED && PyArray_CheckExact(source) &&
+           PyArray_IS_C_CONTIGUOUS(array) && read_array(&end, array, false) &&
+           end.element == region->element && same_shape(&end.axes, &region->axes);
 }
 
 PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -114,7 +115,7 @@ PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
     }
     if (read_region(&target, region, TO_OVERWRITE) &&
         read_source(&source, given[SOURCE], region, &target, false) &&
-        transfer_and_signal(&target, &source, 0, region->port, given[FLAG], given[LOCAL_FLAG]))
+        transfer_and_signal(&target, &source, 0, region->storage, given[FLAG], given[LOCAL_FLAG]))
         Py_RETURN_NONE;
     return fall_back(self, "_put", args, count, keywords);
 }
@@ -122,8 +123,8 @@ PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
 PyObject *new_array_like(const RegionBase *region)
 {
     return PyArray_NewFromDescr(&PyArray_Type, (PyArray_Descr *)Py_NewRef(region->element),
-                                region->axes.count, (const npy_intp *)region->axes.shape, NULL, NULL,
-                                0, NULL);
+                                region->axes.count, (const npy_intp *)region->axes.shape, NULL,
+                                NULL, 0, NULL);
 }
 
 PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
@@ -138,12 +139,13 @@ PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
         return fall_back(self, "_get", args, count, keywords);
     if (!count && !keywords && region->kind == REGION_STRIDED && !region->axes.count &&
         PyTypeNum_ISNUMBER(native_type(region->element)))
-        return PyArray_Scalar(source.base + source.axes.offset, (PyArray_Descr *)region->element, NULL);
+        return PyArray_Scalar(source.base + source.axes.offset, (PyArray_Descr *)region->element,
+                              NULL);
     PyObject *out = given[OUT] == Py_None ? new_array_like(region) : Py_NewRef(given[OUT]);
     if (!out)
         return NULL;
     if (read_local(&target, out, region, TO_OVERWRITE) && shapes_fit(&target, &source) &&
-        transfer_and_signal(&target, &source, 0, region->port, given[FLAG], given[LOCAL_FLAG]))
+        transfer_and_signal(&target, &source, 0, region->storage, given[FLAG], given[LOCAL_FLAG]))
         /* As in NumPy, one element is a scalar. */
         return given[OUT] == Py_None && given[LOCAL_FLAG] == Py_None
                    ? PyArray_Return((PyArrayObject *)out)
@@ -152,40 +154,25 @@ PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
     return fall_back(self, "_get", args, count, keywords);
 }
 
-/* The engine's number for an op on integers, float32 or float64; else 0. NULL is a sum. */
-static int read_reduction(PyObject *op, PyObject *dtype)
-{
-    static const char *const names[OP_DIVIDE] = {"", "sum", "min", "max", "prod", "and", "or", "xor"};
-    int number = OP_SUM, type = native_type(dtype);
-    while (op && number < OP_DIVIDE &&
-           (!PyUnicode_CheckExact(op) || PyUnicode_CompareWithASCIIString(op, names[number])))
-        number++;
-    if (PyTypeNum_ISINTEGER(type) && number < OP_DIVIDE) {
-        int first = PyTypeNum_ISSIGNED(type) ? TYPE_I8 : TYPE_U8;
-        return (first + __builtin_ctz((unsigned)element_bytes(dtype))) * OP_COUNT + number;
-    }
-    if ((type == NPY_FLOAT || type == NPY_DOUBLE) && number <= OP_PROD)
-        return (type == NPY_FLOAT ? TYPE_F32 : TYPE_F64) * OP_COUNT + number;
-    return 0;
-}
-
-PyObject *region_accumulate(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+PyObject *region_accumulate(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                            PyObject *keywords)
 {
     enum { SOURCE, OP, FLAG, LOCAL_FLAG, STREAM, ATOMIC, TOTAL };
     RegionBase *region = (RegionBase *)self;
-    const PortBase *port = region->port;
+    const StorageBase *storage = region->storage;
     PyObject *given[TOTAL] = {NULL, NULL, Py_None, Py_None, Py_None, Py_True};
     End target, source;
     if (parse_arguments(args, count, keywords, region_accumulate_names, 2, TOTAL, given) &&
         given[SOURCE] && given[STREAM] == Py_None && region->dense) {
         /* The atomics on a window are the backend's, unless it has left them to the engine. */
-        bool atomic = given[ATOMIC] == Py_True && (port->doorbell || !port->team);
-        int reduction = read_reduction(given[OP], region->element);
+        bool atomic = given[ATOMIC] == Py_True && (storage->doorbell || !storage->team);
+        int op = given[OP] ? read_op(given[OP]) : OP_SUM;
+        int reduction = reduction_of(op, (PyArray_Descr *)region->element);
         if (reduction && (atomic || given[ATOMIC] == Py_False) &&
             read_region(&target, region, TO_UPDATE) &&
             read_source(&source, given[SOURCE], region, &target, false) &&
-            transfer_and_signal(&target, &source, atomic ? reduction : reduction + NOT_ATOMIC, port,
-                                given[FLAG], given[LOCAL_FLAG]))
+            transfer_and_signal(&target, &source, atomic ? reduction : reduction + NOT_ATOMIC,
+                                storage, given[FLAG], given[LOCAL_FLAG]))
             Py_RETURN_NONE;
     }
     return fall_back(self, "_accumulate", args, count, keywords);

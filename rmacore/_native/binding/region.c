@@ -1,30 +1,30 @@
-/* The bases of rmacore's Region and of the port that it lies in. */
+/* The bases of rmacore's Region and of the storage that it lies in. */
 #include "binding.h"
 
 #include <string.h>
 
-static PyMemberDef port_members[] = {
-    {"team_number", T_LONGLONG, offsetof(PortBase, team), 0, NULL},
-    {"rank", T_LONGLONG, offsetof(PortBase, rank), 0, NULL},
-    {"mapped_address", T_LONGLONG, offsetof(PortBase, address), 0, NULL},
-    {"doorbell", T_LONGLONG, offsetof(PortBase, doorbell), 0, NULL},
-    {"here", T_BOOL, offsetof(PortBase, here), 0, NULL},
-    {"writable", T_BOOL, offsetof(PortBase, writable), 0, NULL},
-    {"closed", T_BOOL, offsetof(PortBase, closed), 0, NULL},
+static PyMemberDef storage_members[] = {
+    {"team_number", T_LONGLONG, offsetof(StorageBase, team), 0, NULL},
+    {"rank", T_LONGLONG, offsetof(StorageBase, rank), 0, NULL},
+    {"mapped_address", T_LONGLONG, offsetof(StorageBase, address), 0, NULL},
+    {"doorbell", T_LONGLONG, offsetof(StorageBase, doorbell), 0, NULL},
+    {"here", T_BOOL, offsetof(StorageBase, here), 0, NULL},
+    {"writable", T_BOOL, offsetof(StorageBase, writable), 0, NULL},
+    {"closed", T_BOOL, offsetof(StorageBase, closed), 0, NULL},
     {0},
 };
 
-static PyType_Slot port_slots[] = {{Py_tp_members, port_members}, {0}};
+static PyType_Slot storage_slots[] = {{Py_tp_members, storage_members}, {0}};
 
-PyType_Spec port_spec = {"rmacore._native._core.PortBase", sizeof(PortBase), 0,
-                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, port_slots};
+PyType_Spec storage_spec = {"rmacore._native._core.StorageBase", sizeof(StorageBase), 0,
+                         Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, storage_slots};
 
-static RegionBase *new_region(PyTypeObject *type, PyObject *port, PyObject *element,
+static RegionBase *new_region(PyTypeObject *type, PyObject *storage, PyObject *element,
                               PyObject *selection)
 {
     RegionBase *region = (RegionBase *)PyType_GenericAlloc(type, 0);
     if (region) {
-        region->port = (PortBase *)Py_NewRef(port);
+        region->storage = (StorageBase *)Py_NewRef(storage);
         region->element = Py_NewRef(element);
         region->selection = Py_NewRef(selection);
     }
@@ -34,11 +34,11 @@ static RegionBase *new_region(PyTypeObject *type, PyObject *port, PyObject *elem
 static PyObject *region_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
 {
     (void)keywords;
-    PyObject *port, *element, *selection;
+    PyObject *storage, *element, *selection;
     int dense;
-    if (!PyArg_ParseTuple(args, "O!OOp", port_type, &port, &element, &selection, &dense))
+    if (!PyArg_ParseTuple(args, "O!OOp", storage_type, &storage, &element, &selection, &dense))
         return NULL;
-    RegionBase *region = new_region(type, port, element, selection);
+    RegionBase *region = new_region(type, storage, element, selection);
     if (region)
         region->dense = dense && PyArray_DescrCheck(element);
     return (PyObject *)region;
@@ -48,7 +48,7 @@ static int region_traverse(PyObject *self, visitproc visit, void *arg)
 {
     RegionBase *region = (RegionBase *)self;
     Py_VISIT(Py_TYPE(self));
-    Py_VISIT(region->port);
+    Py_VISIT(region->storage);
     Py_VISIT(region->selection);
     Py_VISIT(region->sender);
     Py_VISIT(region->checked);
@@ -59,7 +59,7 @@ static void region_dealloc(PyObject *self)
 {
     RegionBase *region = (RegionBase *)self;
     PyObject_GC_UnTrack(self);
-    Py_XDECREF((PyObject *)region->port);
+    Py_XDECREF((PyObject *)region->storage);
     Py_XDECREF(region->element);
     Py_XDECREF(region->selection);
     Py_XDECREF(region->code);
@@ -74,7 +74,8 @@ static PyObject *region_subscript(PyObject *self, PyObject *index)
 {
     RegionBase *region = (RegionBase *)self;
     if (region->kind == REGION_STRIDED) {
-        RegionBase *part = new_region(Py_TYPE(self), (PyObject *)region->port, region->element, Py_None);
+        RegionBase *part =
+            new_region(Py_TYPE(self), (PyObject *)region->storage, region->element, Py_None);
         if (!part || index_region(part, region, index))
             return (PyObject *)part;
         Py_DECREF((PyObject *)part);
@@ -164,9 +165,11 @@ static PyObject *region_describe(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     const RegionBase *region = (RegionBase *)self;
     const Axes *axes = &region->axes;
-    PyObject *tables = region->table ? Py_BuildValue("(N)", table_as_array(region)) : PyTuple_New(0);
-    return Py_BuildValue("NNLON", as_tuple(axes->shape, axes->count), as_tuple(axes->strides, axes->count),
-                         (long long)axes->offset, region->element, tables);
+    PyObject *tables =
+        region->table ? Py_BuildValue("(N)", table_as_array(region)) : PyTuple_New(0);
+    return Py_BuildValue("NNLON", as_tuple(axes->shape, axes->count),
+                         as_tuple(axes->strides, axes->count), (long long)axes->offset,
+                         region->element, tables);
 }
 
 PyDoc_STRVAR(
@@ -212,7 +215,8 @@ PyDoc_STRVAR(
     "compare_swap($self, /, expected, new)\n--\n\n"
     "Like ``swap``, and atomic with it, but stores ``new`` only where the integer is ``expected``.");
 
-#define OPERATION(name) {#name, AS_METHOD(region_##name), METH_FASTCALL | METH_KEYWORDS, region_##name##_doc}
+#define OPERATION(name)                                                                            \
+    {#name, AS_METHOD(region_##name), METH_FASTCALL | METH_KEYWORDS, region_##name##_doc}
 
 static PyMethodDef region_methods[] = {
     OPERATION(put),
@@ -228,7 +232,7 @@ static PyMethodDef region_methods[] = {
 };
 
 static PyMemberDef region_members[] = {
-    {"_port", T_OBJECT_EX, offsetof(RegionBase, port), READONLY, NULL},
+    {"_storage", T_OBJECT_EX, offsetof(RegionBase, storage), READONLY, NULL},
     {"_element", T_OBJECT_EX, offsetof(RegionBase, element), READONLY, NULL},
     {"_known_selection", T_OBJECT_EX, offsetof(RegionBase, selection), 0, NULL},
     {"_checked", T_OBJECT, offsetof(RegionBase, checked), 0, NULL},
@@ -237,7 +241,8 @@ static PyMemberDef region_members[] = {
     {0},
 };
 
-static PyGetSetDef region_properties[] = {{"_lacks_code", region_lacks_code, NULL, NULL, NULL}, {0}};
+static PyGetSetDef region_properties[] = {{"_lacks_code", region_lacks_code, NULL, NULL, NULL},
+                                          {0}};
 
 static PyType_Slot region_slots[] = {
     {Py_tp_new, region_new},

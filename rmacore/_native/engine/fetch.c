@@ -19,7 +19,8 @@ void fetch_elements(Place target, int64_t nbytes, int width, FetchOp op, void *v
         count = min64(count, total - index);
         for (int64_t i = 0; i < count; i++, index++) {
             uint64_t wanted = op == FETCH_COMPARE_SWAP ? element_of(expected, width, index) : 0;
-            uint64_t old = fetch_word(row_at(row, i), width, op, element_of(values, width, index), wanted);
+            uint64_t old =
+                fetch_word(row_at(row, i), width, op, element_of(values, width, index), wanted);
             if (width == 4)
                 ((uint32_t *)values)[index] = (uint32_t)old;
             else

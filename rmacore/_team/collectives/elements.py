@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmacore._memory import overlap
+from rmacore._memory.arrays import refuse_masks
 from rmacore._memory.forms import Form, Int64s
 from rmacore._native import core
 from rmacore._team.group import Group
@@ -62,6 +63,7 @@ def readable(group: Group, obj: Any, what: str, wanted: str = "an array") -> Ele
         return obj  # type: ignore[no-any-return]
     side = operands.local_side(obj, what)
     if side is None and (isinstance(obj, list | tuple) or hasattr(obj, "__array__")):
+        refuse_masks(obj)
         side = operands.local_side(np.asanyarray(obj), what)
     if side is None:
         raise TypeError(f"{what} must be {wanted}, not {type(obj).__name__}")
@@ -86,7 +88,7 @@ def in_place(group: Group, obj: Any, what: str, *, written: bool) -> OtherArray:
 
 def _located(group: Group, side: View) -> OtherArray:
     selection = side._resolved()
-    place = side._port.local(selection.form)
+    place = side._storage.local(selection.form)
     operands.check_reachable(group, place)
     strides, offset = None, 0
     if isinstance(selection, Selection) and not selection.tables:

@@ -32,7 +32,7 @@ class AtomicOperations(View):
         return self._fetch("compare_swap", "cas", new, expected)
 
     def _fetch(self, call: str, op: FetchOp, operand: Any, expected: Any) -> Any:
-        self._port.check_open()
+        self._storage.check_open()
         cache = self._cache()
         group, target = cache.get("fetch") or cache.setdefault(
             "fetch", integers(self, call, _INTEGERS)
@@ -66,8 +66,8 @@ class AtomicOperations(View):
 
 def integers(region: View, call: str, dtypes: tuple[str, ...]) -> tuple[Group, Remote]:
     """The team and the bytes of a region, which must be aligned integers in a window."""
-    port, selection = region._port, region._resolved()
-    if port.group is None:
+    storage, selection = region._storage, region._resolved()
+    if storage.group is None:
         raise TypeError(f"{call} is for a region of a window, not of the application's array")
     if selection.dtype not in dtypes:
         wanted = dtypes[0] if len(dtypes) == 1 else "a 32- or 64-bit integer"
@@ -78,7 +78,7 @@ def integers(region: View, call: str, dtypes: tuple[str, ...]) -> tuple[Group, R
             f"misaligned: {call} needs each element on a multiple of {width} bytes, and these "
             f"lie at bytes {form.low} to {form.high}"
         )
-    return port.group, port.remote(form)
+    return storage.group, storage.remote(form)
 
 
 def _checked(operand: Any, what: str, dtype: np.dtype[Any], may_decrement: bool = False) -> Any:

@@ -11,9 +11,9 @@ from rmacore._memory import overlap
 from rmacore._memory.arrays import Array, describe
 from rmacore._memory.forms import Form
 from rmacore._team.group import Group
-from rmacore._team.regions.ports import ArrayPort
 from rmacore._team.regions.scalars import converted
 from rmacore._team.regions.selection import AnySelection, Selection, TypedSelection
+from rmacore._team.regions.storage import ArrayStorage
 from rmacore._team.regions.view import View
 from rmacore.api import Local, Reduction
 from rmacore.toolkit._memory import reduction_code
@@ -36,8 +36,8 @@ def matched_source(side: View, target: AnySelection) -> Local:
     """The same, for a source that is a region of this rank."""
     selection = side._resolved()
     if isinstance(selection, TypedSelection) or isinstance(target, TypedSelection):
-        return side._port.local(_in_sequence(selection, target, "source"))
-    return side._port.local(_broadcast(selection, target.shape, target.dtype))
+        return side._storage.local(_in_sequence(selection, target, "source"))
+    return side._storage.local(_broadcast(selection, target.shape, target.dtype))
 
 
 def out_bytes(out: Any, source: AnySelection) -> Local:
@@ -56,7 +56,7 @@ def out_bytes(out: Any, source: AnySelection) -> Local:
         if selection.shape != source.shape:
             raise ValueError(f"out has shape {selection.shape}, and the region {source.shape}")
     side._check_writable("out")
-    return side._port.local(selection.form)
+    return side._storage.local(selection.form)
 
 
 def packed_bytes(contiguous: Any) -> Local:
@@ -71,7 +71,7 @@ def local_side(obj: Any, what: str) -> View | None:
     if (region := _own_region(obj, what)) is not None:
         return region
     array = describe(obj)
-    return None if array is None else View._make(ArrayPort(array), whole(array))
+    return None if array is None else View._make(ArrayStorage(array), whole(array))
 
 
 def whole(array: Array) -> Selection:
@@ -112,8 +112,8 @@ def _own_region(obj: Any, what: str) -> View | None:
         obj = obj._own_region()
     if not isinstance(obj, View):
         return None
-    if not obj._port.here:
-        raise TypeError(f"{what} must be on this rank, not in {obj._port.name}: get() it first")
+    if not obj._storage.here:
+        raise TypeError(f"{what} must be on this rank, not in {obj._storage.name}: get() it first")
     return obj
 
 

@@ -51,7 +51,7 @@ class Region(AtomicOperations, WordOperations):
     ) -> None:
         selection = self._resolved()
         plain = local_flag is None and stream is None and type(source) is np.ndarray
-        if plain and not self._port.here and self._put_by_sender(source, flag):
+        if plain and not self._storage.here and self._put_by_sender(source, flag):
             return
         data = operands.source_bytes(source, selection)
         self._check_writable("the target")
@@ -71,10 +71,10 @@ class Region(AtomicOperations, WordOperations):
         if not isinstance(atomic, bool | np.bool_):
             raise TypeError(f"atomic must be True or False, not {atomic!r}")
         if name not in cache:
-            port, form = self._port, selection.form
+            storage, form = self._storage, selection.form
             self._check_writable("the target", repeats_allowed=True)
             # A window starts on a cache line, so offsets alone decide alignment there.
-            place = Local(form, 0, None) if port.group else port.local(form)
+            place = Local(form, 0, None) if storage.group else storage.local(form)
             cache[name] = operands.reduction_into(place, operands.reduced_dtype(selection), name)
         reduction = cache[name] if atomic else NonAtomicReduction(*cache[name])
         self._send(operands.source_bytes(source, selection), reduction, flag, local_flag, stream)
@@ -82,7 +82,7 @@ class Region(AtomicOperations, WordOperations):
     def _get(
         self, out: Any = None, *, flag: Any = None, local_flag: Any = None, stream: Any = None
     ) -> Any:
-        selection, group = self._resolved(), self._port.group
+        selection, group = self._resolved(), self._storage.group
         if out is not None:
             self._receive(operands.out_bytes(out, selection), flag, local_flag, stream)
             return out
@@ -95,7 +95,7 @@ class Region(AtomicOperations, WordOperations):
 
     def _put_by_sender(self, source: Any, flag: Any) -> bool:
         """Uses the backend's quicker put, if it has one and the source needs no checks."""
-        port, selection = self._port, self._selection()
+        storage, selection = self._storage, self._selection()
         if not (
             self._distinct
             and (flag is None or (type(flag) is Flag and not flag._closed_because))
@@ -106,10 +106,12 @@ class Region(AtomicOperations, WordOperations):
             return False
         senders = self._cache().setdefault("senders", {})
         if flag not in senders:
-            assert port.group is not None
-            signal = counter_of(port.group, flag, port.rank, "flag")
+            assert storage.group is not None
+            signal = counter_of(storage.group, flag, storage.rank, "flag")
             whole = selection.dtype.names is None
-            sender = whole and port.group.transport.sender(port.remote(selection.form), signal)
+            sender = whole and storage.group.transport.sender(
+                storage.remote(selection.form), signal
+            )
             if len(senders) >= _SENDERS_KEPT:
                 senders.clear()
             senders[flag] = sender
@@ -121,51 +123,55 @@ class Region(AtomicOperations, WordOperations):
     def _send(
         self, data: Local, reduction: Reduction | None, flag: Any, local_flag: Any, stream: Any
     ) -> None:
-        port, form = self._port, self._selection().form
+        storage, form = self._storage, self._selection().form
         signal, done = self._counters(flag, local_flag, stream)
-        if port.group is None:
-            copy_here(data, port.local(form), reduction)
+        if storage.group is None:
+            copy_here(data, storage.local(form), reduction)
             return
-        operands.check_reachable(port.group, data)
-        ops = operations(port.group, stream)
-        if port.here and overlap.may_overlap(data, port.local(form)):
+        operands.check_reachable(storage.group, data)
+        ops = operations(storage.group, stream)
+        if storage.here and overlap.may_overlap(data, storage.local(form)):
             data = self._copy_aside(ops, data)
         if reduction:
-            transport = port.group.transport
-            reductions.accumulate(transport, ops, data, port.remote(form), reduction, signal, done)
+            transport = storage.group.transport
+            reductions.accumulate(
+                transport, ops, data, storage.remote(form), reduction, signal, done
+            )
         else:
-            ops.put(data, port.remote(form), signal, done)
+            ops.put(data, storage.remote(form), signal, done)
 
     def _receive(self, target: Local, flag: Any, local_flag: Any, stream: Any) -> None:
-        port, selection = self._port, self._selection()
+        storage, selection = self._storage, self._selection()
         signal, done = self._counters(flag, local_flag, stream)
-        if port.group is None:
-            copy_here(port.local(selection.form), target)
+        if storage.group is None:
+            copy_here(storage.local(selection.form), target)
             return
-        operands.check_reachable(port.group, target)
-        ops = operations(port.group, stream)
-        if port.here and overlap.may_overlap(target, port.local(selection.form)):
-            ops.copy(self._copy_aside(ops, port.local(selection.form)), target)
+        operands.check_reachable(storage.group, target)
+        ops = operations(storage.group, stream)
+        if storage.here and overlap.may_overlap(target, storage.local(selection.form)):
+            ops.copy(self._copy_aside(ops, storage.local(selection.form)), target)
             for counter in filter(None, (signal, done)):
                 ops.signal(counter, 1)
         else:
-            ops.get(port.remote(selection.form), target, signal, done)
+            ops.get(storage.remote(selection.form), target, signal, done)
 
     def _counters(
         self, flag: Any, local_flag: Any, stream: Any
     ) -> tuple[Counter | None, Counter | None]:
-        group = self._port.group
+        group = self._storage.group
         if group is None:
             if flag or local_flag or stream is not None:
                 raise TypeError("flags and streams are for a region of a window, not of an array")
             return None, None
-        signal = counter_of(group, flag, self._port.rank, "flag", stream)
+        signal = counter_of(group, flag, self._storage.rank, "flag", stream)
         return signal, counter_of(group, local_flag, group.rank, "local_flag")
 
     def _copy_aside(self, ops: Operations, data: Local) -> Local:
         """NumPy reads all of an overlapping source before it writes."""
-        assert self._port.group is not None
-        aside = packed_bytes(self._port.group.transport.empty((data.nbytes,), np.dtype(np.uint8)))
+        assert self._storage.group is not None
+        aside = packed_bytes(
+            self._storage.group.transport.empty((data.nbytes,), np.dtype(np.uint8))
+        )
         ops.copy(data, aside)
         return aside
 
@@ -175,7 +181,7 @@ class Region(AtomicOperations, WordOperations):
         if not isinstance(selection, Selection):
             raise TypeError("a typed region cannot be indexed: give typed() an offset or a count")
         part = selection.indexed(index)
-        region: Region = self._make(self._port, part, self._distinct and not part.tables)
+        region: Region = self._make(self._storage, part, self._distinct and not part.tables)
         return region
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
@@ -191,12 +197,10 @@ class Region(AtomicOperations, WordOperations):
         raise TypeError("a region is not assigned to: write region[index].put(source)")
 
     def __repr__(self) -> str:
-        selection = self._selection()
+        selection, name = self._selection(), self._storage.name
         if isinstance(selection, Selection):
-            return f"<rmacore.Region {selection.shape} of {selection.dtype} in {self._port.name}>"
-        return (
-            f"<rmacore.Region: {selection.signature} as {selection.datatype} in {self._port.name}>"
-        )
+            return f"<rmacore.Region {selection.shape} of {selection.dtype} in {name}>"
+        return f"<rmacore.Region: {selection.signature} as {selection.datatype} in {name}>"
 
 
 # Python's own complaints about arguments should name the method that was called.
@@ -217,7 +221,7 @@ def local(array: Any) -> Region:
         )
     selection = side._selection()
     distinct = side._distinct or overlap.is_spread_out(selection.form)
-    region: Region = Region._make(side._port, selection, distinct)
+    region: Region = Region._make(side._storage, selection, distinct)
     return region
 
 

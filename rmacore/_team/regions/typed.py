@@ -29,17 +29,17 @@ def typed(where: Any, datatype: Any, count: int = 1, offset: int = 0) -> Region:
     base = where if isinstance(where, Region) else operands.local_side(where, "the buffer")
     if base is None:
         raise TypeError(f"typed() needs a buffer or a window.at(rank), not {type(where).__name__}")
-    base._port.check_open()
+    base._storage.check_open()
     memory = _memory_of(base._selection())
     form = datatype._form.repeated(count, datatype.extent).shifted(offset)
     if form.nbytes and (form.low < 0 or form.high > memory.nbytes):
         raise OutsideBuffer(
             f"{count} of {datatype} at offset {offset} cover bytes {form.low} to {form.high}, "
-            f"which is outside the {memory.nbytes} bytes of {base._port.name}"
+            f"which is outside the {memory.nbytes} bytes of {base._storage.name}"
         )
     signature = datatype._signature.repeated(count)
     selection = TypedSelection(form.shifted(memory.offset), signature, datatype)
-    region: Region = Region._make(base._port, selection)
+    region: Region = Region._make(base._storage, selection)
     return region
 
 
@@ -66,7 +66,7 @@ def _bytes_of(obj: Any, call: str, written: bool = False) -> Local:
     form = side._resolved().form
     if written:
         side._check_writable(f"the target of {call}()")
-    return side._port.local(form)
+    return side._storage.local(form)
 
 
 def _memory_of(selection: AnySelection) -> Form:

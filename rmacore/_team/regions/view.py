@@ -7,24 +7,24 @@ from typing import Any
 from rmacore._datatypes.elements import element_form
 from rmacore._memory import overlap
 from rmacore._native import core
-from rmacore._team.regions.ports import Port
 from rmacore._team.regions.selection import AnySelection, Selection, TypedSelection
+from rmacore._team.regions.storage import Storage
 
 
 class View(core.RegionBase):
     """Its base has all that the native operations and the native index need."""
 
     __slots__ = ()
-    _port: Port
+    _storage: Storage
 
     @classmethod
-    def _make(cls, port: Port, selection: AnySelection, distinct: bool = False) -> Any:
+    def _make(cls, storage: Storage, selection: AnySelection, distinct: bool = False) -> Any:
         element: Any = selection.dtype
         if isinstance(selection, TypedSelection) and selection.signature.only is None:
             element = selection.signature
         form = element_form(selection.dtype)
         region = cls(
-            port, element, selection, form.is_run and form.nbytes == selection.dtype.itemsize
+            storage, element, selection, form.is_run and form.nbytes == selection.dtype.itemsize
         )
         region._distinct = distinct
         if isinstance(selection, Selection) and not selection.tables:
@@ -38,9 +38,9 @@ class View(core.RegionBase):
 
     def _resolved(self) -> AnySelection:
         """The selection of an open region. Its form goes to the native code, for next time."""
-        self._port.check_open()
+        self._storage.check_open()
         selection = self._selection()
-        if self._lacks_code and self._port.mapped_address:
+        if self._lacks_code and self._storage.mapped_address:
             form = selection.form
             shape = selection.shape if isinstance(selection, Selection) else None
             grain = overlap.grain_of(form) | form.offset
@@ -54,7 +54,7 @@ class View(core.RegionBase):
         return self._checked
 
     def _check_writable(self, what: str, repeats_allowed: bool = False) -> None:
-        if not self._port.writable:
+        if not self._storage.writable:
             raise ValueError(f"{what} is read-only")
         if not self._distinct and not repeats_allowed:
             if overlap.repeats(self._selection().form):

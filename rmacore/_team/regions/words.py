@@ -53,10 +53,10 @@ class WordOperations(View):
         if (cmp, value) in (("and", 0), ("nor", _ALL_ONES)):
             raise ValueError(f"no content of a word satisfies {cmp!r} with {value:#x}")
         limit = checks.timeout(timeout, group.timeout)
-        name = f"the word at byte {word.offset} of {self._port.name}"
+        name = f"the word at byte {word.offset} of {self._storage.name}"
         condition = Condition(word, cmp, value, name)
         if stream is None:
-            wait_while_open(group, condition, self._port.check_open, limit)
+            wait_while_open(group, condition, self._storage.check_open, limit)
         else:
             operations(group, stream).wait(condition, limit)
 
@@ -68,7 +68,7 @@ class WordOperations(View):
         return word.segment.address + word.offset
 
     def _value_word(self, call: str, own: bool = False) -> tuple[Group, Word]:
-        self._port.check_open()
+        self._storage.check_open()
         cache = self._cache()
         if call not in cache:
             group, place = integers(self, call, ("uint64",))

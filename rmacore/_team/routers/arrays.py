@@ -75,7 +75,7 @@ class RowCopier:
         for number, each in enumerate(given):
             side, what = _whole(each), _name(given, number)
             side._check_writable(what)
-            places.append(side._port.local(side._selection().form))
+            places.append(side._storage.local(side._selection().form))
             if self._windows.locate(places[-1], self._group.rank):
                 raise ValueError(f"{what} lies in a window, which cannot grow: migrate a copy")
         if overlap.clash([], places):
@@ -145,7 +145,7 @@ class RowCopier:
     def _side(self, obj: Any, what: str, count: int, exact: bool) -> tuple[View, Selection]:
         side = operands.local_side(obj, what)
         if side is None and hasattr(obj, "__array__"):
-            side = operands.local_side(np.asarray(obj), what)
+            side = operands.local_side(np.asanyarray(obj), what)
         if side is None:
             raise TypeError(
                 f"{what} must be an array, not {type(obj).__name__}; a list stands for several "
@@ -156,7 +156,7 @@ class RowCopier:
             raise TypeError(f"{what} is a typed region, which has no rows")
         if not selection.shape:
             raise ValueError(f"{what} has no axis: its first one must count the rows")
-        operands.check_reachable(self._group, side._port.local(selection.form))
+        operands.check_reachable(self._group, side._storage.local(selection.form))
         if exact and selection.shape[0] != count:
             raise ValueError(
                 f"{what} has {selection.shape[0]} rows, but a reply needs one for each of the "
@@ -171,7 +171,7 @@ class RowCopier:
     def _as_plain(self, side: View, selection: Selection) -> Any:
         """A NumPy view of contiguous host memory, such as a tensor's, or None."""
         form, dtype = selection.form, selection.dtype
-        place = side._port.local(form)
+        place = side._storage.local(form)
         if self._on_gpu or not form.is_run or form.nbytes != selection.size * dtype.itemsize:
             return None
         if not self._sees_windows and self._windows.locate(place, self._group.rank):
@@ -183,7 +183,7 @@ class RowCopier:
         chosen = selection.indexed(rows)
         gathered = self._transport.empty(chosen.shape, chosen.dtype)
         if chosen.form.nbytes:
-            self._transport.copy(side._port.local(chosen.form), _bytes_of(gathered, ...))
+            self._transport.copy(side._storage.local(chosen.form), _bytes_of(gathered, ...))
         return gathered
 
 
@@ -217,7 +217,7 @@ def _select(array: Any, rows: Any) -> Selection:
 
 
 def _bytes_of(array: Any, rows: Any) -> Local:
-    return _whole(array)._port.local(_select(array, rows).form)
+    return _whole(array)._storage.local(_select(array, rows).form)
 
 
 @functools.lru_cache(maxsize=256)

@@ -13,7 +13,7 @@ from rmacore._team.regions import extensions
 from rmacore.api import Local, Remote, Segment
 
 
-class Port(core.PortBase):
+class Storage(core.StorageBase):
     """The fields of its base are what the native put reads."""
 
     group: Group | None = None
@@ -24,14 +24,14 @@ class Port(core.PortBase):
         pass
 
     def local(self, form: Form) -> Local:
-        """The bytes of a port that is ``here``."""
+        """The bytes of a storage that is ``here``."""
         raise NotImplementedError
 
     def remote(self, form: Form) -> Remote:
         raise NotImplementedError
 
 
-class ArrayPort(Port):
+class ArrayStorage(Storage):
     def __init__(self, array: Array) -> None:
         self._array = array
         self.here, self.writable = True, array.writable
@@ -41,7 +41,7 @@ class ArrayPort(Port):
         return Local(form, self._array.address, self._array.owner, self._array.on_device)
 
 
-class WindowPort(Port):
+class WindowStorage(Storage):
     group: Group
 
     def __init__(self, group: Group, label: str, segment: Segment, rank: int, array: Any) -> None:
