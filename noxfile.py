@@ -8,7 +8,6 @@ import functools
 import itertools
 import os
 import re
-import shlex
 import shutil
 import subprocess
 import sys
@@ -254,8 +253,8 @@ def libraries(session: nox.Session, library: str) -> None:
     if library == "debian-mpich":
         # mpi4py cannot find it, and the error must give a command that cures that.
         said = session.run(*around, programs / "rmacore", "backends", silent=True, external=True)
-        remedy = re.search(r"run `(ln -s .*?)`", str(said))
-        session.run(*shlex.split(remedy[1]) if remedy else session.error(said), external=True)
+        remedy = re.search(r"run `(ln -s.*?)`", str(said)) or session.error(said)
+        around += ["bash", "-c", f'{remedy[1]}; exec "$@"', "bash"]
     for backend in MPI_BACKENDS:
         suite = [programs / "rmacore", "conformance", backend, "-q", "--quick", *session.posargs]
         session.run(*around, *suite, env=variables, external=True)

@@ -67,7 +67,7 @@ _RANKS_ON_HOST = (
 _SLURM_SPECIAL_STEPS = 0xFFFFFFF0
 
 
-class Position(NamedTuple):
+class LaunchedRank(NamedTuple):
     """This process's rank in the job of an outside launcher, as far as that tells."""
 
     launcher: Launcher
@@ -75,7 +75,7 @@ class Position(NamedTuple):
     size: int | None
 
 
-def position() -> Position | None:
+def position() -> LaunchedRank | None:
     """None unless an outside launcher started this process as a rank."""
     taken = _taken_by_ancestors()
     for found in _positions(os.environ):
@@ -90,7 +90,7 @@ def position() -> Position | None:
     return None
 
 
-def launched_rank() -> Position | None:
+def position_in_new_job() -> LaunchedRank | None:
     """The position that the launcher of a new job gave, be it the only task of ``srun``."""
     taken = _taken_by_ancestors()
     fresh = (p for p in _positions(os.environ) if _fingerprint(p.launcher, os.environ) not in taken)
@@ -119,7 +119,7 @@ def ranks_on_this_host() -> int | None:
     return _number(os.environ, *_RANKS_ON_HOST)
 
 
-def _positions(variables: Mapping[str, str]) -> Iterator[Position]:
+def _positions(variables: Mapping[str, str]) -> Iterator[LaunchedRank]:
     for launcher in _LAUNCHERS:
         rank, size = _number(variables, launcher.rank), _number(variables, launcher.size)
         if launcher is _TORCHRUN:
@@ -129,7 +129,7 @@ def _positions(variables: Mapping[str, str]) -> Iterator[Position]:
         elif launcher is _SRUN:
             continue
         if rank is not None and (size or launcher.starts_mpi):
-            yield Position(launcher, rank, size)
+            yield LaunchedRank(launcher, rank, size)
 
 
 def _is_from_slurm(launcher: Launcher, variables: Mapping[str, str]) -> bool:

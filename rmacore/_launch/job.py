@@ -16,7 +16,7 @@ from rmacore._launch.orders import Orders, this_python, tied_to_this_process
 from rmacore._launch.outcome import Outcome
 from rmacore._launch.placement import fresh_name
 from rmacore._launch.programs import Function, PythonScript
-from rmacore._launch.settings import JobSettings
+from rmacore._launch.settings import LaunchSettings
 from rmacore._launch.supervisor import Supervisor
 
 
@@ -25,7 +25,7 @@ class JobToLaunch(api.Job):
         self,
         program: Function | PythonScript,
         plugin: plugins.Plugin,
-        settings: JobSettings,
+        settings: LaunchSettings,
         launcher_args: Sequence[str] = (),
         grace: float = signals.GRACE_SECONDS,
     ) -> None:

@@ -124,7 +124,7 @@ def _named_request(comm: Any, name: str | None, rank: int | None, size: int | No
     return api.Request(name=name, rank=rank, size=size)
 
 
-def _request_at(position: environment.Position) -> api.Request:
+def _request_at(position: environment.LaunchedRank) -> api.Request:
     if not position.launcher.starts_mpi:
         raise ValueError(
             f"{position.launcher.name} started {position.size} workers, and each would get a team "

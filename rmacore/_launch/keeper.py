@@ -77,7 +77,7 @@ def _advice(orders: Orders) -> str:
 def _ranks_to_start(orders: Orders) -> range:
     if not orders.under_launcher:
         return range(orders.size)
-    found = environment.launched_rank()
+    found = environment.position_in_new_job()
     if found is None:
         sys.exit("rmacore: the launcher set none of PMI_RANK, PMIX_RANK and SLURM_PROCID")
     if found.size not in (None, orders.size) or found.rank >= orders.size:

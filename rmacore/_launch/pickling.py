@@ -18,7 +18,7 @@ from rmacore._launch import generators
 _by_value_lock = threading.RLock()
 
 
-class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
     """Pickles the definitions of ``__main__`` by value, but for those ``known`` to the reader."""
 
     def __init__(self, file: IO[bytes], known: Container[str] = ()) -> None:
@@ -58,7 +58,7 @@ def _load_code(data: bytes, source: Any) -> CodeType:
 
 
 def dump(obj: object, file: IO[bytes], known: Container[str] = ()) -> None:
-    Pickler(file, known).dump(obj)
+    JobPickler(file, known).dump(obj)
     file.flush()
 
 

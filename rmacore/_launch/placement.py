@@ -21,7 +21,7 @@ from rmacore._launch.channel import JobSocket
 from rmacore._launch.failures import RankFailure
 from rmacore._launch.open_teams import OpenTeams
 from rmacore._launch.orders import Orders
-from rmacore._launch.settings import JobSettings
+from rmacore._launch.settings import LaunchSettings
 
 if TYPE_CHECKING:
     from rmacore._launch.trace.events import Recorder
@@ -32,7 +32,7 @@ class Placement:
 
     def __init__(
         self,
-        settings: JobSettings,
+        settings: LaunchSettings,
         name: str | None,
         rank: int,
         *,
@@ -52,7 +52,9 @@ class Placement:
     @classmethod
     def of_process(cls, orders: Orders, rank: int, keeper: JobSocket) -> Placement:
         options = ast.literal_eval(orders.options)
-        settings = JobSettings(orders.backend, orders.size, options, orders.timeout, orders.trace)
+        settings = LaunchSettings(
+            orders.backend, orders.size, options, orders.timeout, orders.trace
+        )
         plugins.load(orders.backend, plugins.Source(*orders.backend_source))
         name = None if orders.under_launcher else orders.job
         return cls(settings, name, rank, is_script=orders.is_script, keeper=keeper)

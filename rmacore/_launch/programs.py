@@ -13,7 +13,7 @@ from importlib.machinery import ModuleSpec
 from types import FunctionType
 from typing import IO, Any, NamedTuple
 
-from rmacore._launch.settings import JobSettings
+from rmacore._launch.settings import LaunchSettings
 
 
 class Function:
@@ -21,12 +21,12 @@ class Function:
         self.function, self.args = function, args
         self._sent: set[str] = set()
 
-    def dump(self, file: IO[bytes], settings: JobSettings) -> None:
+    def dump(self, file: IO[bytes], settings: LaunchSettings) -> None:
         """Pickles ``sys.argv``, and then ``(self, settings)`` with what it took from the script."""
         from rmacore._launch import pickling  # A script's launcher starts sooner without it.
 
         pickle.dump(sys.argv, file)
-        pickler = pickling.Pickler(file)
+        pickler = pickling.JobPickler(file)
         pickler.definitions.update(_origin_of_main())
         try:
             with pickling.by_value_unless_importable(self.function):
@@ -57,7 +57,7 @@ class Function:
         definition = getattr(sys.modules["__main__"], name, None)
         if isinstance(definition, type | FunctionType):
             data = io.BytesIO()
-            pickler = pickling.Pickler(data, self._sent)
+            pickler = pickling.JobPickler(data, self._sent)
             with contextlib.suppress(Exception), open(descriptor, "wb", closefd=False) as file:
                 pickler.dump((definition, pickler.definitions))
                 file.write(data.getvalue())

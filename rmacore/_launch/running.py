@@ -15,7 +15,7 @@ from rmacore._launch.failures import Blame
 from rmacore._launch.job import JobToLaunch
 from rmacore._launch.placement import current_placement
 from rmacore._launch.programs import Function, PythonScript
-from rmacore._launch.settings import JobSettings
+from rmacore._launch.settings import LaunchSettings
 
 T = TypeVar("T")
 
@@ -128,7 +128,7 @@ def _settings(
     size: int,
     timeout: float | None,
     options: Mapping[str, Any] | None,
-) -> tuple[plugins.Plugin, JobSettings]:
+) -> tuple[plugins.Plugin, LaunchSettings]:
     size = settings.checked_integer("size", size, 1, settings.MOST_RANKS)
     # What `rmacore run` was told holds for a script that calls `run`, as for one that calls `init`.
     placement = current_placement()
@@ -141,4 +141,4 @@ def _settings(
         **(outer.options_for(plugin.name) if outer else {}),
         **plugin.checked_options(options),
     }
-    return plugin, JobSettings(plugin.name, size, options, settings.resolve_timeout(timeout))
+    return plugin, LaunchSettings(plugin.name, size, options, settings.resolve_timeout(timeout))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 MOST_RANKS = 4096
 
 
-class JobSettings(NamedTuple):
+class LaunchSettings(NamedTuple):
     backend: str
     size: int
     options: Mapping[str, Any]

@@ -20,12 +20,16 @@ from rmacore._launch.joining import init
 from rmacore._launch.outcome import Outcome
 from rmacore._launch.placement import Placement, current_placement, placed_thread
 from rmacore._launch.programs import Function, PythonScript
-from rmacore._launch.settings import JobSettings
+from rmacore._launch.settings import LaunchSettings
 from rmacore._launch.thread_signals import RankSignals
 
 
 def run_rank(
-    program: Function | PythonScript, settings: JobSettings, name: str, rank: int, outcome: Outcome
+    program: Function | PythonScript,
+    settings: LaunchSettings,
+    name: str,
+    rank: int,
+    outcome: Outcome,
 ) -> bool:
     """Runs one rank in this thread, and returns whether it succeeded."""
     placement = Placement(settings, name, rank, is_script=isinstance(program, PythonScript))

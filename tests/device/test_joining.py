@@ -83,6 +83,7 @@ UNDER_MPI = """
 
     for options, error, text in (
         ({"gpu": 4 * world.rank}, ValueError, "sees GPUs 0 to 3"),
+        ({"gpus": 0} if world.rank else {}, ValueError, "no option 'gpus'"),
         ({"gpu": "0"}, TypeError, "a number or a list"),
         ({"waits": "spin"}, ValueError, "auto, kernel, memop"),
     ):

@@ -68,6 +68,26 @@ def test_a_failing_rank_ends_the_job(shell, launcher):
     assert "KeyError: 'lost'" in done.stderr
 
 
+@pytest.mark.parametrize("ending", ["rma.init().barrier()", "exit(3)", "rma.init(); os._exit(0)"])
+def test_the_command_runs_ranks_that_are_out_of_its_reach(shell, launcher, ending):
+    script = f"""
+    import os, rmacore as rma
+
+    print("a", "whole", "line")
+    if "3" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
+        {ending}
+    else:
+        rma.init().barrier()
+    """
+    # It is given `-n 4`, which two-hosts works out by itself.
+    program = Path(shell.write("launch", f'#!/bin/sh\nshift 2\nexec {shlex.join(launcher)} "$@"'))
+    program.chmod(0o700)
+    run = "run", "-n", 4, "--backend", "mpi", "--option", f"launcher={program}"
+    done = shell.run(*shell.rmacore, *run, shell.write("job.py", script), limit=30)
+    assert (done.returncode == 0) == ("exit" not in ending), done.stderr
+    assert done.returncode or done.stdout == "a whole line\n" * 4
+
+
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - NOT_FOR_MPI))
 def test_an_example_runs_unchanged(shell, launcher, name):
     arguments = []

@@ -30,6 +30,10 @@ class _DeviceBackend(api.Backend):
 
         return DeviceTransport(_joining.named(request), gpu_count)
 
+    def _join_with_error(self, request: api.Request, error: Exception) -> None:
+        """The core calls this instead of ``join`` on a rank of an MPI job with a wrong argument."""
+        _joining.named(request, error)
+
     def split(
         self, parent: api.Transport, members: Sequence[int], request: api.Request
     ) -> api.Transport | None:

@@ -116,22 +116,27 @@ def choose_waits(option: object) -> str:
     return str(option)
 
 
-def named(request: api.Request) -> api.Request:
-    """The request with a name, a rank and a size, agreed through MPI if it has none."""
+def named(request: api.Request, error: Exception | None = None) -> api.Request:
+    """The request with a name, a rank and a size, agreed through MPI if it has none.
+
+    One rank's ``error`` is raised on all.
+    """
     if request.name is not None:
         return request
     try:
         from mpi4py import MPI
-    except (ImportError, RuntimeError) as error:
+    except (ImportError, RuntimeError) as cause:
         raise unavailable(
-            f"under an MPI launcher it needs mpi4py and an MPI library ({error}); install them, or "
+            f"under an MPI launcher it needs mpi4py and an MPI library ({cause}); install them, or "
             "start the program with rmacore run"
-        ) from error
+        ) from cause
     comm = MPI.COMM_WORLD if request.comm is None else request.comm
     # Containers may share a host name, or a kernel, and still not see each other.
     with open("/proc/sys/kernel/random/boot_id") as boot:
         here = socket.gethostname(), boot.read()
-    nodes, names = zip(*comm.allgather((here, secrets.token_hex(16))), strict=True)
+    nodes, names, errors = zip(*comm.allgather((here, secrets.token_hex(16), error)), strict=True)
+    if first := next(filter(None, errors), None):
+        raise first
     if len(set(nodes)) > 1:
         hosts = ", ".join(sorted(host for host, _ in set(nodes)))
         raise api.BackendUnavailable(

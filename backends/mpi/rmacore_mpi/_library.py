@@ -174,6 +174,9 @@ def _no_library(cause: str) -> BackendUnavailable:
     remedy = GET_MPI
     # Debian and Ubuntu give MPICH's library another name than the one that mpi4py looks for.
     if found := next(Path("/usr/lib").glob("*/libmpich.so.12"), None):
-        link = shlex.join(["ln", "-s", str(found), os.path.join(sys.prefix, "lib", "libmpi.so.12")])
-        remedy = f"to use the system's MPICH, run `{link}`; or {remedy}"
+        folder = shlex.quote(os.path.join(sys.prefix, "lib"))
+        remedy = (
+            f"to use the system's MPICH, run `ln -sf {found} {folder}/libmpi.so.12; "
+            f"export LD_LIBRARY_PATH={folder}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}`; or {remedy}"
+        )
     return BackendUnavailable(f"mpi4py cannot load an MPI library ({cause}): {remedy}")

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import socket
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 
@@ -43,7 +42,8 @@ class Location(NamedTuple):
     @classmethod
     def here(cls) -> Location:
         """This process's place."""
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        with open("/proc/sys/kernel/random/boot_id") as file:
+            boot = file.read()
         host = socket.gethostname(), os.stat("/proc/self/ns/net").st_ino, os.geteuid()
         return cls(boot, host, frozenset(os.sched_getaffinity(0)))
 
