@@ -50,7 +50,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages")
     add("--two-hosts", action="store_true", help="between two network namespaces; needs root")
     add("--quick", action="store_true", help="a smoke test on small data: ignore its figures")
-    add("--rounds", type=int, help="samples of each method (default: 5 to 15, in about 4 s)")
+    add("--rounds", type=int, help="samples of each method (default: 5 to 15, in about 2.5 s)")
     add("--json", type=Path, metavar="FILE", help="write every sample here")
     add("--plots", type=Path, metavar="DIR", help="draw SVG plots here; needs Matplotlib")
     return parser
@@ -104,7 +104,7 @@ def main() -> int:
         from benchmarks import plots  # Before the long wait, in case Matplotlib is missing.
     backends = options.backends or ("mpi,mpi:rma,mpi:messages" if two_hosts else "shm,mpi")
     entered = contenders(mpis, options.torch, backends.split(","), two_hosts)
-    rounds, budget = options.rounds or (1 if quick else 15), math.inf if options.rounds else 4
+    rounds, budget = options.rounds or (1 if quick else 15), math.inf if options.rounds else 2.5
     effort = Effort(quick, rounds, 0.001 if quick else 0.02, budget)
 
     results: list[Result] = []

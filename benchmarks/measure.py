@@ -15,8 +15,7 @@ from benchmarks.jobs import Job, JobFailed
 from benchmarks.results import Result, Role, Timing
 
 # After so many rounds, a peer stops if its best time is so many times the leader's median.
-_SCREENING_ROUNDS = 3
-_HOPELESS = 1.5
+_SCREENING = {1: 4, 3: 1.5}
 _LEAST_ROUNDS = 5
 
 
@@ -67,6 +66,7 @@ class Arena:
         self.contenders, self.effort, self.two_hosts = contenders, effort, two_hosts
         self.jobs: dict[tuple[Contender, int], Job] = {}
         self.versions: set[str] = set()
+        self._has_shm = any(contender.backend == "shm" for contender in contenders)
 
     def measure(self, case: Case, progress: Callable[[str], None]) -> Result:
         targets = (case.must_on_two_hosts, None) if self.two_hosts else (case.must, case.goal)
@@ -85,8 +85,8 @@ class Arena:
             if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
                 break
             progress(f"round {number + 1} of {self.effort.rounds}")
-            if number == _SCREENING_ROUNDS:
-                entrants = [entrant for entrant in entrants if not _hopeless(entrant, result)]
+            if factor := _SCREENING.get(number):
+                entrants = [each for each in entrants if not _hopeless(each, result, factor)]
             for entrant in shuffler.sample(entrants, len(entrants)):
                 entrant.take_turn()
         for job in jobs:
@@ -125,14 +125,17 @@ class Arena:
             for method, notes in methods.items():
                 result.timings.append(Timing(name, method, role, notes=notes))
                 yield _Entrant(job, result.timings[-1], turn)
-                role = "variant" if role == "rmacore" else role
+                if role == "rmacore":
+                    if job.contender.mpi and self._has_shm:
+                        break  # On one host MPI's ranks are mapped too, so shm's variants do.
+                    role = "variant"
 
 
-def _hopeless(entrant: _Entrant, result: Result) -> bool:
+def _hopeless(entrant: _Entrant, result: Result, factor: float) -> bool:
     timing, leader = entrant.timing, result.best("peer")
     if timing.role != "peer" or timing.error or leader is None:
         return False
-    return min(timing.seconds) > _HOPELESS * leader.median
+    return min(timing.seconds) > factor * leader.median
 
 
 def _setups(case: Case, contender: Contender) -> list[tuple[str, Role]]:

@@ -16,7 +16,7 @@ from benchmarks.measure import Effort
 from benchmarks.results import Result, Timing
 
 _HERE = Path(__file__).resolve().parent
-_ROUNDS = 5
+_LEAST_ROUNDS, _ROUNDS = 3, 5
 _PATIENCE = 120
 _RUN = "import rmacore; assert rmacore.run(lambda t: t.rank, 4, backend={!r}) == [0, 1, 2, 3]"
 
@@ -89,7 +89,10 @@ def measure(
     with tempfile.TemporaryDirectory(prefix="rmacore-bench-") as folder:
         np.save(Path(folder, "in.npy"), np.random.default_rng(0).random(program.input_shape))
         Path(folder, "empty.py").write_text("import numpy, rmacore\n\nrmacore.init()\n")
+        deadline = time.monotonic() + effort.budget
         for number in range(rounds):
+            if number >= _LEAST_ROUNDS and time.monotonic() > deadline:
+                break
             progress(f"round {number + 1} of {rounds}")
             for timing, command in zip(result.timings, commands, strict=True):
                 if not timing.error:
