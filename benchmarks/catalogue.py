@@ -1,9 +1,19 @@
 """Every case, in the order of the report."""
 
-from benchmarks import atomics, blocks, collectives, costs, halo, latency, patterns, reshard
+from benchmarks import (
+    atomics,
+    blocks,
+    collectives,
+    costs,
+    halo,
+    latency,
+    patterns,
+    reshard,
+    routers,
+)
 from benchmarks.case import Case
 
 
 def all_cases(quick: bool) -> list[Case]:
-    modules = latency, halo, reshard, blocks, patterns, collectives, atomics, costs
+    modules = latency, halo, reshard, blocks, routers, patterns, collectives, atomics, costs
     return [case for module in modules for case in module.cases(quick)]

@@ -101,7 +101,7 @@ class Team(Closable):
         ``neighbors`` lists the ranks that this one may send to besides itself, and need not be
         symmetric; None is all. An entry that is None, as at a grid's edge, is skipped.
         """
-        return Router(self._group, self._windows, neighbors)
+        return self._group.in_step(Router, self._group, self._windows, neighbors)
 
     def stream(self) -> Stream:
         """Not collective. A new in-order queue."""

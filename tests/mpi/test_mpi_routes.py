@@ -22,6 +22,12 @@ def test_routes_mixed_in_one_team(shell, route):
     shell.output(*command, limit=180)
 
 
+def test_a_router_with_mapped_neighbours_and_others(shell):
+    options = "--option", "ranks_per_node=2", "--option", "route=messages"
+    cases = "test_routers.py", "-k", "staging or only_for or break or test_migrate"
+    shell.output(*shell.rmacore, "conformance", "mpi", "-n", 3, *options, *cases, limit=180)
+
+
 def test_running_out_of_windows_is_an_error_and_plans_and_flags_need_none():
     if _library.vendor() != "MPICH":
         pytest.skip("only MPICH has a fixed number of windows and communicators")
