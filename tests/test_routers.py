@@ -136,6 +136,37 @@ def test_memory_is_given_back_after_a_burst():
         assert kept < MIB // 8
 
 
+def test_large_results_share_no_memory_and_are_kept_only_while_they_recur():
+    def main(team):
+        rows, ranks = np.empty((64, 1024)), np.zeros(64, "i8")
+        with team.router() as router:
+            tracemalloc.start()
+            held = []
+            for number in range(12):
+                rows[:] = number
+                delivery = router.send(rows, ranks)
+                if number % 3 == 0:
+                    held.append(delivery.arrays[5:, ::2])
+            assert [set(view.flat) for view in held] == [{0}, {3}, {6}, {9}]
+            del held, delivery
+            kept = tracemalloc.get_traced_memory()[0]
+            for _ in range(6):
+                router.send(rows, ranks[:1])
+            return kept, tracemalloc.get_traced_memory()[0]
+
+    [(kept, afterwards)] = rma.run(main, 1, timeout=30)
+    assert afterwards < MIB // 8 < MIB // 2 < kept
+
+
+def test_rows_that_are_sorted_already():
+    def main(team):
+        with team.router() as router:
+            rows, counts = router._send_sorted(np.arange(3) + 10 * team.rank, [1, 2])
+        return rows.tolist(), counts.tolist()
+
+    assert rma.run(main, 2, timeout=30) == [([0, 10], [1, 1]), ([1, 2, 11, 12], [2, 2])]
+
+
 def test_a_sender_cannot_run_ahead_of_its_receiver():
     def main(team):
         router, calls = team.router([1] if team.rank == 0 else []), team.window(1, "u8")

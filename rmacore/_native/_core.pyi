@@ -131,9 +131,6 @@ class Program:
     def blocked(self) -> list[int]: ...
     def stop(self) -> None: ...
 
-# Whether all are writable, contiguous NumPy arrays with no byte in common.
-def are_apart_and_writable(arrays: tuple[Any, ...], /) -> bool: ...
-
 # The rows that must move into holes, and the places that they and the arrivals fill.
 def fill_holes(
     holes: NDArray[Any], before: int, after: int, /
@@ -158,24 +155,33 @@ class RouterEngine:
     ) -> Self: ...
     # The order, the bins' starts and the holes; a bad rank's row; or None for other arrays.
     def sort(self, ranks: Any, leaving_only: bool, /) -> tuple[Any, Any, Any] | int | None: ...
-    # These three work and wait for one slice. They return the rows that arrive, once the step is
-    # done, or a negative status. None says that a call is under way already.
-    def start(
+    # Returns new arrays, and where each bin's rows start. The rows sent are `order`, and those
+    # received go to `places`; None is all in turn. Without a label, it declines unless the arrays
+    # are plain.
+    def transfer(
         self,
+        router: Any,
         call: int,
         delivery: int,
-        label: bytes,
-        sources: tuple[Any, ...],
+        label: bytes | None,
+        arrays: Any,
         order: NDArray[Any] | None,
         starts: NDArray[Any],
+        places: NDArray[Any] | None,
         /,
-    ) -> int | None: ...
-    def place(
-        self, targets: tuple[Any, ...], places: NDArray[Any] | None, movers: NDArray[Any] | None, /
-    ) -> int: ...
-    def advance(self) -> int: ...
-    # Lets go of the call's arrays, and returns where the rows from each bin start.
-    def end(self) -> NDArray[Any]: ...
+    ) -> tuple[tuple[Any, ...], NDArray[Any]] | None: ...
+    # It declines unless the arrays are plain, and either `checked` or contiguous and apart.
+    def migrate(
+        self,
+        router: Any,
+        arrays: Any,
+        count: int,
+        order: NDArray[Any],
+        starts: NDArray[Any],
+        holes: NDArray[Any],
+        checked: bool,
+        /,
+    ) -> tuple[tuple[Any, ...], int] | None: ...
     def can_advance(self) -> bool: ...
     def awaited(self) -> list[int]: ...
     # The call, the delivery and the label of a bin's latest message.

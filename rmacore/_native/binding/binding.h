@@ -211,6 +211,5 @@ PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObjec
 /* The reduced value, or None unless every rank's rode in its record. */
 PyObject *reduced_value(PyObject *merged, PyObject *value, PyObject *out, int64_t size);
 PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count);
-PyObject *are_apart_and_writable(PyObject *module, PyObject *arrays);
-PyObject *fill_holes(PyObject *module, PyObject *const *args, Py_ssize_t count);
+PyObject *fill_holes(PyObject *module, PyObject *args);
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -1,14 +1,15 @@
-/* A router's engine, which rmacore/_team/routers drives. Python has checked the arrays. */
+/* The calls of a router, from start to end. They ask Python for whatever is unusual: the inboxes
+ * for what needs the transport, and the router for long waits, errors and some results. */
 #define PY_SSIZE_T_CLEAN
-#include "binding.h"
+#include "rows.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #include "engine/router.h"
 
-/* What the methods return instead of a count of rows. */
-enum { WAITING = -1, MISMATCHED = -2, LOST = -3 };
+/* Python makes larger results, since it may have memory for them that is touched already. */
+#define SMALL_RESULT_BYTES (256 << 10)
+#define BRIEF_TURNS 8
 
 typedef struct {
     PyObject_HEAD
@@ -17,29 +18,23 @@ typedef struct {
     Counter *events; /* NULL unless it waits natively */
     Doorbell *bell;
     double timeout;
-    PyObject *inboxes; /* has the hooks, and owns all that the tables point to */
-    PyObject *tables;
-    /* The current call, whose arguments keep its memory valid */
-    PyObject *started_with, *placed_with, *received;
+    PyObject *made_with; /* the constructor's arguments, which own all that is pointed to */
+    PyObject *inboxes;
+    PyObject *labels; /* by layout: the label, or None if it is not plain, and its dtypes */
+
+    /* The current call */
+    PyObject *caller; /* the router; NULL between calls */
+    PyObject *spools;
     Column *columns; /* the sources, and then the targets */
-    int64_t column_room, nbytes;
+    int64_t column_room;
     bool working; /* its latest slice ended before its work did */
 } Engine;
 
 static Engine *engine_of(PyObject *self) { return (Engine *)self; }
-static int64_t *numbers_of(PyObject *array) { return PyArray_DATA((PyArrayObject *)array); }
-static int64_t length_of(PyObject *array) { return PyArray_DIM((PyArrayObject *)array, 0); }
-static int64_t *listed_by(PyObject *array) { return array == Py_None ? NULL : numbers_of(array); }
-
-static PyObject *new_numbers(int64_t count)
-{
-    npy_intp length = count;
-    return PyArray_SimpleNew(1, &length, NPY_INT64);
-}
 
 /* Hooks */
 
-/* Calls a method of the inboxes, with or without the GIL. What it returns, as an address. */
+/* Calls a method of the inboxes, with or without the GIL. With `address`, it returns one. */
 static bool call_hook(void *context, char **address, const char *name, const char *format, ...)
 {
     PyGILState_STATE state = PyGILState_Ensure();
@@ -72,7 +67,7 @@ static bool grant_hook(void *context, int64_t bin, int64_t credits)
 static char *spool_hook(void *context, int64_t nbytes)
 {
     char *address = NULL;
-    call_hook(context, &address, "spool", "(n)", nbytes);
+    call_hook(context, &address, "spool", "(On)", engine_of(context)->spools, nbytes);
     return address;
 }
 
@@ -102,7 +97,8 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     if (!self)
         return NULL;
     Engine *engine = engine_of(self);
-    engine->inboxes = Py_NewRef(inboxes), engine->tables = Py_NewRef(args);
+    engine->made_with = Py_NewRef(args), engine->inboxes = inboxes;
+    engine->labels = PyDict_New(), engine->spools = PyList_New(0);
     engine->bins = (Bins){count, own_bin, numbers_of(ranks), numbers_of(allowed)};
     engine->events = AS_POINTER(events), engine->bell = AS_POINTER(bell), engine->timeout = timeout;
     engine->router = (Router){
@@ -112,7 +108,7 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
         .outbox = AS_POINTER(outbox),
         .hooks = {self, put_hook, grant_hook, spool_hook, on_gpu ? copy_hook : NULL},
     };
-    if (!engine->router.neighbors) {
+    if (!engine->router.neighbors || !engine->labels || !engine->spools) {
         Py_DECREF(self);
         return PyErr_NoMemory();
     }
@@ -121,109 +117,18 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     return self;
 }
 
-static void end_call(Engine *engine)
-{
-    Py_CLEAR(engine->started_with);
-    Py_CLEAR(engine->placed_with);
-    Py_CLEAR(engine->received);
-}
-
 static void engine_dealloc(PyObject *self)
 {
     Engine *engine = engine_of(self);
-    end_call(engine);
-    Py_DECREF(engine->inboxes);
-    Py_DECREF(engine->tables);
+    Py_DECREF(engine->made_with);
+    Py_XDECREF(engine->labels);
+    Py_XDECREF(engine->spools);
     PyMem_Free(engine->router.neighbors);
     PyMem_Free(engine->columns);
     free_instance(self);
 }
 
-/* Sorting */
-
-static PyObject *sorted_rows(const Listing *listing, int64_t bin_count, bool with_holes)
-{
-    PyObject *order = new_numbers(listing->count), *starts = new_numbers(bin_count + 1);
-    PyObject *holes = with_holes ? new_numbers(listing->count) : Py_NewRef(Py_None), *result = NULL;
-    if (order && starts && holes) {
-        rows_sort(listing, bin_count, numbers_of(order), numbers_of(starts));
-        for (int64_t i = 0; with_holes && i < listing->count; i++)
-            numbers_of(holes)[i] = listing->entries[i].row;
-        result = PyTuple_Pack(3, order, starts, holes);
-    }
-    Py_XDECREF(order);
-    Py_XDECREF(starts);
-    Py_XDECREF(holes);
-    return result;
-}
-
-static PyObject *sort(PyObject *self, PyObject *const *args, Py_ssize_t count)
-{
-    enum { RANKS, LEAVING_ONLY };
-    (void)count;
-    PyArrayObject *ranks = (PyArrayObject *)args[RANKS];
-    if (!PyArray_CheckExact(args[RANKS]) || PyArray_NDIM(ranks) != 1 || !PyArray_ISSIGNED(ranks) ||
-        !PyArray_ISCARRAY_RO(ranks) || PyArray_ITEMSIZE(ranks) < 4)
-        Py_RETURN_NONE;
-    Destinations destinations = {PyArray_DATA(ranks), PyArray_DIM(ranks, 0),
-                                 PyArray_ITEMSIZE(ranks) == 4};
-    const Bins *bins = &engine_of(self)->bins;
-    bool leaving_only = args[LEAVING_ONLY] == Py_True;
-    Listing listing = {0};
-    int64_t outcome = rows_list(&listing, bins, destinations, leaving_only);
-    PyObject *result = outcome == ROWS_LISTED ? sorted_rows(&listing, bins->count + 1, leaving_only)
-                       : outcome == ROWS_NO_MEMORY ? PyErr_NoMemory()
-                                                   : PyLong_FromLongLong(outcome);
-    free(listing.entries);
-    return result;
-}
-
-/* Migrating */
-
-static Column column_of(PyArrayObject *array)
-{
-    Column column = {PyArray_DATA(array), PyArray_STRIDE(array, 0), PyArray_ITEMSIZE(array)};
-    for (int axis = 1; axis < PyArray_NDIM(array); axis++)
-        column.row_bytes *= PyArray_DIM(array, axis);
-    return column;
-}
-
-PyObject *are_apart_and_writable(PyObject *module, PyObject *arrays)
-{
-    (void)module;
-    for (Py_ssize_t i = 0; i < PyTuple_Size(arrays); i++) {
-        PyArrayObject *one = (PyArrayObject *)PyTuple_GetItem(arrays, i);
-        if (!PyArray_CheckExact((PyObject *)one) || !PyArray_ISWRITEABLE(one) ||
-            !PyArray_IS_C_CONTIGUOUS(one))
-            Py_RETURN_FALSE;
-        for (Py_ssize_t j = 0; j < i; j++) {
-            PyArrayObject *other = (PyArrayObject *)PyTuple_GetItem(arrays, j);
-            if (PyArray_BYTES(one) < PyArray_BYTES(other) + PyArray_NBYTES(other) &&
-                PyArray_BYTES(other) < PyArray_BYTES(one) + PyArray_NBYTES(one))
-                Py_RETURN_FALSE;
-        }
-    }
-    Py_RETURN_TRUE;
-}
-
-PyObject *fill_holes(PyObject *module, PyObject *const *args, Py_ssize_t count)
-{
-    enum { HOLES, BEFORE, AFTER };
-    (void)module, (void)count;
-    Holes holes = {numbers_of(args[HOLES]), length_of(args[HOLES]), PyLong_AsLongLong(args[BEFORE]),
-                   PyLong_AsLongLong(args[AFTER])};
-    int64_t moving = holes_count_movers(holes), arriving = holes.after - holes.before + holes.count;
-    PyObject *movers = new_numbers(moving), *places = new_numbers(moving + arriving), *result = NULL;
-    if (movers && places) {
-        holes_fill(holes, numbers_of(movers), numbers_of(places));
-        result = PyTuple_Pack(2, movers, places);
-    }
-    Py_XDECREF(movers);
-    Py_XDECREF(places);
-    return result;
-}
-
-/* Running a call */
+/* The steps of a call */
 
 /* Works, and waits if it can do so natively, for one slice. */
 static RouterStatus run_slice(Engine *engine, double seconds)
@@ -246,7 +151,7 @@ static RouterStatus run_slice(Engine *engine, double seconds)
 /* A small call seldom takes longer than letting go of the GIL would. */
 static RouterStatus run_briefly(Engine *engine)
 {
-    for (int turns = 0; turns < 8; turns++) {
+    for (int turns = 0; turns < BRIEF_TURNS; turns++) {
         uint64_t next_event = engine->events ? atomic_load(engine->events) + 1 : 0;
         RouterStatus status = router_turn(&engine->router);
         if (status == ROUTER_IDLE ? !engine->events || !wait_briefly(engine->events, next_event)
@@ -256,98 +161,208 @@ static RouterStatus run_briefly(Engine *engine)
     return ROUTER_WORKING;
 }
 
-static PyObject *advance(PyObject *self, PyObject *Py_UNUSED(ignored))
+static bool tell_caller(Engine *engine, const char *method)
 {
-    Engine *engine = engine_of(self);
-    RouterStatus status = engine->nbytes < GIL_BYTES ? run_briefly(engine) : ROUTER_WORKING;
-    if (status == ROUTER_WORKING || (status == ROUTER_IDLE && engine->events)) {
-        double seconds = one_slice(engine->timeout);
-        Py_BEGIN_ALLOW_THREADS
-        status = run_slice(engine, seconds);
-        Py_END_ALLOW_THREADS
-    }
-    engine->working = status == ROUTER_WORKING;
-    if (status == ROUTER_FAILED)
-        return NULL;
-    if (status != ROUTER_DONE)
-        return PyLong_FromLong(status == ROUTER_MISMATCH ? MISMATCHED
-                               : status == ROUTER_LOST   ? LOST
-                                                         : WAITING);
-    return PyLong_FromLongLong(router_count_arrivals(&engine->router));
+    PyObject *result = PyObject_CallMethod(engine->caller, method, "O", engine);
+    Py_XDECREF(result);
+    return result;
 }
 
-/* Each is a NumPy array, or the address and the bytes a row of adjacent rows on a GPU. */
-static Rows read_rows(PyObject *arrays, Column *columns, PyObject *listed)
+/* Until the step is done, in which about `nbytes` move. False with an error set. */
+static bool run(Engine *engine, int64_t nbytes)
 {
-    Py_ssize_t count = PyTuple_Size(arrays);
-    for (Py_ssize_t i = 0; i < count; i++) {
-        PyObject *item = PyTuple_GetItem(arrays, i);
-        if (PyArray_Check(item)) {
-            columns[i] = column_of((PyArrayObject *)item);
-        } else {
-            int64_t row_bytes = PyLong_AsLongLong(PyTuple_GetItem(item, 1));
-            columns[i] = (Column){PyLong_AsVoidPtr(PyTuple_GetItem(item, 0)), row_bytes, row_bytes};
+    for (;;) {
+        RouterStatus status = nbytes < GIL_BYTES ? run_briefly(engine) : ROUTER_WORKING;
+        if (status == ROUTER_WORKING || (status == ROUTER_IDLE && engine->events)) {
+            double seconds = one_slice(engine->timeout);
+            Py_BEGIN_ALLOW_THREADS
+            status = run_slice(engine, seconds);
+            Py_END_ALLOW_THREADS
         }
+        if (status == ROUTER_DONE || status == ROUTER_FAILED)
+            return status == ROUTER_DONE;
+        engine->working = status == ROUTER_WORKING;
+        if (!tell_caller(engine, status == ROUTER_MISMATCH ? "_raise_mismatch"
+                                 : status == ROUTER_LOST   ? "_raise_lost"
+                                                           : "_block"))
+            return false;
     }
-    return (Rows){columns, count, listed_by(listed), 0, 0};
 }
 
-static PyObject *start(PyObject *self, PyObject *args)
+static int64_t *listed_by(PyObject *rows) { return rows == Py_None ? NULL : numbers_of(rows); }
+
+/* `read_columns`, for arrays that may be on a GPU. */
+static bool find_columns(Engine *engine, PyObject *arrays, Column *columns)
 {
-    enum { CALL, DELIVERY, LABEL, SOURCES, ORDER, STARTS };
-    Engine *engine = engine_of(self);
-    if (engine->started_with)
-        Py_RETURN_NONE;
-    PyObject *sources = PyTuple_GetItem(args, SOURCES);
-    int64_t room = 2 * PyTuple_Size(sources);
-    if (room > engine->column_room) {
-        Column *columns = PyMem_Realloc(engine->columns, (size_t)room * sizeof(Column));
+    PyObject *found = engine->router.hooks.copy
+                          ? PyObject_CallMethod(engine->inboxes, "locate", "(O)", arrays)
+                          : Py_NewRef(arrays);
+    if (found)
+        read_columns(found, columns);
+    Py_XDECREF(found);
+    return found;
+}
+
+/* The label of plain arrays with enough rows; otherwise None. */
+static PyObject *label_of(Engine *engine, PyObject *caller, PyObject *arrays, int64_t count, bool exact)
+{
+    PyObject *key = engine->router.hooks.copy ? Py_NewRef(Py_None) : layout_key(arrays, count, exact);
+    if (!key || key == Py_None)
+        return key;
+    PyObject *entry = Py_XNewRef(PyDict_GetItem(engine->labels, key));
+    if (!entry)
+        entry = PyObject_CallMethod(caller, "_learn_label", "OOO", engine->labels, key, arrays);
+    PyObject *label = entry ? Py_NewRef(PyTuple_GetItem(entry, 0)) : NULL;
+    Py_XDECREF(entry);
+    Py_DECREF(key);
+    return label;
+}
+
+/* Whoever gets true must call `leave`. */
+static bool enter(Engine *engine, PyObject *caller)
+{
+    if (engine->caller) {
+        Py_XDECREF(PyObject_CallMethod(caller, "_refuse_second_thread", NULL));
+        return false;
+    }
+    engine->caller = caller;
+    return true;
+}
+
+static void leave(Engine *engine)
+{
+    PyList_SetSlice(engine->spools, 0, PY_SSIZE_T_MAX, NULL);
+    engine->caller = NULL;
+}
+
+/* Sends until the rows that arrive can be placed. */
+static bool start(Engine *engine, Head head, PyObject *label, PyObject *arrays, PyObject *order,
+                  PyObject *starts)
+{
+    int64_t count = PyTuple_Size(arrays);
+    if (2 * count > engine->column_room) {
+        Column *columns = PyMem_Realloc(engine->columns, (size_t)(2 * count) * sizeof(Column));
         if (!columns)
             return PyErr_NoMemory();
-        engine->columns = columns, engine->column_room = room;
+        engine->columns = columns, engine->column_room = 2 * count;
     }
-    Rows source = read_rows(sources, engine->columns, PyTuple_GetItem(args, ORDER));
-    Head head = {.call = PyLong_AsLong(PyTuple_GetItem(args, CALL)),
-                 .delivery = PyLong_AsLongLong(PyTuple_GetItem(args, DELIVERY))};
-    memcpy(&head.label, PyBytes_AsString(PyTuple_GetItem(args, LABEL)), sizeof head.label);
-    for (int64_t i = 0; i < source.column_count; i++)
-        head.row_bytes += source.columns[i].row_bytes;
-    const int64_t *starts = numbers_of(PyTuple_GetItem(args, STARTS));
-    engine->started_with = Py_NewRef(args);
-    engine->nbytes = starts[engine->router.count] * head.row_bytes;
-    router_start(&engine->router, head, source, starts);
-    return advance(self, NULL);
+    if (!find_columns(engine, arrays, engine->columns))
+        return false;
+    memcpy(&head.label, PyBytes_AsString(label), sizeof head.label);
+    for (int64_t i = 0; i < count; i++)
+        head.row_bytes += engine->columns[i].row_bytes;
+    Rows source = {engine->columns, count, listed_by(order), 0, 0};
+    router_start(&engine->router, head, source, numbers_of(starts));
+    return run(engine, numbers_of(starts)[engine->router.count] * head.row_bytes);
 }
 
-static PyObject *place(PyObject *self, PyObject *args)
+/* Moves the rest, and returns where each bin's rows start. With `movers`, those are the own rows. */
+static PyObject *finish(Engine *engine, PyObject *arrays, PyObject *places, PyObject *movers)
 {
-    enum { TARGETS, PLACES, MOVERS };
-    Engine *engine = engine_of(self);
     Router *router = &engine->router;
-    Column *columns = engine->columns + router->source.column_count;
-    Rows target = read_rows(PyTuple_GetItem(args, TARGETS), columns, PyTuple_GetItem(args, PLACES));
     Rows kept = router->source;
-    PyObject *movers = PyTuple_GetItem(args, MOVERS);
+    Column *columns = engine->columns + kept.column_count;
+    Rows target = {columns, kept.column_count, listed_by(places), 0, 0};
     kept.first = router->sent[router->own_bin];
     kept.count = router->sent[router->own_bin + 1] - kept.first;
-    if (movers != Py_None)
-        kept = (Rows){columns, target.column_count, numbers_of(movers), 0, length_of(movers)};
-    if (!(engine->received = new_numbers(router->count + 1)))
+    if (movers)
+        kept = (Rows){columns, kept.column_count, numbers_of(movers), 0, length_of(movers)};
+    PyObject *received = find_columns(engine, arrays, columns) ? new_numbers(router->count + 1) : NULL;
+    if (!received)
         return NULL;
-    int64_t *received = numbers_of(engine->received);
-    engine->placed_with = Py_NewRef(args);
-    router_place(router, target, kept, received);
-    engine->nbytes += received[router->count] * router->head.row_bytes;
-    return advance(self, NULL);
-}
-
-static PyObject *end(PyObject *self, PyObject *Py_UNUSED(ignored))
-{
-    Engine *engine = engine_of(self);
-    PyObject *received = Py_NewRef(engine->received ? engine->received : Py_None);
-    end_call(engine);
+    router_place(router, target, kept, numbers_of(received));
+    int64_t rows = router->sent[router->count] + numbers_of(received)[router->count];
+    if (!run(engine, rows * router->head.row_bytes))
+        Py_CLEAR(received);
     return received;
 }
+
+/* The calls */
+
+static PyObject *sort(PyObject *self, PyObject *const *args, Py_ssize_t Py_UNUSED(count))
+{
+    return sort_rows(&engine_of(self)->bins, args[0], args[1] == Py_True);
+}
+
+static PyObject *new_results(Engine *engine, PyObject *like, int64_t count)
+{
+    if (!engine->router.hooks.copy && count * engine->router.head.row_bytes < SMALL_RESULT_BYTES)
+        return new_arrays_like(like, count);
+    return PyObject_CallMethod(engine->caller, "_new_results", "OOn", engine, like, count);
+}
+
+static PyObject *transfer(PyObject *self, PyObject *const *args, Py_ssize_t Py_UNUSED(count))
+{
+    enum { CALLER, CALL, DELIVERY, LABEL, ARRAYS, ORDER, STARTS, PLACES };
+    Engine *engine = engine_of(self);
+    Head head = {.call = PyLong_AsLong(args[CALL]), .delivery = PyLong_AsLongLong(args[DELIVERY])};
+    PyObject *arrays = as_arrays(args[ARRAYS]), *results = NULL, *received = NULL, *outcome = NULL;
+    if (!arrays)
+        return NULL;
+    int64_t rows = numbers_of(args[STARTS])[length_of(args[STARTS]) - 1];
+    PyObject *label = args[LABEL] != Py_None
+                          ? Py_NewRef(args[LABEL])
+                          : label_of(engine, args[CALLER], arrays, rows, head.call == CALL_REPLY);
+    if (label == Py_None) {
+        outcome = Py_NewRef(Py_None);
+    } else if (label && enter(engine, args[CALLER])) {
+        if (start(engine, head, label, arrays, args[ORDER], args[STARTS]) &&
+            (results = new_results(engine, arrays,
+                                   args[PLACES] == Py_None ? router_count_arrivals(&engine->router)
+                                                           : length_of(args[PLACES]))) &&
+            (received = finish(engine, results, args[PLACES], NULL)))
+            outcome = PyTuple_Pack(2, results, received);
+        leave(engine);
+    }
+    Py_DECREF(arrays);
+    Py_XDECREF(label);
+    Py_XDECREF(results);
+    Py_XDECREF(received);
+    return outcome;
+}
+
+static PyObject *with_room(Engine *engine, PyObject *arrays, int64_t before, int64_t after)
+{
+    for (Py_ssize_t i = 0; i < PyTuple_Size(arrays); i++)
+        if (length_of(PyTuple_GetItem(arrays, i)) < after)
+            return PyObject_CallMethod(engine->caller, "_with_room", "Onn", arrays, before, after);
+    return Py_NewRef(arrays);
+}
+
+static PyObject *fill(Engine *engine, PyObject *arrays, PyObject *holes, int64_t before)
+{
+    int64_t after = before - length_of(holes) + router_count_arrivals(&engine->router);
+    PyObject *results = with_room(engine, arrays, before, after);
+    PyObject *filling = results ? plan_filling(holes, before, after) : NULL;
+    PyObject *received =
+        filling ? finish(engine, results, PyTuple_GetItem(filling, 1), PyTuple_GetItem(filling, 0)) : NULL;
+    PyObject *outcome = received ? Py_BuildValue("On", results, after) : NULL;
+    Py_XDECREF(results);
+    Py_XDECREF(filling);
+    Py_XDECREF(received);
+    return outcome;
+}
+
+static PyObject *migrate(PyObject *self, PyObject *const *args, Py_ssize_t Py_UNUSED(count))
+{
+    enum { CALLER, ARRAYS, BEFORE, ORDER, STARTS, HOLES, CHECKED };
+    Engine *engine = engine_of(self);
+    int64_t before = PyLong_AsLongLong(args[BEFORE]);
+    PyObject *arrays = as_arrays(args[ARRAYS]), *outcome = NULL;
+    PyObject *label = arrays ? label_of(engine, args[CALLER], arrays, before, false) : NULL;
+    if (label == Py_None || (label && args[CHECKED] != Py_True && !are_apart_and_writable(arrays))) {
+        outcome = Py_NewRef(Py_None);
+    } else if (label && enter(engine, args[CALLER])) {
+        if (start(engine, (Head){.call = CALL_MIGRATE}, label, arrays, args[ORDER], args[STARTS]))
+            outcome = fill(engine, arrays, args[HOLES], before);
+        leave(engine);
+    }
+    Py_XDECREF(arrays);
+    Py_XDECREF(label);
+    return outcome;
+}
+
+/* What Python asks while it waits */
 
 static PyObject *can_advance(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
@@ -380,10 +395,8 @@ static PyObject *head_of(PyObject *self, PyObject *number)
 
 static PyMethodDef methods[] = {
     {"sort", AS_METHOD(sort), METH_FASTCALL, NULL},
-    {"start", start, METH_VARARGS, NULL},
-    {"place", place, METH_VARARGS, NULL},
-    {"advance", advance, METH_NOARGS, NULL},
-    {"end", end, METH_NOARGS, NULL},
+    {"transfer", AS_METHOD(transfer), METH_FASTCALL, NULL},
+    {"migrate", AS_METHOD(migrate), METH_FASTCALL, NULL},
     {"can_advance", can_advance, METH_NOARGS, NULL},
     {"awaited", awaited, METH_NOARGS, NULL},
     {"head", head_of, METH_O, NULL},

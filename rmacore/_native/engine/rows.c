@@ -171,13 +171,35 @@ static bool list_all(Listing *listing, int64_t count)
     return true;
 }
 
+INLINE bool scan(Listing *listing, Destinations given, int64_t own)
+{
+    return given.narrow ? list_leavers(listing, given, own, true)
+                        : list_leavers(listing, given, own, false);
+}
+
+/* Scanning the ranks is most of what a migration of few rows costs. */
+#ifdef __x86_64__
+__attribute__((target("avx2"))) static bool scan_by_avx2(Listing *listing, Destinations given,
+                                                         int64_t own)
+{
+    return scan(listing, given, own);
+}
+#endif
+
+static bool scan_for_leavers(Listing *listing, Destinations given, int64_t own)
+{
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx2"))
+        return scan_by_avx2(listing, given, own);
+#endif
+    return scan(listing, given, own);
+}
+
 int64_t rows_list(Listing *listing, const Bins *bins, Destinations destinations, bool leaving_only)
 {
     int64_t own = bins->ranks[bins->own_bin];
-    bool listed = !leaving_only         ? list_all(listing, destinations.count)
-                  : destinations.narrow ? list_leavers(listing, destinations, own, true)
-                                        : list_leavers(listing, destinations, own, false);
-    if (!listed)
+    if (!(leaving_only ? scan_for_leavers(listing, destinations, own)
+                       : list_all(listing, destinations.count)))
         return ROWS_NO_MEMORY;
     for (int64_t i = 0; i < listing->count; i++) {
         Entry *entry = &listing->entries[i];

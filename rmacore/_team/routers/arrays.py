@@ -8,14 +8,11 @@ from __future__ import annotations
 
 import functools
 import hashlib
-import math
-from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from rmacore._memory import overlap
-from rmacore._memory.arrays import describe
 from rmacore._memory.forms import Form, Int64s
 from rmacore._native import core
 from rmacore._team.group import Group
@@ -33,6 +30,7 @@ _RowKind: TypeAlias = tuple[np.dtype[Any], tuple[int, ...]]
 _HASH_BYTES, _TEXT_BYTES = 8, 88
 # Larger copies have this share of rows to spare, so that growing is rare.
 _HEADROOM = 1 / 4
+_SEVERAL = (list, tuple)
 _ONE_BYTE = Form.run(1)
 
 
@@ -43,7 +41,7 @@ class RowCopier:
         """Unless ``sees_windows``, only the transport reads a window, as ``sim`` needs."""
         self._group, self._transport, self._windows = group, group.transport, windows
         self._on_gpu = not group.transport.capabilities.host_memory
-        self._sees_windows = sees_windows
+        self.sees_windows = sees_windows
 
     def sources(
         self, given: Arrays, count: int, exact: bool, order: Int64s | None
@@ -52,9 +50,6 @@ class RowCopier:
 
         Each array has ``count`` rows or, unless ``exact``, more.
         """
-        label = self._plain_label(given, count, exact)
-        if label and (self._sees_windows or not any(map(self._is_in_window, given))):
-            return label, given, order
         sides = [self._side(each, _name(given, n), count, exact) for n, each in enumerate(given)]
         label = _label(tuple((each.dtype, each.shape[1:]) for _, each in sides))
         views = tuple(self._as_plain(*side) for side in sides)
@@ -81,19 +76,9 @@ class RowCopier:
         if overlap.clash([], places):
             raise ValueError("the arrays overlap in memory, so their rows cannot move together")
 
-    def may_hold_windows(self, given: Arrays) -> bool:
-        """Whether one of these NumPy arrays could lie in a window."""
-        return bool(self._windows.segments) and any(map(self._is_in_window, given))
-
-    def empty_like(self, arrays: Arrays, count: int) -> Arrays:
-        empty = self._transport.empty
-        return tuple([empty((count, *each.shape[1:]), each.dtype) for each in arrays])
-
-    def for_engine(self, arrays: Arrays) -> Arrays:
-        if not self._on_gpu:
-            return arrays
-        described = [each for each in map(describe, arrays) if each]
-        return tuple((a.address, math.prod(a.shape[1:]) * a.dtype.itemsize) for a in described)
+    def has_part_of_window(self, arrays: Any) -> bool:
+        """Whether one of the NumPy arrays among these lies in a window."""
+        return any(map(self._is_in_window, as_arrays(arrays)))
 
     def copy(self, target: Any, rows: Int64s | slice, source: Any, source_rows: Any = ...) -> None:
         """``target[rows] = source[source_rows]``, whatever the dtype and wherever each lies."""
@@ -122,21 +107,8 @@ class RowCopier:
         self.clear(larger, slice(count, None))
         return larger
 
-    def _plain_label(self, given: Arrays, count: int, exact: bool) -> bytes | None:
-        """None unless all are plain, and right."""
-        if self._on_gpu:
-            return None
-        layouts = []
-        for each in given:
-            if type(each) is not np.ndarray or not (shape := each.shape):
-                return None
-            if shape[0] != count and (exact or shape[0] < count):
-                return None
-            layouts.append((each.dtype, shape[1:], each.strides[1:]))
-        return _label_if_plain(*layouts)
-
     def _is_in_window(self, array: Any) -> bool:
-        owner = array.base
+        owner = array.base if type(array) is np.ndarray else None
         if owner is None or (type(owner) is np.ndarray and owner.base is None):
             return False
         first_byte = Local(_ONE_BYTE, core.address_of(array), array)
@@ -172,9 +144,9 @@ class RowCopier:
         """A NumPy view of contiguous host memory, such as a tensor's, or None."""
         form, dtype = selection.form, selection.dtype
         place = side._storage.local(form)
-        if self._on_gpu or not form.is_run or form.nbytes != selection.size * dtype.itemsize:
+        if self._on_gpu or not _is_contiguous(selection):
             return None
-        if not self._sees_windows and self._windows.locate(place, self._group.rank):
+        if not self.sees_windows and self._windows.locate(place, self._group.rank):
             return None
         memory = Segment(0, place.address + form.offset, form.nbytes, place.owner)
         return host_array(memory, selection.shape, dtype, "C") if form.nbytes else None
@@ -187,13 +159,26 @@ class RowCopier:
         return gathered
 
 
-def as_given(results: Sequence[Any], given: Any) -> Any:
+def as_arrays(given: Any) -> Arrays:
+    return tuple(given) if isinstance(given, _SEVERAL) else (given,)
+
+
+def as_given(results: Arrays, given: Any) -> Any:
     """The results as one array, a list, a tuple or a named tuple, as the arrays were given."""
-    if isinstance(given, list):
-        return list(results)
-    if isinstance(given, tuple):
-        return getattr(given, "_make", tuple)(results)
-    return results[0]
+    if not isinstance(given, _SEVERAL):
+        return results[0]
+    return list(results) if isinstance(given, list) else getattr(given, "_make", tuple)(results)
+
+
+def label_if_plain(arrays: Arrays) -> bytes | None:
+    """The label of NumPy arrays, if they are plain."""
+    for each in arrays:
+        if each.dtype.hasobject:
+            return None
+        row = Selection(each.shape[1:], each.strides[1:], 0, each.dtype)
+        if not _is_contiguous(row):
+            return None
+    return _label(tuple((each.dtype, each.shape[1:]) for each in arrays))
 
 
 def text_of(label: bytes) -> str:
@@ -202,6 +187,11 @@ def text_of(label: bytes) -> str:
 
 def _name(given: Arrays, number: int) -> str:
     return f"arrays[{number}]" if len(given) > 1 else "the array"
+
+
+def _is_contiguous(selection: Selection) -> bool:
+    form = selection.form
+    return form.is_run and form.nbytes == selection.size * selection.dtype.itemsize
 
 
 def _whole(array: Any) -> View:
@@ -218,19 +208,6 @@ def _select(array: Any, rows: Any) -> Selection:
 
 def _bytes_of(array: Any, rows: Any) -> Local:
     return _whole(array)._storage.local(_select(array, rows).form)
-
-
-@functools.lru_cache(maxsize=256)
-def _label_if_plain(
-    *layouts: tuple[np.dtype[Any], tuple[int, ...], tuple[int, ...]],
-) -> bytes | None:
-    for dtype, shape, strides in layouts:
-        if dtype.hasobject:
-            return None
-        row = Selection(shape, strides, 0, dtype).form
-        if not row.is_run or row.nbytes != math.prod(shape) * dtype.itemsize:
-            return None
-    return _label(tuple(layout[:2] for layout in layouts))
 
 
 @functools.lru_cache(maxsize=256)

@@ -7,6 +7,7 @@ the methods here for what needs the transport.
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -65,7 +66,6 @@ class Inboxes:
         self.ranks = sorted(self.targets | self._sources)
         self.own_bin = self.ranks.index(group.rank)
         self._peers = [rank for rank in self.ranks if rank != group.rank]
-        self.spools: list[Any] = []
         self._counters: list[Counter] = []
         self._owners: list[Any] = []
         try:
@@ -190,10 +190,15 @@ class Inboxes:
         self._transport.signal(Counter(rank, self._theirs[rank].credits), credits)
         self._wake(rank)
 
-    def spool(self, nbytes: int) -> int:
+    def spool(self, spools: list[Any], nbytes: int) -> int:
         memory, address = self._allocate(nbytes)
-        self.spools.append(memory)
+        spools.append(memory)
         return address
+
+    def locate(self, arrays: Iterable[Any]) -> tuple[tuple[int, int], ...]:
+        """The address and the bytes a row of each contiguous array."""
+        described = filter(None, map(describe, arrays))
+        return tuple((a.address, math.prod(a.shape[1:]) * a.dtype.itemsize) for a in described)
 
     def copy(self, target: int, source: int, nbytes: int, to_gpu: int, from_gpu: int) -> None:
         form = Form.run(nbytes)

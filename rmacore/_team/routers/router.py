@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,14 +14,22 @@ from rmacore._memory.arrays import host_integers
 from rmacore._memory.forms import Int64s
 from rmacore._native import core
 from rmacore._team.group import Group, Member
-from rmacore._team.routers.arrays import Arrays, RowCopier, as_given, text_of
+from rmacore._team.routers.arrays import (
+    Arrays,
+    RowCopier,
+    as_arrays,
+    as_given,
+    label_if_plain,
+    text_of,
+)
 from rmacore._team.routers.inboxes import Inboxes, NoSuchRank
+from rmacore._team.routers.results import ResultPool
 from rmacore._team.windows import WindowIndex
 
-# As in _native/engine/router.h and _native/binding/router.c.
+# As in _native/engine/router.h.
 _CALLS = ("send", "reply", "migrate")
 _SEND, _REPLY, _MIGRATE = range(3)
-_WAITING, _MISMATCHED = -1, -2
+_MOST_LABELS = 256
 
 
 class Router(Member):
@@ -39,6 +47,7 @@ class Router(Member):
         self._inboxes = inboxes = Inboxes(group, neighbors)
         self._engine: core.RouterEngine | None = inboxes.make_engine()
         self._copier = RowCopier(group, windows, inboxes.is_mapped)
+        self._windows, self._pool = windows.segments, ResultPool()
         self._lost_peer: PeerError | None = None
         self._enrol(group, f"router {group.serial()}")
 
@@ -50,14 +59,10 @@ class Router(Member):
         another call.
         """
         engine = self._engine or self._refuse()
-        order, starts, _ = self._sort(engine, dest_ranks, False)
-        given = tuple(arrays) if isinstance(arrays, list | tuple) else (arrays,)
-        label, sources, listed = self._copier.sources(given, len(order), False, order)
         calls = engine.calls
         try:
-            count = self._start(engine, _SEND, 0, label, sources, listed, starts)
-            results = self._copier.empty_like(sources, count)
-            received = self._finish(engine, results, None, None)
+            order, starts, _ = self._sort(engine, dest_ranks, False)
+            results, received = self._transfer(engine, _SEND, 0, arrays, order, starts, None)
             return Delivery(self, calls + 1, as_given(results, arrays), order, starts, received)
         except BaseException as error:
             self._break_if_begun(engine, calls, error)
@@ -70,25 +75,18 @@ class Router(Member):
         are writable NumPy or ``team.xp`` arrays outside windows. One that the arrivals do not fit
         is returned as a larger copy. Rows beyond ``dest_ranks`` may be overwritten.
         """
-        engine, copier = self._engine or self._refuse(), self._copier
-        given = tuple(arrays) if isinstance(arrays, list | tuple) else (arrays,)
-        order, starts, holes = self._sort(engine, dest_ranks, True)
-        before = len(dest_ranks)
-        if not core.are_apart_and_writable(given) or copier.may_hold_windows(given):
-            copier.check_in_place(given)
-        label, sources, listed = copier.sources(given, before, False, order)
+        engine = self._engine or self._refuse()
         calls = engine.calls
         try:
-            arrivals = self._start(engine, _MIGRATE, 0, label, sources, listed, starts)
-            count = before - len(holes) + arrivals
-            results = given
-            if count > before:
-                results = tuple([copier.with_room(each, before, count) for each in given])
-            movers, places = core.fill_holes(holes, before, count)
-            if sources is given:
-                self._finish(engine, results, places, movers)
-            else:
-                self._fill_by_copies(engine, results, arrivals, places, movers)
+            order, starts, holes = self._sort(engine, dest_ranks, True)
+            before, moved = len(dest_ranks), None
+            if not (self._windows and self._copier.has_part_of_window(arrays)):
+                moved = engine.migrate(self, arrays, before, order, starts, holes, False)
+            results, count = moved or self._migrate_any(
+                engine, arrays, before, order, starts, holes
+            )
+            if self._pool.buffers:
+                self._pool.forget_idle(calls)
             return as_given(results, arrays), count
         except BaseException as error:
             self._break_if_begun(engine, calls, error)
@@ -98,6 +96,22 @@ class Router(Member):
         """Collective, and idempotent. A rank that still waits for this one gets ``PeerError``."""
         self._hang_up("is closed")
         super().close()
+
+    def _send_sorted(self, arrays: Any, counts: Sequence[int]) -> tuple[Any, Int64s]:
+        """``send`` for rows that are already sorted by rank, as those of an ``alltoallv`` are.
+
+        The router's neighbours are all ranks, and the caller has checked the count for each.
+        Returns the rows and their counts, by sender.
+        """
+        engine = self._engine or self._refuse()
+        calls, starts = engine.calls, np.cumsum([0, *counts], dtype=np.int64)
+        assert len(counts) == len(self._inboxes.targets) == self._group.size
+        try:
+            results, received = self._transfer(engine, _SEND, 0, arrays, None, starts, None)
+            return as_given(results, arrays), np.diff(received)
+        except BaseException as error:
+            self._break_if_begun(engine, calls, error)
+            raise
 
     # The steps of a call
 
@@ -126,89 +140,110 @@ class Router(Member):
     def _reply(
         self, number: int, arrays: Any, order: Int64s, sent: Int64s, received: Int64s
     ) -> Any:
-        engine, copier = self._engine or self._refuse(), self._copier
-        given = tuple(arrays) if isinstance(arrays, list | tuple) else (arrays,)
-        label, sources, _ = copier.sources(given, received.item(-1), True, None)
-        results, live = copier.empty_like(sources, len(order)), sent.item(-2)
-        if live < len(order):
-            for each in results:
-                copier.clear(each, order[live:])
-        calls = engine.calls
+        engine = self._engine or self._refuse()
+        calls, live = engine.calls, sent.item(-2)
         try:
-            self._start(engine, _REPLY, number, label, sources, None, received)
             if self._inboxes.on_gpu:
-                answers = copier.empty_like(sources, live)
-                self._finish(engine, answers, None, None)
+                answers, _ = self._transfer(engine, _REPLY, number, arrays, None, received, None)
+                results = self._new_results(engine, answers, len(order))
                 for each, sorted_rows in zip(results, answers, strict=True):
-                    copier.copy(each, order[:live], sorted_rows)
+                    self._copier.copy(each, order[:live], sorted_rows)
             else:
-                self._finish(engine, results, order, None)
+                results, _ = self._transfer(engine, _REPLY, number, arrays, None, received, order)
+            if live < len(order):
+                for each in results:
+                    self._copier.clear(each, order[live:])
             return as_given(results, arrays)
         except BaseException as error:
             self._break_if_begun(engine, calls, error)
             raise
 
-    def _fill_by_copies(
-        self, engine: core.RouterEngine, arrays: Arrays, count: int, places: Int64s, movers: Int64s
-    ) -> None:
-        """Ends a migration in arrays that are not plain, in the order that the engine would."""
-        arrivals = self._copier.empty_like(arrays, count)
-        first = self._finish(engine, arrivals, None, None).item(self._inboxes.own_bin)
-        own = slice(first, first + len(movers))
-        for array, arrived in zip(arrays, arrivals, strict=True):
-            self._copier.copy(array, places[own], array, movers)
-            self._copier.copy(array, np.delete(places, own), arrived)
-
-    def _start(
+    def _transfer(
         self,
         engine: core.RouterEngine,
         call: int,
         delivery: int,
-        label: bytes,
-        sources: Arrays,
+        arrays: Any,
         order: Int64s | None,
         starts: Int64s,
-    ) -> int:
-        """Begins to send, and returns how many rows come to this rank."""
-        count = engine.start(call, delivery, label, self._copier.for_engine(sources), order, starts)
-        if count is None:
-            raise _InUse(f"another thread is in a call of {self._label}: make one at a time")
-        return count if count >= 0 else self._wait(engine, count)
+        places: Int64s | None,
+    ) -> tuple[Arrays, Int64s]:
+        """``engine.transfer``, for any arrays."""
+        done, copier = None, self._copier
+        if copier.sees_windows or not copier.has_part_of_window(arrays):
+            done = engine.transfer(self, call, delivery, None, arrays, order, starts, places)
+        if done is None:
+            given, count = as_arrays(arrays), starts.item(-1)
+            label, sources, order = copier.sources(given, count, call == _REPLY, order)
+            done = engine.transfer(self, call, delivery, label, sources, order, starts, places)
+            assert done
+        if self._pool.buffers:
+            self._pool.forget_idle(engine.calls)
+        return done
 
-    def _finish(
+    def _migrate_any(
         self,
         engine: core.RouterEngine,
-        targets: Arrays,
-        places: Int64s | None,
-        movers: Int64s | None,
-    ) -> Int64s:
-        """Moves the rest, and returns where each bin's rows start."""
-        status = engine.place(self._copier.for_engine(targets), places, movers)
-        if status < 0:
-            self._wait(engine, status)
-        self._inboxes.spools.clear()
-        return engine.end()
+        arrays: Any,
+        before: int,
+        order: Int64s,
+        starts: Int64s,
+        holes: Int64s,
+    ) -> tuple[Arrays, int]:
+        """``engine.migrate``, for any arrays. The rows end in the same order."""
+        given, copier = as_arrays(arrays), self._copier
+        copier.check_in_place(given)
+        if moved := engine.migrate(self, given, before, order, starts, holes, True):
+            return moved
+        label, sources, listed = copier.sources(given, before, False, order)
+        done = engine.transfer(self, _MIGRATE, 0, label, sources, listed, starts, None)
+        assert done
+        arrivals, received = done
+        count = before - len(holes) + received.item(-1)
+        results = self._with_room(given, before, count)
+        movers, places = core.fill_holes(holes, before, count)
+        first = received.item(self._inboxes.own_bin)
+        own = slice(first, first + len(movers))
+        for array, arrived in zip(results, arrivals, strict=True):
+            copier.copy(array, places[own], array, movers)
+            copier.copy(array, np.delete(places, own), arrived)
+        return results, count
 
-    def _wait(self, engine: core.RouterEngine, status: int) -> int:
+    # What the engine asks for
+
+    def _learn_label(self, labels: dict[bytes, Any], key: bytes, arrays: Arrays) -> Any:
+        if len(labels) >= _MOST_LABELS:
+            labels.clear()
+        # The key holds the addresses of the dtypes, which must therefore stay alive.
+        labels[key] = entry = label_if_plain(arrays), [each.dtype for each in arrays]
+        return entry
+
+    def _new_results(self, engine: core.RouterEngine, like: Arrays, count: int) -> Arrays:
+        shapes = [((count, *each.shape[1:]), each.dtype) for each in like]
+        if self._inboxes.on_gpu:
+            return tuple([self._group.transport.empty(*each) for each in shapes])
+        return tuple([self._pool.empty(*each, engine.calls) for each in shapes])
+
+    def _with_room(self, arrays: Arrays, count: int, needed: int) -> Arrays:
+        return tuple(self._copier.with_room(each, count, needed) for each in arrays)
+
+    def _block(self, engine: core.RouterEngine) -> None:
         group, waiting = self._group, _Waiting(self, engine)
-        while status == _WAITING:
-            if not group.transport.block(waiting.is_over, group.timeout, waiting):
-                raise WaitTimeout(f"rank {group.rank} waited {group.timeout:g} s for {waiting}")
-            status = engine.advance()
-        if status >= 0:
-            return status
-        rank = self._inboxes.ranks[engine.culprit]
-        if status == _MISMATCHED:
-            raise self._mismatch(engine, rank)
+        if not group.transport.block(waiting.is_over, group.timeout, waiting):
+            raise WaitTimeout(f"rank {group.rank} waited {group.timeout:g} s for {waiting}")
+
+    def _refuse_second_thread(self) -> NoReturn:
+        raise _InUse(f"another thread is in a call of {self._label}: make one at a time")
+
+    def _raise_lost(self, engine: core.RouterEngine) -> NoReturn:
+        rank, call = self._inboxes.ranks[engine.culprit], engine.head(self._inboxes.own_bin)[0]
         raise PeerError(
-            f"rank {rank} has closed or broken {self._label}, while rank {group.rank} still waits "
-            f"for it in {_CALLS[engine.head(self._inboxes.own_bin)[0]]}()",
+            f"rank {rank} has closed or broken {self._label}, while rank {self._group.rank} still "
+            f"waits for it in {_CALLS[call]}()",
             rank,
         )
 
-    # Failing and closing
-
-    def _mismatch(self, engine: core.RouterEngine, rank: int) -> MismatchError:
+    def _raise_mismatch(self, engine: core.RouterEngine) -> NoReturn:
         call, delivery, label = engine.head(self._inboxes.own_bin)
         their_call, their_delivery, their_label = engine.head(engine.culprit)
         if call != their_call:
@@ -219,10 +254,12 @@ class Router(Member):
         else:
             what = f"gave {_CALLS[call]}() rows of different dtypes or shapes"
             own, theirs = text_of(label), text_of(their_label)
-        return MismatchError(
+        raise MismatchError(
             f"in call {engine.calls} of {self._label} the ranks {what}: {own} on rank "
-            f"{self._group.rank}, but {theirs} on rank {rank}"
+            f"{self._group.rank}, but {theirs} on rank {self._inboxes.ranks[engine.culprit]}"
         )
+
+    # Failing and closing
 
     def _break_if_begun(self, engine: core.RouterEngine, calls: int, error: BaseException) -> None:
         """Even a call that had all but returned: its result is lost, and it cannot be repeated."""
@@ -230,8 +267,6 @@ class Router(Member):
             if isinstance(error, PeerError):
                 self._lost_peer = PeerError(str(error), error.rank)
             self._hang_up(f"is broken: a call ended in {error!r}")
-            engine.end()
-            self._inboxes.spools.clear()
 
     def _hang_up(self, because: str) -> None:
         self._shut(because)
@@ -246,6 +281,7 @@ class Router(Member):
     def _shut(self, because: str) -> None:
         super()._shut(because)
         self._engine = None
+        self._pool.buffers = []
 
     def _abandon(self) -> None:
         with contextlib.suppress(Exception):
