@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import rmacore as rma
+from rmacore._conformance.cases.traffic import Traffic
 
 SOURCE = str(Path(rma.__file__).parent / "_team")
 MIB = 1 << 20
@@ -165,6 +166,28 @@ def test_rows_that_are_sorted_already():
         return rows.tolist(), counts.tolist()
 
     assert rma.run(main, 2, timeout=30) == [([0, 10], [1, 1]), ([1, 2, 11, 12], [2, 2])]
+
+
+@pytest.mark.parametrize("swapping", [True, False])
+def test_random_traffic_through_small_slots(swapping):
+    """Six ranks, so that senders share rings, as mapped ones do if they have many neighbours."""
+
+    def main(team):
+        from rmacore._team.routers import inboxes
+
+        inboxes._MAPPED_CHUNK, inboxes._LEAST_SWAPPED_BYTES = 256, 0 if swapping else MIB
+        with team.router() as router:
+            for seed in range(30):
+                traffic = Traffic(
+                    team, most=(4, 40, 400)[seed % 3], shape=(seed % 7 + 1,), seed=seed
+                )
+                delivery = router.send(traffic.rows, traffic.ranks)
+                np.testing.assert_array_equal(delivery.arrays, traffic.received)
+                answers = delivery.reply(delivery.arrays)
+                np.testing.assert_array_equal(answers, traffic.answered(traffic.rows))
+                traffic.check_migration(*router.migrate(traffic.rows.copy(), traffic.ranks))
+
+    rma.run(main, 6, timeout=30)
 
 
 def test_a_sender_cannot_run_ahead_of_its_receiver():

@@ -20,14 +20,23 @@ static Message message_to(const Inbox *inbox, int64_t nbytes)
 
 static bool is_complete(const Message *message) { return message->chunks_done == message->chunks; }
 
-static int64_t head_offset(const Router *router, const Inbox *inbox)
+/* Where the head goes or, if `message` is given, its next chunk. */
+static int64_t slot_offset(const Router *router, const Inbox *inbox, const Message *message)
 {
-    return inbox->heads + router->calls % 2 * inbox->head_slot_bytes;
+    return message ? inbox->ring + message->chunks_done % RING_SLOTS * inbox->chunk_bytes
+                   : inbox->heads + router->calls % 2 * inbox->head_slot_bytes;
 }
 
-static int64_t chunk_offset(const Inbox *inbox, const Message *message)
+static char *swapped_slot(const Pair *pair, bool is_own)
 {
-    return inbox->ring + message->chunks_done % RING_SLOTS * inbox->chunk_bytes;
+    return is_own ? pair->own.staging + pair->own.heads : pair->theirs.staging + pair->theirs.heads;
+}
+
+static char *slot_to_read(const Router *router, const Neighbor *neighbor, const Message *message)
+{
+    const Pair *pair = &neighbor->pair;
+    return pair->swaps ? swapped_slot(pair, neighbor->taken % 2 == 0)
+                       : pair->own.staging + slot_offset(router, &pair->own, message);
 }
 
 static int64_t next_chunk_bytes(const Inbox *inbox, const Message *message)
@@ -104,11 +113,14 @@ static void tell(const Inbox *theirs, Counter *counter, uint64_t amount)
 }
 
 /* Fills one slot of a neighbour: with a head, if given, and with a range of the packed rows. */
-static bool post(Router *router, int64_t bin, int64_t offset, const Head *head, int64_t position,
-                 int64_t nbytes)
+static bool post(Router *router, int64_t bin, const Head *head, int64_t position, int64_t nbytes)
 {
-    const Inbox *theirs = &router->neighbors[bin].pair.theirs;
-    char *slot = theirs->staging ? theirs->staging + offset : router->outbox;
+    Neighbor *neighbor = &router->neighbors[bin];
+    const Inbox *theirs = &neighbor->pair.theirs;
+    int64_t offset = slot_offset(router, theirs, head ? NULL : &neighbor->out);
+    char *slot = neighbor->pair.swaps ? swapped_slot(&neighbor->pair, neighbor->posted++ % 2)
+                 : theirs->staging    ? theirs->staging + offset
+                                      : router->outbox;
     int64_t head_bytes = head ? sizeof *head : 0;
     Rows rows = rows_of_bin(router->source, router->sent, bin);
     if ((head && !copy_bytes(router, slot, head, head_bytes, FROM_HOST_TO_GPU)) ||
@@ -128,23 +140,10 @@ static bool post_heads(Router *router)
         Neighbor *neighbor = &router->neighbors[bin];
         Head head = router->head;
         head.rows = router->sent[bin + 1] - router->sent[bin];
-        if (!post(router, bin, head_offset(router, &neighbor->pair.theirs), &head, 0,
-                  neighbor->out.bytes_done))
+        if (!post(router, bin, &head, 0, neighbor->out.bytes_done))
             return false;
     }
     return router->posted = true;
-}
-
-static bool send_chunk(Router *router, int64_t bin)
-{
-    Neighbor *neighbor = &router->neighbors[bin];
-    Message *out = &neighbor->out;
-    const Inbox *theirs = &neighbor->pair.theirs;
-    int64_t nbytes = next_chunk_bytes(theirs, out);
-    if (!post(router, bin, chunk_offset(theirs, out), NULL, out->bytes_done, nbytes))
-        return false;
-    out->bytes_done += nbytes, out->chunks_done++, neighbor->spent++;
-    return true;
 }
 
 /* Receiving */
@@ -160,12 +159,15 @@ static bool matches(const Head *own, const Neighbor *neighbor)
 
 static bool take_head(Router *router, Neighbor *neighbor)
 {
-    const Inbox *own = &neighbor->pair.own;
     Head *head = &neighbor->head;
-    if (!copy_bytes(router, head, own->staging + head_offset(router, own), sizeof *head,
-                    FROM_GPU_TO_HOST))
+    Message *in = &neighbor->in, *out = &neighbor->out;
+    char *slot = slot_to_read(router, neighbor, NULL);
+    if (!copy_bytes(router, head, slot, sizeof *head, FROM_GPU_TO_HOST))
         return false;
-    neighbor->in = message_to(own, head->rows * head->row_bytes);
+    *in = message_to(&neighbor->pair.own, head->rows * head->row_bytes);
+    if (neighbor->pair.swaps)
+        in->chunks = out->chunks = in->chunks > out->chunks ? in->chunks : out->chunks;
+    neighbor->first = slot + sizeof *head;
     neighbor->has_head = true, neighbor->taken++;
     return true;
 }
@@ -177,7 +179,7 @@ static bool grant(Router *router, int64_t bin)
     const Message *in = &neighbor->in;
     int64_t *borrower = &router->borrowers[neighbor->pair.ring_number];
     int64_t credits = min64(in->chunks, in->chunks_done + RING_SLOTS) - neighbor->granted;
-    if (!credits || (*borrower >= 0 && *borrower != bin))
+    if (!credits || neighbor->pair.swaps || (*borrower >= 0 && *borrower != bin))
         return true;
     *borrower = bin, neighbor->granted += credits;
     if (!neighbor->pair.theirs.staging)
@@ -201,30 +203,46 @@ static bool unpack_backlog(Router *router, int64_t bin)
     const Inbox *own = &neighbor->pair.own;
     int64_t first = first_bytes(own, neighbor->in.nbytes), done = neighbor->unpacked;
     if (!done)
-        return unpack(router, bin, own->staging + head_offset(router, own) + sizeof(Head), first);
+        return unpack(router, bin, neighbor->first, first);
     return unpack(router, bin, neighbor->spool + done,
                   min64(neighbor->in.bytes_done - done, RING_SLOTS * own->chunk_bytes));
+}
+
+static bool spool(Router *router, Neighbor *neighbor, int64_t position, char *slot, int64_t nbytes)
+{
+    if (!nbytes)
+        return true;
+    if (!neighbor->spool)
+        neighbor->spool = router->hooks.spool(router->hooks.context, neighbor->in.nbytes);
+    return neighbor->spool &&
+           copy_bytes(router, neighbor->spool + position, slot, nbytes, FROM_GPU_TO_GPU);
+}
+
+/* A swapped slot that came with a head is needed for the first chunk, placed or not. */
+static bool empty_head_slot(Router *router, int64_t bin)
+{
+    Neighbor *neighbor = &router->neighbors[bin];
+    int64_t nbytes = first_bytes(&neighbor->pair.own, neighbor->in.nbytes);
+    if (neighbor->unpacked || !nbytes)
+        return true;
+    if (router->placed)
+        return unpack_backlog(router, bin);
+    bool spooled = spool(router, neighbor, 0, neighbor->first, nbytes);
+    neighbor->first = neighbor->spool;
+    return spooled;
 }
 
 static bool take_chunk(Router *router, int64_t bin)
 {
     Neighbor *neighbor = &router->neighbors[bin];
-    const Inbox *own = &neighbor->pair.own;
     Message *in = &neighbor->in;
-    char *chunk = own->staging + chunk_offset(own, in);
-    int64_t nbytes = next_chunk_bytes(own, in);
-    if (router->placed) {
-        if (!unpack(router, bin, chunk, nbytes))
-            return false;
-    } else {
-        if (!neighbor->spool)
-            neighbor->spool = router->hooks.spool(router->hooks.context, in->nbytes);
-        if (!neighbor->spool ||
-            !copy_bytes(router, neighbor->spool + in->bytes_done, chunk, nbytes, FROM_GPU_TO_GPU))
-            return false;
-    }
+    char *chunk = slot_to_read(router, neighbor, in);
+    int64_t nbytes = next_chunk_bytes(&neighbor->pair.own, in);
+    if (!(router->placed ? unpack(router, bin, chunk, nbytes)
+                         : spool(router, neighbor, in->bytes_done, chunk, nbytes)))
+        return false;
     in->bytes_done += nbytes, in->chunks_done++, neighbor->taken++;
-    if (is_complete(in))
+    if (is_complete(in) && !neighbor->pair.swaps)
         router->borrowers[neighbor->pair.ring_number] = -1;
     return true;
 }
@@ -272,7 +290,8 @@ static bool needs_more(const Neighbor *neighbor, uint64_t arrivals, uint64_t cre
     const Message *in = &neighbor->in, *out = &neighbor->out;
     uint64_t missing = neighbor->has_head ? (uint64_t)(in->chunks - in->chunks_done) : 1;
     return arrivals % ROUTER_GONE < neighbor->taken + missing ||
-           credits < neighbor->spent + (uint64_t)(out->chunks - out->chunks_done);
+           (!neighbor->pair.swaps &&
+            credits < neighbor->spent + (uint64_t)(out->chunks - out->chunks_done));
 }
 
 static bool has_arrival(const Neighbor *neighbor)
@@ -311,24 +330,45 @@ static bool is_done(const Router *router)
     for (int64_t bin = 0; bin < router->count; bin++) {
         const Neighbor *neighbor = &router->neighbors[bin];
         if (!neighbor->has_head || (sends_first && !is_complete(&neighbor->out)) ||
-            (router->placed && neighbor->unpacked < neighbor->in.nbytes))
+            (router->placed && (!is_complete(&neighbor->in) || neighbor->unpacked < neighbor->in.nbytes)))
             return false;
     }
     return !router->placed || !router->kept.count;
+}
+
+static bool send_chunk(Router *router, int64_t bin)
+{
+    Neighbor *neighbor = &router->neighbors[bin];
+    Message *out = &neighbor->out;
+    int64_t nbytes = next_chunk_bytes(&neighbor->pair.theirs, out);
+    if ((neighbor->pair.swaps && !out->chunks_done && !empty_head_slot(router, bin)) ||
+        !post(router, bin, NULL, out->bytes_done, nbytes))
+        return false;
+    out->bytes_done += nbytes, out->chunks_done++, neighbor->spent++;
+    return true;
+}
+
+static bool may_send_chunk(const Neighbor *neighbor)
+{
+    if (is_complete(&neighbor->out))
+        return false;
+    return neighbor->pair.swaps
+               ? neighbor->has_head && neighbor->out.chunks_done == neighbor->in.chunks_done
+               : neighbor->seen_credits > neighbor->spent;
 }
 
 /* One chunk each way, at most. */
 static RouterStatus serve_neighbor(Router *router, int64_t bin)
 {
     Neighbor *neighbor = &router->neighbors[bin];
-    bool sends = !is_complete(&neighbor->out) && neighbor->seen_credits > neighbor->spent;
-    bool has_backlog = router->placed && neighbor->unpacked < neighbor->in.bytes_done;
-    bool takes = !has_backlog && !is_complete(&neighbor->in) && has_arrival(neighbor);
-    if (!grant(router, bin) || (sends && !send_chunk(router, bin)) ||
-        (has_backlog && !unpack_backlog(router, bin)) || (takes && !take_chunk(router, bin)) ||
-        !grant(router, bin))
+    bool sends = may_send_chunk(neighbor);
+    if (!grant(router, bin) || (sends && !send_chunk(router, bin)))
         return ROUTER_FAILED;
-    return sends || has_backlog || takes ? ROUTER_WORKING : ROUTER_IDLE;
+    if (router->placed && neighbor->unpacked < neighbor->in.bytes_done)
+        return unpack_backlog(router, bin) ? ROUTER_WORKING : ROUTER_FAILED;
+    if (!is_complete(&neighbor->in) && has_arrival(neighbor))
+        return take_chunk(router, bin) && grant(router, bin) ? ROUTER_WORKING : ROUTER_FAILED;
+    return sends ? ROUTER_WORKING : ROUTER_IDLE;
 }
 
 RouterStatus router_turn(Router *router)

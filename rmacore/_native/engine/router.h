@@ -5,6 +5,10 @@
  * The rest follows in chunks, through a ring that the receiver lends to one sender at a time. Each
  * chunk takes a credit.
  *
+ * Two mapped ranks whose slots are large swap them instead. Each writes its next head or chunk into
+ * the slot that it has just read, whose lines are in its own cache, which halves the traffic between
+ * the cores. They send each other equally many chunks, empty ones if need be, and no credits.
+ *
  * The rows have no place until every head has come. Chunks that come sooner are spooled, so that
  * their sender does not wait for a third rank. */
 #pragma once
@@ -43,6 +47,7 @@ typedef struct {
 /* All of it is 64-bit words, which rmacore/_team/routers/inboxes.py fills in. */
 typedef struct {
     int64_t sends, receives; /* whether `send` may move rows that way */
+    int64_t swaps;
     int64_t ring_number;
     Inbox own, theirs;
 } Pair;
@@ -56,11 +61,13 @@ typedef struct {
     Pair pair;
     uint64_t seen_arrivals, seen_credits; /* as the latest turn found them */
     uint64_t taken, spent;                /* the arrivals and credits used, in all calls */
+    uint64_t posted;                      /* the slots handed over, if the pair swaps them */
     Message out, in;
     bool has_head;
     Head head;
     int64_t granted;  /* credits given in this call */
     int64_t unpacked; /* bytes of `in` that are in place */
+    char *first;      /* where the bytes that came with the head are */
     char *spool;
 } Neighbor;
 

@@ -23,12 +23,14 @@ from rmacore.toolkit._memory import LINE, round_up
 _CALL = "router()"
 # As in _native/engine/router.h.
 _RING_SLOTS, _MOST_RINGS, _HEAD_BYTES, _GONE = 4, 4, 128, 1 << 62
-_PAIR_WORDS = 21
+_PAIR_WORDS = 22
 # A ring of mapped chunks fits a core's cache. Through the transport, each chunk costs a call.
 _MAPPED_CHUNK, _CHUNK, _GPU_CHUNK = 64 << 10, 256 << 10, 1 << 20
 # The first bytes of all neighbours' messages share the room of so many chunks.
 _FIRST_CHUNKS = 4
 _LEAST_FIRST_BYTES = 2 * LINE
+# In smaller slots, a large message would take too many round trips.
+_LEAST_SWAPPED_BYTES = 8 << 10
 
 
 class NoSuchRank(IndexError, ValueError):
@@ -45,6 +47,7 @@ class _Inbox(NamedTuple):
     arrivals: int
     credits: int
     events: int | None
+    maps_sender: bool
 
 
 class Inboxes:
@@ -67,7 +70,7 @@ class Inboxes:
         self.own_bin = self.ranks.index(group.rank)
         self._peers = [rank for rank in self.ranks if rank != group.rank]
         self._counters: list[Counter] = []
-        self._owners: list[Any] = []
+        self._owners: dict[int, Any] = {}
         try:
             group.together(_CALL, self._take_counters)
             self._scratch = group.communicate(transport.reserve, self._lay_out())
@@ -87,9 +90,8 @@ class Inboxes:
 
     def _lay_out(self) -> int:
         """Chooses the sizes of the slots, and returns the bytes of staging that they take."""
-        transport, peers = self._transport, self._peers
-        slot = self._counters[0].slot
-        self._all_mapped = all(transport.mapped_counter(Counter(r, slot)) for r in self.ranks)
+        peers = self._peers
+        self._all_mapped = all(map(self._maps_counters, self.ranks))
         self._chunk = _GPU_CHUNK if self.on_gpu else _MAPPED_CHUNK if self._all_mapped else _CHUNK
         first = round_up(min(self._chunk, _FIRST_CHUNKS * self._chunk // max(len(peers), 1)))
         self._head_slot = _HEAD_BYTES + max(first, _LEAST_FIRST_BYTES)
@@ -97,6 +99,7 @@ class Inboxes:
         return rings * _RING_SLOTS * self._chunk + 2 * len(peers) * self._head_slot
 
     def _own_inboxes(self) -> dict[int, _Inbox]:
+        segment = self._scratch.segment
         events, *counters = (counter.slot for counter in self._counters)
         ring_bytes, start = _RING_SLOTS * self._chunk, self._scratch.offset
         heads = start + min(len(self._peers), _MOST_RINGS) * ring_bytes
@@ -109,6 +112,7 @@ class Inboxes:
                 counters[2 * number],
                 counters[2 * number + 1],
                 events if self._all_mapped else None,
+                self._maps_counters(rank) and bool(self._transport.mapped(segment, rank)),
             )
             for number, rank in enumerate(self._peers)
         }
@@ -120,13 +124,10 @@ class Inboxes:
         self._copies = None if events else np.zeros((len(self.ranks), 2), np.uint64)
         pairs = np.zeros((len(self.ranks), _PAIR_WORDS), np.int64)
         bins = [number for number in range(len(self.ranks)) if number != self.own_bin]
-        outbox_bytes = 0
-        for number, (bin_, rank) in enumerate(zip(bins, self._peers, strict=True)):
-            own, theirs = self._own_words(bin_), self._their_words(rank)
-            ways = rank in self.targets, rank in self._sources
-            pairs[bin_] = *ways, number % _MOST_RINGS, *own, *theirs
-            if not theirs[0]:
-                outbox_bytes = max(outbox_bytes, _HEAD_BYTES + self._theirs[rank].chunk_bytes)
+        for number, bin_ in enumerate(bins):
+            pairs[bin_] = self._pair(bin_, number % _MOST_RINGS)
+        chunks = [self._theirs[r].chunk_bytes for r in self._peers if not self._own[r].maps_sender]
+        outbox_bytes = _HEAD_BYTES + max(chunks, default=0)
         self._outbox, self._outbox_address = self._allocate(outbox_bytes)
         return core.RouterEngine(
             self,
@@ -141,33 +142,41 @@ class Inboxes:
             transport.timeout,
         )
 
-    def _own_words(self, bin_: int) -> tuple[int, ...]:
-        inbox, rank = self._own[self.ranks[bin_]], self._transport.rank
-        if self._copies is None:
-            arrivals, credits = (
-                self._map(rank, inbox.arrivals)[0],
-                self._map(rank, inbox.credits)[0],
+    def _pair(self, bin_: int, ring_number: int) -> tuple[int, ...]:
+        """The words of a ``Pair``."""
+        transport, segment, rank = self._transport, self._scratch.segment, self.ranks[bin_]
+        own, theirs = self._own[rank], self._theirs[rank]
+        slot = 2 * min(own.head_slot_bytes, theirs.head_slot_bytes)
+        swaps = own.maps_sender and theirs.maps_sender and slot >= _LEAST_SWAPPED_BYTES
+        if swaps:
+            own, theirs = (
+                i._replace(head_slot_bytes=slot, chunk_bytes=slot) for i in (own, theirs)
             )
+        if self._copies is None:
+            own_counters = [self._map(transport.rank, n)[0] for n in (own.arrivals, own.credits)]
         else:
-            arrivals = core.address_of(self._copies[bin_])
-            credits = arrivals + self._copies.itemsize
-        return self._scratch.segment.address, *inbox[:4], arrivals, credits, 0, 0
+            own_counters = [core.address_of(self._copies[bin_, n:]) for n in range(2)]
+        staging, their_counters = 0, [0, 0, 0, 0]
+        if own.maps_sender:
+            staging = transport.mapped(segment, rank) or 0
+            arrivals, bell = self._map(rank, theirs.arrivals)
+            events = 0 if theirs.events is None else self._map(rank, theirs.events)[0]
+            their_counters = [arrivals, self._map(rank, theirs.credits)[0], events, bell]
+        return (
+            *(rank in self.targets, rank in self._sources, swaps, ring_number),
+            *(segment.address, *own[:4], *own_counters, 0, 0),
+            *(staging, *theirs[:4], *their_counters),
+        )
 
-    def _their_words(self, rank: int) -> tuple[int, ...]:
-        inbox = self._theirs[rank]
-        arrivals, bell = self._map(rank, inbox.arrivals)
-        staging = self._transport.mapped(self._scratch.segment, rank)
-        if not (arrivals and staging) or self.on_gpu:
-            return 0, *inbox[:4], 0, 0, 0, 0
-        events = 0 if inbox.events is None else self._map(rank, inbox.events)[0]
-        return staging, *inbox[:4], arrivals, self._map(rank, inbox.credits)[0], events, bell
+    def _maps_counters(self, rank: int) -> bool:
+        return bool(self._map(rank, self._counters[0].slot)[0])
 
     def _map(self, rank: int, slot: int) -> tuple[int, int]:
         """The addresses of a counter and of its rank's doorbell, or zeros."""
         mapped = None if self.on_gpu else self._transport.mapped_counter(Counter(rank, slot))
         if mapped is None:
             return 0, 0
-        self._owners.append(mapped.owner)
+        self._owners[id(mapped.owner)] = mapped.owner
         return mapped.address, mapped.doorbell
 
     def _allocate(self, nbytes: int) -> tuple[Any, int]:
