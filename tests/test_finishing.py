@@ -96,6 +96,20 @@ def test_the_next_run_of_a_schedule_fails_and_then_those_that_wait_for_that_rank
     assert run(main, 3) == [None, 0, 0]
 
 
+def test_a_router_fails_on_a_finished_ranks_neighbour_and_then_on_the_next():
+    def main(team):
+        router = team.router([team.rank - 1] if team.rank else [])
+        router.send(np.zeros(1), [-1])
+        if team.rank == 0:
+            return None
+        with pytest.raises(rma.PeerError) as caught:
+            for _ in range(3):
+                router.send(np.zeros(1), [-1])
+        return caught.value.rank
+
+    assert run(main, 3) == [None, 0, 1]
+
+
 def test_a_schedule_that_awaits_a_blocked_rank_counts_as_blocked():
     def main(team):
         flag, pair = team.flag(), team.split(team.rank > 0)

@@ -359,12 +359,9 @@ class _Waiting:
 
     def _awaited_ranks(self) -> list[int]:
         """The ranks from which the call still needs something."""
-        inboxes = self._router._inboxes
-        inboxes.poll(self._engine)
-        return [inboxes.ranks[bin_] for bin_ in self._engine.awaited()]
+        return [self._router._inboxes.ranks[bin_] for bin_ in self._engine.awaited()]
 
     def __str__(self) -> str:
-        inboxes, engine = self._router._inboxes, self._engine
-        ranks = ", ".join(str(inboxes.ranks[bin_]) for bin_ in engine.awaited())
-        call = _CALLS[engine.head(inboxes.own_bin)[0]]
+        ranks = ", ".join(map(str, self._awaited_ranks()))
+        call = _CALLS[self._engine.head(self._router._inboxes.own_bin)[0]]
         return f"rank(s) {ranks} to take part in {call}() of {self._router._label}"
