@@ -20,14 +20,18 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import blocks_planning, planning, programs, report
+from benchmarks import blocks_planning, planning, programs, report, scale
 from benchmarks.catalogue import all_cases
 from benchmarks.contenders import contenders
 from benchmarks.measure import Arena, Effort
 from benchmarks.results import Result
 
 # These start no ranks, and give tables of their own.
-_PLANNING = {"planning/layouts": planning.measure, "planning/blocks": blocks_planning.measure}
+_PLANNING = {
+    "planning/layouts": planning.measure,
+    "planning/blocks": blocks_planning.measure,
+    "planning/scale": scale.measure,
+}
 
 
 def _python(path: str) -> str:

@@ -1,9 +1,23 @@
-"""The abstract API that a backend implements.
+"""What a backend implements: datatypes, puts, completion flags and redistribution schedules.
+
+==========================  ===============================================================
+The user's word             The backend's
+==========================  ===============================================================
+team                        :class:`Transport`, one rank's end of it
+window                      :class:`Segment`
+datatype, slice or index    :class:`Form`
+region                      :class:`Remote` in a window; :class:`Local` in this process
+put, get, accumulate        :class:`Operations`
+flag                        :class:`Counter` on each rank; a wait is for a :class:`Condition`
+value word                  :class:`Word`
+schedule                    :class:`Run`, planned from an :class:`Exchange` or from steps
+stream                      :class:`Queue`
+==========================  ===============================================================
 
 A plugin is a module in the entry-point group ``rmacore`` whose hook ``rmacore_backend()`` returns
 a :class:`Backend`. Its ``join`` gives each rank a :class:`Transport`. Derive that from
 ``rmacore.toolkit.BaseTransport``, which has a reference version of every method but the nine
-marked *required*.
+marked *required*, or give ``rmacore.toolkit.join_cluster`` a ``Link``.
 
 The core checks every argument before it calls a backend. Transfers arrive as bytes in normal form:
 in bounds, equal in length, with no target byte named twice and no source overlapping its target.
@@ -126,7 +140,11 @@ class Capabilities:
     """Windows are NumPy arrays, and streams are threads that run Python."""
 
 
-# Places
+# Datatypes
+#
+# A datatype, a slice or an index array says which bytes take part, and in which order. Each reaches
+# a backend as a ``Form``: a run of adjacent bytes within nested strides and lists of offsets. The
+# two ends of a transfer have equally many bytes, and may have different forms.
 
 
 @dataclass(eq=False)
@@ -158,7 +176,7 @@ class _Bytes:
 
 @dataclass(slots=True)
 class Local(_Bytes):
-    """Bytes of this process: ``nbytes`` of ``form``, laid over ``address``, after ``start``.
+    """A local buffer: its address, its layout, and the range of its packed bytes to use.
 
     Hold on to ``owner`` for as long as the bytes are in use. ``on_device`` is true of GPU memory.
     """
@@ -176,27 +194,11 @@ class Remote(_Bytes):
     rank: int
 
 
-class Word(NamedTuple):
-    """An aligned integer, ``offset`` bytes into a segment on ``rank``."""
-
-    segment: Segment
-    rank: int
-    offset: int
-
-
-class Counter(NamedTuple):
-    """The 64-bit counter that ``Transport.new_counter`` numbered ``slot`` on ``rank``."""
-
-    rank: int
-    slot: int
-
-
-class MappedCounter(NamedTuple):
-    """The addresses, in this process, of a counter and of the doorbell that its owner sleeps on."""
-
-    address: int
-    doorbell: int
-    owner: Any
+# Puts
+#
+# A put copies a ``Local`` to a ``Remote``, with no call by the target. A get does the reverse, an
+# accumulate combines by a ``Reduction``, and an atomic updates one ``Word``. The calls themselves
+# are in ``Operations``, below.
 
 
 class Reduction(NamedTuple):
@@ -209,6 +211,41 @@ class Reduction(NamedTuple):
     @property
     def _is_atomic(self) -> bool:
         return True
+
+
+class Word(NamedTuple):
+    """An aligned integer, ``offset`` bytes into a segment on ``rank``."""
+
+    segment: Segment
+    rank: int
+    offset: int
+
+
+# Completion flags
+#
+# A flag is a ``Counter`` on each rank, which only grows. A transfer may name one on its target,
+# raised once the data is there, and one on its own rank, raised once its buffer is free. A rank
+# learns of either by waiting for a ``Condition``.
+
+
+class Counter(NamedTuple):
+    """The 64-bit counter that ``Transport.new_counter`` numbered ``slot`` on ``rank``."""
+
+    rank: int
+    slot: int
+
+
+class MappedCounter(NamedTuple):
+    """The addresses, in this process, of a counter and of the doorbell that its owner sleeps on.
+
+    A doorbell is two aligned 32-bit words, at first 0: a count of rings, which is a shared futex,
+    and a mark that a sleeper sets. Whoever adds to the counter and finds the mark set clears it,
+    adds 1 to the count and wakes the futex.
+    """
+
+    address: int
+    doorbell: int
+    owner: Any
 
 
 class Condition(NamedTuple):
@@ -244,7 +281,11 @@ class Condition(NamedTuple):
         return f"{self.name} to be {self.comparison!r} {self.value}"
 
 
-# Schedules
+# Redistribution schedules
+#
+# A schedule is a fixed set of transfers, planned once and run many times. A halo or a reshard
+# reaches a backend as an ``Exchange``, which the toolkit can lower to steps. A redistribution in
+# place, or a collective, arrives as steps. Either becomes a ``Run``.
 
 
 class Leg(NamedTuple):
@@ -378,7 +419,7 @@ class Run(ABC):
         """Stops serving. Unless ``abandoned``, no peer uses it any more and all can be reused."""
 
 
-# Operations
+# The calls on all four
 
 
 class Operations(ABC):
@@ -468,9 +509,60 @@ class Transport(Operations):
     """The limit of each wait inside a method that takes none."""
     xp: ModuleType = cast(ModuleType, _LazyNumPy())
 
+    # The team
+
+    @abstractmethod
+    def open(self) -> None:
+        """Collective. Called once, before anything else, to set up what needs communication."""
+
     @abstractmethod
     def allgather(self, data: bytes) -> list[bytes]:
         """*Required*, collective. Every rank's ``data``, which may differ in length."""
+
+    @abstractmethod
+    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
+        """Collective. Delivers each message to its rank, and returns those received, by sender."""
+
+    @abstractmethod
+    def progress(self, pause: float) -> None:
+        """*Required*. Serves this team's peers, and may sleep up to ``pause`` if none asks.
+
+        Raises ``PeerError``, every time, once a peer has died or abandoned the team.
+        """
+
+    @abstractmethod
+    def serve(self) -> None:
+        """Makes progress once, without sleeping, on every team and started run of this rank."""
+
+    @abstractmethod
+    def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
+        """Serves until ``ready()``; false if time ran out. ``str(what)`` says what is awaited.
+
+        ``ready`` is not called again once it was true. Closing a stream releases the wait, unless
+        ``what`` is itself a string.
+        """
+
+    @abstractmethod
+    def route(self, rank: int) -> str:
+        """A few words on how data reaches ``rank``."""
+
+    @abstractmethod
+    def announce_close(self) -> None:
+        """This rank will send nothing more, and is about to wait for the others to close."""
+
+    @abstractmethod
+    def retire(self) -> None:
+        """Called once, just before ``close``, to undo ``open`` without communication."""
+
+    @abstractmethod
+    def close(self, abandoned: bool) -> None:
+        """*Required*. Frees everything, segments included.
+
+        It is collective, after an ``allgather``, unless ``abandoned``. Then it waits for nobody,
+        and peers must get ``PeerError`` or be ended.
+        """
+
+    # Windows
 
     @abstractmethod
     def allocate(self, nbytes: int) -> Segment:
@@ -482,6 +574,22 @@ class Transport(Operations):
     @abstractmethod
     def free(self, segment: Segment) -> None:
         """*Required*. Every rank that has the segment calls it, once none is using it."""
+
+    @abstractmethod
+    def array(
+        self, segment: Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
+    ) -> Any:
+        """An ``xp`` array over the start of a segment, which keeps its memory valid."""
+
+    @abstractmethod
+    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
+        """A new ``xp`` array in row-major order."""
+
+    @abstractmethod
+    def mapped(self, segment: Segment, rank: int) -> int | None:
+        """The address of a rank's part, if the core may copy to and from it by itself."""
+
+    # Puts
 
     @abstractmethod
     def put_bytes(self, segment: Segment, rank: int, offset: int, data: memoryview) -> None:
@@ -498,65 +606,24 @@ class Transport(Operations):
         """*Required*. Updates an unsigned 64-bit word, wrapping, and returns its old value."""
 
     @abstractmethod
-    def flush(self, rank: int | None = None) -> None:
-        """*Required*. Completes what this rank has issued, at ``rank`` or at every target."""
-
-    @abstractmethod
-    def progress(self, pause: float) -> None:
-        """*Required*. Serves this team's peers, and may sleep up to ``pause`` if none asks.
-
-        Raises ``PeerError``, every time, once a peer has died or abandoned the team.
-        """
-
-    @abstractmethod
-    def close(self, abandoned: bool) -> None:
-        """*Required*. Frees everything, segments included.
-
-        It is collective, after an ``allgather``, unless ``abandoned``. Then it waits for nobody,
-        and peers must get ``PeerError`` or be ended.
-        """
-
-    @abstractmethod
-    def open(self) -> None:
-        """Collective. Called once, before anything else, to set up what needs communication."""
-
-    @abstractmethod
-    def announce_close(self) -> None:
-        """This rank will send nothing more, and is about to wait for the others to close."""
-
-    @abstractmethod
-    def retire(self) -> None:
-        """Called once, just before ``close``, to undo ``open`` without communication."""
-
-    @abstractmethod
-    def exchange(self, messages: Mapping[int, bytes]) -> dict[int, bytes]:
-        """Collective. Delivers each message to its rank, and returns those received, by sender."""
-
-    @abstractmethod
-    def serve(self) -> None:
-        """Makes progress once, without sleeping, on every team and started run of this rank."""
-
-    @abstractmethod
-    def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-        """Serves until ``ready()``; false if time ran out. ``str(what)`` says what is awaited.
-
-        ``ready`` is not called again once it was true. Closing a stream releases the wait, unless
-        ``what`` is itself a string.
-        """
+    def fetch(
+        self, word: Word, width: int, op: Literal["add", "cas"], operand: int, expected: int = 0
+    ) -> int:
+        """Like ``atomic``, on ``width`` (4 or 8) bytes, and atomic with ``accumulate`` too."""
 
     @abstractmethod
     def sender(self, target: Remote, signal: Counter | None) -> Callable[[Any], None] | None:
         """A quicker ``put``, if there is one, from a contiguous NumPy array to this target."""
 
     @abstractmethod
-    def array(
-        self, segment: Segment, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
-    ) -> Any:
-        """An ``xp`` array over the start of a segment, which keeps its memory valid."""
+    def flush(self, rank: int | None = None) -> None:
+        """*Required*. Completes what this rank has issued, at ``rank`` or at every target."""
 
     @abstractmethod
-    def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
-        """A new ``xp`` array in row-major order."""
+    def stream(self, foreign: object = None) -> Queue:
+        """A new stream, or a queue onto the application's ``foreign`` one (else ``TypeError``)."""
+
+    # Completion flags
 
     @abstractmethod
     def new_counter(self, name: str) -> Counter:
@@ -575,10 +642,10 @@ class Transport(Operations):
         """A counter of this rank, or a 64-bit word of any, with all that was sent before it."""
 
     @abstractmethod
-    def fetch(
-        self, word: Word, width: int, op: Literal["add", "cas"], operand: int, expected: int = 0
-    ) -> int:
-        """Like ``atomic``, on ``width`` (4 or 8) bytes, and atomic with ``accumulate`` too."""
+    def mapped_counter(self, counter: Counter) -> MappedCounter | None:
+        """Where a counter is, if the core may add to it (and read it, if it is this rank's)."""
+
+    # Redistribution schedules
 
     @abstractmethod
     def reserve(self, nbytes: int) -> Scratch:
@@ -595,22 +662,6 @@ class Transport(Operations):
     @abstractmethod
     def plan_steps(self, name: str, steps: Sequence[Step]) -> Run:
         """A run of exactly these steps."""
-
-    @abstractmethod
-    def stream(self, foreign: object = None) -> Queue:
-        """A new stream, or a queue onto the application's ``foreign`` one (else ``TypeError``)."""
-
-    @abstractmethod
-    def route(self, rank: int) -> str:
-        """A few words on how data reaches ``rank``."""
-
-    @abstractmethod
-    def mapped(self, segment: Segment, rank: int) -> int | None:
-        """The address of a rank's part, if the core may copy to and from it by itself."""
-
-    @abstractmethod
-    def mapped_counter(self, counter: Counter) -> MappedCounter | None:
-        """Where a counter is, if the core may add to it (and read it, if it is this rank's)."""
 
 
 # Starting

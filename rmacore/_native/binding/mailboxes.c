@@ -106,7 +106,13 @@ static PyObject *merge(PyObject *self, PyObject *const *args, Py_ssize_t count)
     return merged_record(posted_record, all, all->size, PyLong_AsLongLong(args[SIZE]));
 }
 
+static PyObject *count_meetings(PyObject *self, PyObject *Py_UNUSED(ignored))
+{
+    return PyLong_FromUnsignedLongLong(mailboxes_of(self)->meetings);
+}
+
 static PyMethodDef methods[] = {
+    {"count_meetings", count_meetings, METH_NOARGS, NULL},
     {"merge", AS_METHOD(merge), METH_FASTCALL, NULL},
     {"post", post, METH_O, NULL},
     {"have_met", have_met, METH_O, NULL},

@@ -7,7 +7,7 @@
 typedef struct {
     PyObject_HEAD
     PyObject *closed_because, *lost_peer;
-    unsigned long caller;
+    unsigned long caller, calls_begun;
     MailboxesObject *mailboxes; /* NULL unless they join the whole team */
     double timeout;
     PyObject *barrier_record, *allreduce_record;
@@ -26,6 +26,7 @@ static bool begin_call(CallsBase *self, PyObject *record)
 {
     Mailboxes *all = &self->mailboxes->all;
     self->caller = PyThread_get_thread_ident();
+    self->calls_begun++;
     mailboxes_post(all, PyBytes_AsString(record), Py_SIZE(record));
     return meet_for_one_slice(all, self->timeout);
 }
@@ -133,6 +134,7 @@ static PyMemberDef members[] = {
     {"closed_because", T_OBJECT_EX, offsetof(CallsBase, closed_because), 0, NULL},
     {"_lost_peer", T_OBJECT_EX, offsetof(CallsBase, lost_peer), 0, NULL},
     {"caller", T_ULONG, offsetof(CallsBase, caller), 0, NULL},
+    {"calls_begun", T_ULONG, offsetof(CallsBase, calls_begun), 0, NULL},
     {0},
 };
 

@@ -1,0 +1,227 @@
+"""An exception at any point of a blocking call leaves its object right, or refusing further use.
+
+``RMACORE_BACKEND`` chooses the backend. The exception is raised where Python may run a signal
+handler: as a function begins, and as one that is written in C returns.
+"""
+
+import os
+import random
+import sys
+
+import numpy as np
+import pytest
+
+import rmacore as rma
+
+BACKEND = os.environ.get("RMACORE_BACKEND", "shm")
+TRIALS = 200 if os.environ.get("RMACORE_FULL") else 12
+
+
+class Injected(ValueError):
+    """Like an error in an argument, which would leave a team usable."""
+
+
+class Interrupt(BaseException):
+    """Like Ctrl-C."""
+
+
+def ring(team):
+    return rma.Block((team.size,), (team.size,))
+
+
+# Each makes what it needs, and returns a step that says whether its result is right.
+
+
+def allreduce(team):
+    return lambda i: team.allreduce(100.0 * i) == 200 * i
+
+
+def large_allreduce(team):
+    return lambda i: np.all(team.allreduce(np.full(20_000, i)) == 2 * i)
+
+
+def barrier(team):
+    window = team.window(3, "i8")
+
+    def step(i):
+        window.at(1 - team.rank)[i].put(i + 1)
+        team.barrier()
+        return window.local[i] == i + 1
+
+    return step
+
+
+def allgather(team):
+    return lambda i: team.allgather(i) == [i, i]
+
+
+def exchange(team):
+    return lambda i: team.exchange({1 - team.rank: i}) == {1 - team.rank: i}
+
+
+def window(team):
+    return lambda i: team.window(i + 1, "f8").at(1 - team.rank).shape == (i + 1,)
+
+
+def flag(team):
+    return lambda i: team.flag().value == 0
+
+
+def close(team):
+    windows = [team.window(1, "f8") for _ in range(3)]
+    return lambda i: windows[i].close() is None
+
+
+def plan_halo(team):
+    array = np.zeros(3)
+    return lambda i: (
+        "sends 16 bytes" in rma.plan_halo(team, array, ring(team), periodic=True).explain()
+    )
+
+
+def schedule(team):
+    array = np.zeros((3, 3000))
+    plan = rma.plan_halo(team, array, ring(team), periodic=True)
+
+    def step(i):
+        array[1] = i + 1
+        plan.run()
+        return np.all(array == i + 1)
+
+    return step
+
+
+def start_and_wait(team):
+    array = np.zeros(3)
+    plan = rma.plan_halo(team, array, ring(team), periodic=True)
+
+    def step(i):
+        array[1] = i + 1
+        plan.start()
+        plan.wait()
+        return np.all(array == i + 1)
+
+    return step
+
+
+def put_get_and_wait(team):
+    window, flags = team.window((3, 2000), "i8"), [team.flag() for _ in range(3)]
+
+    def step(i):
+        region = window.at(1 - team.rank)[i]
+        region.put(np.full(2000, i + 1), flag=flags[i])
+        team.flush()
+        flags[i].wait(1)
+        rma.wait_all([(flags[i], 1)])
+        return np.all(window.local[i] == i + 1) and np.all(region.get() == i + 1)
+
+    return step
+
+
+def small_put_and_atomics(team):
+    window, flags = team.window((3, 2), "u8"), [team.flag() for _ in range(3)]
+    regions = [window.at(1 - team.rank)[i, :1] for i in range(3)]
+
+    def step(i):
+        for _ in range(3):
+            regions[i].put(np.array([i + 1], "u8"), flag=flags[i])
+        flags[i].wait(3)
+        word = window.at(1 - team.rank)[i, 1]
+        old = word.compare_swap(0, 7)
+        window.at(team.rank)[i, 1].wait_value(7)
+        return window.local[i, 0] == i + 1 and old in (0, 7)
+
+    return step
+
+
+def stream(team):
+    window, queue = team.window(3, "i8"), team.stream()
+
+    def step(i):
+        window.at(team.rank)[i : i + 1].put(np.array([i + 1]), stream=queue)
+        queue.synchronize()
+        return window.local[i] == i + 1
+
+    return step
+
+
+def broadcast(team):
+    return lambda i: np.all(team.broadcast(np.full(20_000, i + team.rank), root=1) == i + 1)
+
+
+def alltoallv(team):
+    return lambda i: team.alltoallv(np.full(2, i), [1, 1])[0].tolist() == [i, i]
+
+
+def router(team):
+    made = team.router()
+    return lambda i: made.send(np.full(5, i), [1 - team.rank] * 5).arrays.tolist() == [i] * 5
+
+
+CALLS = [
+    *(allreduce, large_allreduce, barrier, allgather, exchange, window, flag, close, plan_halo),
+    *(broadcast, alltoallv),
+    *(schedule, start_and_wait, put_get_and_wait, small_put_and_atomics, stream, router),
+]
+# Their steps make a local call after the collective one, and so cannot be tried again as a whole.
+AFTERWARDS = {"at", "local", "shape", "value", "explain", "arrays"}
+
+
+class Injector:
+    """Raises ``error`` at the point numbered ``point``, and counts the points."""
+
+    def __init__(self, point=-1, error=None):
+        self.point, self.error, self.count = point, error, 0
+
+    def __call__(self, frame, event, argument):
+        if event not in ("call", "c_return"):
+            return
+        while frame.f_back and frame.f_back.f_code.co_filename != __file__:
+            if frame.f_code.co_name in ("__del__", "remove"):  # Python would ignore it there.
+                return
+            frame = frame.f_back
+        if (
+            frame.f_globals["__name__"].startswith("rmacore")
+            and frame.f_code.co_name not in AFTERWARDS
+        ):
+            self.count += 1
+            if self.count - 1 == self.point:
+                raise self.error
+
+
+def trial(parent, make, injector):
+    """Whether every step was done. Rank 0 is interrupted in the second, and tries it again."""
+    try:
+        with parent.split(0) as team:
+            step, done = make(team), 0
+            while done < 3:
+                try:
+                    sys.setprofile(injector if (team.rank, done) == (0, 1) else None)
+                    is_right = step(done)
+                except (Injected, Interrupt):
+                    continue
+                finally:
+                    sys.setprofile(None)
+                assert is_right, f"{make.__name__} is wrong after point {injector.point}"
+                done += 1
+    except rma.RmaError as error:
+        assert not isinstance(error, rma.WaitTimeout), f"{make.__name__}, point {injector.point}"
+        return False
+    return True
+
+
+@pytest.mark.parametrize("seed", [int(os.environ.get("RMACORE_STRESS_SEED", 0))])
+def test_an_exception_anywhere_leaves_things_right_or_refusing(seed):
+    def main(parent):
+        rng, outcomes = random.Random(seed), set()
+        for make in CALLS:
+            counter = Injector()
+            assert trial(parent, make, counter)
+            # Most points of a long wait are alike, and whether it is long depends on timing.
+            points = range(min(parent.allreduce(counter.count, "max"), 3000))
+            for number in range(TRIALS):
+                error = (Injected, Interrupt)[number % 2]
+                outcomes.add(trial(parent, make, Injector(rng.choice(points), error)))
+        return outcomes
+
+    assert rma.run(main, 2, backend=BACKEND, timeout=30)[0] == {True, False}
