@@ -6,6 +6,7 @@ too. All use short forms: set ``RMACORE_FULL=1`` for the whole matrices.
 
 import functools
 import itertools
+import json
 import os
 import re
 import shutil
@@ -51,6 +52,7 @@ SLURM = ["slurmctld", "slurmd", "slurm-client", "munge", "libpmix-dev"]
 CUDA = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runtime>=13,<14"]
 # These have sessions of their own.
 SPECIAL = ["mpi", "mpi_oracle", "device", "pytorch", "stress", "sim", "native"]
+ON_EVERY_ROUTE = ["test_finishing.py", "test_interruptions.py", "test_dropping.py"]
 MANUAL = ["test_docs.py", "test_embedded.py"]
 
 
@@ -196,6 +198,12 @@ def mpi(session: nox.Session, library: str) -> None:
     pytest(session, TESTS / "mpi", TESTS / "mpi_oracle")
     chosen = [] if FULL else ["-k", "checkpoint or left_open or cores or binary or input"]
     pytest(session, TESTS / "starting", *chosen, RMACORE_BACKEND="mpi")
+    # The short form gives each library a route of its own.
+    for route in ("messages", "rma") if FULL else ["messages" if library == "mpich" else "rma"]:
+        pytest(session, *(TESTS / name for name in ON_EVERY_ROUTE), RMACORE_BACKEND=f"mpi:{route}")
+        if FULL:
+            mixed = json.dumps({"ranks_per_node": 2, "route": route})
+            pytest(session, TESTS / ON_EVERY_ROUTE[0], RMACORE_BACKEND="mpi", RMACORE_OPTIONS=mixed)
 
 
 @nox.session(tags=["extended"])

@@ -163,7 +163,10 @@ CALLS = [
     *(broadcast, alltoallv),
     *(schedule, start_and_wait, put_get_and_wait, small_put_and_atomics, stream, router),
 ]
-# Their steps make a local call after the collective one, and so cannot be tried again as a whole.
+if BACKEND == "mpi:rma":
+    # A peer that is making or freeing an MPI window is in a blocking call of MPI's: see its page.
+    CALLS = [make for make in CALLS if make not in (window, close)]
+# Steps call these after their collective call, which must not be made again if one of them fails.
 AFTERWARDS = {"at", "local", "shape", "value", "explain", "arrays"}
 
 

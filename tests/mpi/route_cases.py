@@ -3,6 +3,7 @@
 The runner gives each a fresh team. ``test_mpi_routes.py`` and ``two_hosts.py`` start it.
 """
 
+import re
 import time
 from pathlib import Path
 
@@ -161,6 +162,7 @@ def test_a_long_schedule_is_pipelined_through_bounded_staging(team):
     source = whole[rows.slices(team.rank)].copy()
     target = np.zeros(columns.local_shape(team.rank), order="F")
     plan = rma.plan_reshard(team, source, rows, target, columns)
+    assert int(re.search(r"scratch: (\d+)", plan.explain())[1]) <= 2 << 20
     for turn in range(2):
         plan.run()
         np.testing.assert_array_equal(target, whole[columns.slices(team.rank)] + turn)

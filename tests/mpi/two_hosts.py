@@ -28,7 +28,7 @@ def conformance(shell, launcher, backend, *arguments):
     shell.output(*shell.rmacore, "conformance", backend, *where, *arguments, limit=3000)
 
 
-def test_neighbours_are_mapped_and_all_agree_on_the_route_to_the_rest(shell, launcher):
+def test_neighbours_are_mapped_and_the_rest_get_messages(shell, launcher):
     script = """
     import rmacore as rma
 
@@ -40,7 +40,7 @@ def test_neighbours_are_mapped_and_all_agree_on_the_route_to_the_rest(shell, lau
     )
     assert "mapped memory" in near and "MPI" not in near
     assert "MPI" in far and "mapped memory" not in far
-    assert len(set(team.allgather("MPI messages" in far))) == 1
+    assert "MPI messages" in far
     assert team.split(team.rank // 2).capabilities.async_progress
     assert not team.split(team.rank % 2).capabilities.async_progress
     """
@@ -86,6 +86,21 @@ def test_the_command_runs_ranks_that_are_out_of_its_reach(shell, launcher, endin
     done = shell.run(*shell.rmacore, *run, shell.write("job.py", script), limit=30)
     assert (done.returncode == 0) == ("exit" not in ending), done.stderr
     assert done.returncode or done.stdout == "a whole line\n" * 4
+
+
+def test_a_rank_that_finishes_ends_the_waits_on_both_hosts(shell, launcher):
+    script = """
+    import pytest, rmacore as rma
+
+    team, _second = rma.init(), rma.init()
+    flag, window = team.flag(), team.window(3, "f8")
+    plan = rma.plan_halo(team, window, rma.Block((4,), (4,)), periodic=True)
+    if team.rank:
+        for wait in lambda: flag.wait(1), lambda: [plan.run() for _ in range(4)], team.barrier:
+            with pytest.raises(rma.PeerError):
+                wait()
+    """
+    shell.output(*launcher, *shell.python, shell.write("job.py", script), limit=60)
 
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - NOT_FOR_MPI))

@@ -8,6 +8,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 from rmacore import api
@@ -61,7 +62,11 @@ class HostQueue(api.Queue):
     def __init__(self, transport: api.Transport, watchers: Watchers | None = None) -> None:
         self._transport = transport
         self._tasks: deque[_QueuedWork] = deque()  # The first is the one being done.
-        self._changed = threading.Condition()
+        # Not a Condition, whose Python code an interrupt can leave with the lock held.
+        self._lock = threading.RLock()
+        self._added: SimpleQueue[None] = SimpleQueue()
+        self._ended = threading.Lock()
+        """Released as each task ends, to wake a thread that waits for one."""
         self._error: BaseException | None = None
         self._closing = self._released = self._skipped = False
         engine = getattr(transport, "engine", PROCESS)
@@ -138,11 +143,11 @@ class HostQueue(api.Queue):
             raise api.RmaError("the stream was interrupted, and its later work was skipped")
 
     def close(self, abandoned: bool) -> bool:
-        with self._changed:
+        with self._lock:
             self._closing = True
             if self._tasks:
                 self._tasks[0].begin_grace()
-            self._changed.notify_all()
+            self._added.put(None)
         try:
             if threading.current_thread() is self._thread:
                 return not abandoned and len(self._tasks) == 1
@@ -157,11 +162,11 @@ class HostQueue(api.Queue):
 
     def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
         """Fails the tasks that use a closed counter or segment, unless they get done soon."""
-        with self._changed:
+        with self._lock:
             users = [task for task in self._tasks if any(map(is_closed, task.uses))]
         try:
             while users and not users[-1].over and threading.current_thread() is not self._thread:
-                with self._changed:
+                with self._lock:
                     front = self._tasks[0] if self._tasks else users[-1]
                 if not self._await(front, _GRACE_SECONDS):
                     break
@@ -178,14 +183,15 @@ class HostQueue(api.Queue):
             self.signal(done, 1)
 
     def _add(self, task: _QueuedWork) -> None:
-        with self._changed:
-            mark_idle(self._thread, False)
+        with self._lock:
+            if not self._tasks:
+                self._added.put(None)
+                mark_idle(self._thread, False)
             self._tasks.append(task)
-            self._changed.notify_all()
 
     def _drain(self, timeout: float) -> None:
         """Waits for the tasks that are queued now. Ctrl-C cancels them."""
-        with self._changed:
+        with self._lock:
             if not self._tasks:
                 return
             last = self._tasks[-1]
@@ -204,16 +210,16 @@ class HostQueue(api.Queue):
         return self._wait_loop.until(lambda: task.over, timeout, DRAINING)
 
     def _sleep(self, ready: Ready, pause: float) -> bool:
-        with self._changed:
-            if self._changed.wait_for(ready, pause):
-                return True
+        self._ended.acquire(timeout=pause)
+        if ready():
+            return True
         # A dead peer fails the task that needs it, and that error is the one to raise.
         with contextlib.suppress(api.PeerError):
             self._transport.progress(0)
         return False
 
     def _cancel(self) -> None:
-        with self._changed:
+        with self._lock:
             for task in self._tasks:
                 task.release_at = 0
 
@@ -223,7 +229,7 @@ class HostQueue(api.Queue):
             raise error
 
     def _test_front(self) -> None:
-        with self._changed:
+        with self._lock:
             front = []
             for task in self._tasks:
                 if task.watch is None:
@@ -236,22 +242,24 @@ class HostQueue(api.Queue):
             self._do(task)
             if task.at_end:
                 task.at_end()
-            with self._changed:
+            with self._lock:
                 self._tasks.popleft()
                 # Otherwise the last task would keep its arrays alive.
                 task.work, task.uses, task.watch, task.over = tuple, (), None, True
-                self._changed.notify_all()
+            if self._ended.locked():
+                self._ended.release()
 
     def _next_task(self) -> _QueuedWork | None:
-        with self._changed:
-            mark_idle(self._thread, not self._tasks)
-            self._changed.wait_for(lambda: self._tasks or self._closing)
-            if not self._tasks:
-                return None
-            task = self._tasks[0]
-            if self._closing:
-                task.begin_grace()
-            return task
+        while True:
+            with self._lock:
+                if self._tasks:
+                    if self._closing:
+                        self._tasks[0].begin_grace()
+                    return self._tasks[0]
+                if self._closing:
+                    return None
+                mark_idle(self._thread)
+            self._added.get()
 
     def _do(self, task: _QueuedWork) -> None:
         self._error = self._error or task.revoked
