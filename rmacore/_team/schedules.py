@@ -15,7 +15,7 @@ from rmacore._team.streams import operations
 from rmacore._team.team import Team
 
 
-class _State(enum.Enum):
+class _RunState(enum.Enum):
     IDLE = "idle"
     STARTED = "started"
     BUSY = "in a call"
@@ -23,7 +23,7 @@ class _State(enum.Enum):
     INTERRUPTED = "interrupted"  # A foreign exception ended a wait, which only wait() resumes.
 
 
-_IDLE, _STARTED, _BUSY, _UNFINISHED, _INTERRUPTED = _State
+_IDLE, _STARTED, _BUSY, _UNFINISHED, _INTERRUPTED = _RunState
 
 
 class Schedule(Member):
@@ -142,7 +142,7 @@ class Schedule(Member):
 
     _repr_svg_ = svg
 
-    def _finish(self, limit: float, stream: Any, if_expired: _State) -> None:
+    def _finish(self, limit: float, stream: Any, if_expired: _RunState) -> None:
         self._check_usable()
         if self._state is _BUSY:
             raise RmaError(f"another thread is in a call of {self._label}, or one was interrupted")

@@ -13,7 +13,7 @@ from rmacore_device._segments import Segments
 from rmacore_device._watcher import Watcher
 
 
-class _ThisThread(threading.local):
+class _LaunchContext(threading.local):
     launching: api.Queue | None = None
     """The stream whose ``launch`` is calling the application. Calls without one go to it."""
 
@@ -37,4 +37,4 @@ class RankContext:
     """Whether a memory operation must make other GPUs' writes visible when its wait ends."""
     has_atomics: bool
     """Whether atomics hold among all the team's GPUs."""
-    thread: _ThisThread = field(default_factory=_ThisThread)
+    thread: _LaunchContext = field(default_factory=_ThisThread)

@@ -23,7 +23,7 @@ FetchOp: TypeAlias = Literal["add", "swap", "cas"]
 _FETCHES = {"add": "a fetch_add", "swap": "a swap", "cas": "a compare_swap"}
 
 
-class Issuer:
+class SimIssuer:
     """The operations of one strand, from one line, in one team. None gives up the turn.
 
     To each rank a sender has two channels. Signals order the one for puts. The other is for what
@@ -297,7 +297,7 @@ def words_of(place: Remote, width: int) -> Iterator[Word]:
                 yield Word(place.segment, place.rank, offset)
 
 
-MakeIssuer = Callable[[Strand, Site, Hashable], Issuer]
+MakeIssuer = Callable[[Strand, Site, Hashable], SimIssuer]
 """Gives the issuer of a strand at a line. A sender other than None shares its channels."""
 
 

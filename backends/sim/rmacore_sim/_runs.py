@@ -9,7 +9,7 @@ from rmacore import api, toolkit
 from rmacore.api import Counter, Local, Reduction, Remote
 from rmacore_sim._clocks import Strand
 from rmacore_sim._history import Operation
-from rmacore_sim._issuer import Issuer, MakeIssuer
+from rmacore_sim._issuer import MakeIssuer, SimIssuer
 from rmacore_sim._memory import changed_bytes, packed
 from rmacore_sim._process import Process
 
@@ -17,7 +17,7 @@ from rmacore_sim._process import Process
 class _StepTransport:
     """The transport as steps see it: whichever thread serves them, they are the schedule's."""
 
-    issuer: Issuer
+    issuer: SimIssuer
 
     def __init__(self, transport: api.Transport, process: Process) -> None:
         self._transport, self._process = transport, process

@@ -14,7 +14,7 @@ from rmacore.toolkit._common import BytesByTransfer
 from rmacore_sim import _waiting
 from rmacore_sim._actors import Actor, Wait
 from rmacore_sim._clocks import Strand
-from rmacore_sim._issuer import FetchOp, Issuer, words_of
+from rmacore_sim._issuer import FetchOp, SimIssuer, words_of
 from rmacore_sim._memory import Memory, packed
 from rmacore_sim._process import Process
 from rmacore_sim._queue import SimQueue
@@ -47,10 +47,10 @@ class SimTransport(BytesByTransfer, toolkit.BaseTransport):
         seed = self.process.scheduler.seed
         return f"<sim transport: rank {self.rank} of {self.size}, seed {seed}>"
 
-    def issuer(self, strand: Strand, site: Site, sender: Hashable = None) -> Issuer:
-        return Issuer(self._team, self.rank, strand, site, sender)
+    def issuer(self, strand: Strand, site: Site, sender: Hashable = None) -> SimIssuer:
+        return SimIssuer(self._team, self.rank, strand, site, sender)
 
-    def _issuer(self, actor: Actor) -> Issuer:
+    def _issuer(self, actor: Actor) -> SimIssuer:
         return self.issuer(actor.strand, actor.site)
 
     # Joining and leaving
