@@ -20,7 +20,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import blocks_planning, planning, programs, report, scale
+from benchmarks import blocks_planning, collectives_planning, planning, programs, report, scale
 from benchmarks.catalogue import all_cases
 from benchmarks.contenders import contenders
 from benchmarks.measure import Arena, Effort
@@ -31,6 +31,7 @@ _PLANNING = {
     "planning/layouts": planning.measure,
     "planning/blocks": blocks_planning.measure,
     "planning/scale": scale.measure,
+    "planning/collectives": collectives_planning.measure,
 }
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import peers
+from benchmarks import peers, shared_memory
 from benchmarks.case import Case, Method, NumPyArray, Work, in_turn, looped
 
 _LENGTH = 100
@@ -87,20 +87,7 @@ def _mpi4py_barrier(comm: Any, stack: ExitStack) -> dict[str, Method]:
 
 
 def _polled_barrier(comm: Any, stack: ExitStack) -> Work:
-    """Two ranks count their arrivals in a shared window. It also orders their other stores."""
-    window, parts = peers.shared_window(stack, comm, [16], "i8")
-    own, other, sync = parts[comm.rank].data, parts[1 - comm.rank].data, window.Sync
-    own[0] = 0
-    comm.Barrier()
-
-    def barrier() -> None:
-        sync()
-        own[0] = count = own[0] + 1
-        while other[0] < count:
-            sync()
-        sync()
-
-    return barrier
+    return shared_memory.counts(stack, comm, [1 - comm.rank]).meet
 
 
 def _returning(work: Callable[[], Any]) -> Method:
@@ -235,16 +222,16 @@ def _plan(length: int, team: Any, stack: ExitStack) -> dict[str, Method]:
 def _mpi4py_plan(length: int, comm: Any, stack: ExitStack) -> dict[str, Method]:
     from mpi4py import MPI
 
-    window, parts = peers.shared_window(stack, comm, [length], "f8")
+    _, parts = peers.shared_window(stack, comm, [length], "f8")
     own, other, half = parts[comm.rank], parts[1 - comm.rank], length // 2
-    meet = window.Sync, comm.Barrier, window.Sync
+    meet = _polled_barrier(comm, stack)
 
     def by_pieces(chunk: int) -> Work:
         steps: list[Work] = []
         for start in range(comm.rank * half, (comm.rank + 1) * half, chunk):
             here, there = own[start : start + chunk], other[start : start + chunk]
             steps += partial(np.add, here, there, here), peers.assignment(there, here)
-        return _into(own, *meet, *steps, *meet)
+        return _into(own, meet, *steps, meet)
 
     works = {
         "Allocate_shared": by_pieces(half),

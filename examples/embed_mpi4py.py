@@ -3,7 +3,7 @@
     mpiexec -n 4 python examples/embed_mpi4py.py
 
 The program splits its processes into two groups. Each group smooths a ring of numbers, with
-rmacore filling the ghost cells and MPI doing the rest.
+rmacore filling the ghost cells and gathering the result, and MPI doing the rest.
 """
 
 import numpy as np
@@ -31,7 +31,7 @@ def smooth_together(group: MPI.Comm, ring: NDArray[np.float64]) -> NDArray[np.fl
             part[1:-1] = smoothed(part)
             total = group.allreduce(part[1:-1].sum())
             assert np.isclose(total, ring.sum())
-    return np.concatenate(group.allgather(part[1:-1]))
+        return np.asarray(rma.gather(team, part[1:-1], layout, root=None))
 
 
 def main() -> None:

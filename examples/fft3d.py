@@ -22,27 +22,25 @@ class Failure(Exception):
     """Something to tell the user in one line."""
 
 
-def transform(team: rma.Team, data: Any, shape: tuple[int, ...], dtype: np.dtype[Any]) -> None:
-    """Replaces ``data``, which only rank 0 has, by its transform."""
+def transform(team: rma.Team, signal: Any, shape: tuple[int, ...]) -> Any:
+    """The transform of ``signal``. Only rank 0 gives the one, and gets the other."""
     rows, columns = rma.balanced_grid(shape[:2], team.size)
+    # Each rank gets whole lines along one axis after another, and transforms those by itself.
     pencils = {
         2: rma.Block(shape, (rows, columns, 1)),
         1: rma.Block(shape, (rows, 1, columns)),
         0: rma.Block(shape, (1, rows, columns)),
     }
-    on_rank_0 = rma.Block(shape, (1, 1, 1))
-
-    part, layout = data, on_rank_0
+    lines = rma.scatter(team, signal, pencils[2])
     for axis, pencil in pencils.items():
-        # Each rank gets whole lines along this axis, and transforms those by itself.
-        lines = team.window(pencil.local_shape(team.rank), dtype).local
-        with rma.plan_reshard(team, part, layout, lines, pencil) as reshard:
-            reshard.run()
+        if axis < 2:
+            turned = team.window(pencil.local_shape(team.rank), lines.dtype).local
+            with rma.plan_reshard(team, lines, pencils[axis + 1], turned, pencil) as reshard:
+                reshard.run()
+            lines = turned
         if lines.size:
             lines[...] = team.xp.fft.fft(lines, axis=axis)
-        part, layout = lines, pencil
-    with rma.plan_reshard(team, part, layout, data, on_rank_0) as gather:
-        gather.run()
+    return rma.gather(team, lines, pencils[0])
 
 
 def load(path: Path) -> NDArray[Any]:
@@ -99,11 +97,9 @@ def lead(team: rma.Team, source: Path, destination: Path) -> None:
         signal = load(source)
         check_destination(destination, source)
     except Failure:
-        team.allgather(None)
+        team.broadcast(None)
         raise
-    team.allgather((signal.shape, signal.dtype))
-    data = team.xp.array(signal)
-    transform(team, data, signal.shape, signal.dtype)
+    data = transform(team, signal, team.broadcast(signal.shape))
     result = data if isinstance(data, np.ndarray) else data.get()
     check(result, signal)
     save(destination, np.ascontiguousarray(result))
@@ -124,8 +120,8 @@ def main() -> int:
             except Failure as failure:
                 print(f"fft3d: {failure}", file=sys.stderr)
                 return 1
-        elif (task := team.allgather(None)[0]) is not None:
-            transform(team, None, *task)
+        elif (shape := team.broadcast(None)) is not None:
+            transform(team, None, shape)
     return 0
 
 

@@ -79,11 +79,7 @@ def main() -> int:
 
     with rma.init() as team:
         layout = rma.Block(shape, rma.balanced_grid(shape, team.size))
-        part = solve(team, layout, options.steps)
-
-        # A gather is a reshard to the layout in which rank 0 has everything.
-        whole = team.xp.empty(shape) if team.rank == 0 else None
-        rma.plan_reshard(team, part, layout, whole, rma.Block(shape, (1, 1))).run()
+        whole = rma.gather(team, solve(team, layout, options.steps), layout)
         if whole is None:
             return 0
         expected = team.xp.asarray(solve_serially(options.size, options.steps))

@@ -187,6 +187,18 @@ def test_exact_arithmetic_may_be_folded_by_node():
     assert (parts == expected).all()
 
 
+@pytest.mark.parametrize(("size", "length"), [(2, 700_001), (3, 2500), (7, 300_001)])
+@pytest.mark.parametrize("seed", range(3))
+def test_mapped_ranks_read_results_from_each_others_staging(size, length, seed):
+    array, parts = Folding(4 * length, SOURCE, TARGET, SUBTRACT, False), values(size, length)
+    plans = [
+        planned(reductions.add_allreduce, r, [0] * size, array, False, True) for r in range(size)
+    ]
+    results = np.zeros_like(parts)
+    run(plans, list(zip(parts, results, strict=True)), seed, runs=2)
+    assert (results == by_the_rule(np.subtract, parts)).all()
+
+
 @pytest.mark.parametrize("size", [1, 2, 5])
 def test_mapped_ranks_reduce_several_arrays_where_they_lie(size):
     lengths = [1, 100_001, 0, 40]

@@ -85,6 +85,11 @@ def allreduce_result(merged: bytes, value: Any, out: Any, size: int, /) -> Any: 
 
 # None if the system does not let this process read that one.
 def read_word_of(process: int, address: int, /) -> int | None: ...
+
+# The target is in that process if this one `writes`, and else the source. False if it may not.
+def copy_with_process(
+    process: int, target: int, source: int, nbytes: int, writes: bool, /
+) -> bool: ...
 def count_mappings() -> int: ...
 def create_memory(nbytes: int, /) -> int: ...
 
@@ -193,12 +198,27 @@ class CallsBase:
     caller: int
     _lost_peer: Any
     def _use_mailboxes(
-        self, mailboxes: Mailboxes, timeout: float, barrier: bytes, allreduce: bytes, /
+        self,
+        mailboxes: Mailboxes,
+        meet_slowly: Callable[[], None],
+        timeout: float,
+        barrier: bytes,
+        allreduce: bytes,
+        /,
     ) -> None: ...
-    # Each makes the whole call in C if it can. If not it calls `slowly`, which starts over.
-    def barrier_natively(self, slowly: Callable[[], None], /) -> None: ...
+    # Each makes the whole call if it can. If not it calls `slowly`, with its other arguments and
+    # then, if it has made the first round, the merged record.
+    def barrier_natively(self, slowly: Callable[..., None], /) -> None: ...
     def allreduce_natively(
-        self, slowly: Callable[[Any, Any, Any], Any], value: Any, op: Any, out: Any, /
+        self, slowly: Callable[..., Any], value: Any, op: Any, out: Any, /
+    ) -> Any: ...
+    # Each makes one round with the record `bare`, and returns the call's result if all the arrays
+    # rode in it. If not it returns the merged record.
+    def broadcast_by_post(self, bare: bytes, value: Any, root: Any, out: Any, /) -> Any: ...
+    def alltoallv_by_post(self, bare: bytes, array: Any, counts: Any, /) -> Any: ...
+    # `stacking` is a label and this rank's shape, if the layout has the parts one after another.
+    def gather_by_post(
+        self, bare: bytes, part: Any, stacking: tuple[int, tuple[int, ...]] | None, root: Any, /
     ) -> Any: ...
 
 class Buffers:

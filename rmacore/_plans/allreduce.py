@@ -13,7 +13,7 @@ from rmacore._plans.parts import named
 from rmacore._team.collectives import elements, ops
 from rmacore._team.collectives.elements import OtherArray, as_local
 from rmacore._team.collectives.runner import nodes_of
-from rmacore._team.regions.extensions import is_extended
+from rmacore._team.collectives.wiring import mapped
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
 from rmacore.api import Local, Reduction, Remote
@@ -52,7 +52,10 @@ def plan_allreduce(
     sides = [side.local() for pair in pairs for side in pair]
     places = _places_on_every_rank(team, sides)
     # Where all ranks can reach each other's arrays, each of those is a buffer.
-    reached = [[_mapped(team, each) for each in side] for side in places] or [[s] for s in sides]
+    reached: list[Sequence[Local | None]]
+    reached = [[mapped(team._transport, each) for each in side] for side in places] or [
+        [s] for s in sides
+    ]
 
     buffers: list[Local | None] = []
     reductions: list[Reduction] = []
@@ -61,7 +64,7 @@ def plan_allreduce(
         own = ops.reductions_of(op, source.dtype)
         divisors = as_local(ops.divisors(group, own, source.nbytes))
         firsts = []
-        for more in *reached[2 * number : 2 * number + 2], [divisors]:
+        for more in [*reached[2 * number : 2 * number + 2], [divisors]]:
             firsts.append(len(buffers))
             buffers += more
         foldings.append(ops.folding(source.nbytes, op, firsts, len(reductions)))
@@ -72,7 +75,14 @@ def plan_allreduce(
         add_mapped_allreduce(plan, team.rank, team.size, foldings)
     else:
         for folding, (source, _) in zip(foldings, pairs, strict=True):
-            add_allreduce(plan, team.rank, nodes_of(group), folding, ops.is_exact(source.dtype))
+            add_allreduce(
+                plan,
+                team.rank,
+                nodes_of(group),
+                folding,
+                ops.is_exact(source.dtype),
+                team._runner.is_mapped(),
+            )
 
     arrays: list[Local | Remote] = [*sides, *(place for side in places for place in side)]
     return collective_schedule(team, "allreduce", plan, buffers, reductions, arrays)
@@ -104,26 +114,19 @@ def _checked(team: Team, array: Any, op: Any, out: Any) -> list[tuple[OtherArray
 
 
 def _places_on_every_rank(team: Team, sides: Sequence[Any]) -> list[list[Remote]]:
-    """Collective. Where each rank has each side, if all lie in windows that all can map."""
-    transport = team._transport
-    if team.size > RUN or not is_extended(transport):
+    """Collective. Where each rank has each side, if all lie in windows and all are mapped."""
+    if team.size > RUN or not team._runner.is_mapped():
         return []
     located = [team._locate(side) for side in sides]
     own = [(place.segment.key, place.form) for place in located if place]
     everyone = team._group.gather(own)
     if any(len(theirs) < len(sides) for theirs in everyone):
         return []
-    keys = {(rank, key) for rank, theirs in enumerate(everyone) for key, _ in theirs}
+    # A rank may have left a window by an exception.
     segments = team._segments
-    mapped = all(key in segments and transport.mapped(segments[key], rank) for rank, key in keys)
-    if not all(team._group.gather(mapped)):
+    if not all(team._group.gather(all(key in segments for each in everyone for key, _ in each))):
         return []
     return [
         [Remote(form, segments[key], rank) for rank, (key, form) in enumerate(side)]
         for side in zip(*everyone, strict=True)
     ]
-
-
-def _mapped(team: Team, place: Remote) -> Local | None:
-    address = team._transport.mapped(place.segment, place.rank)
-    return Local(place.form, address or 0, place.segment.owner)

@@ -29,6 +29,7 @@ def collective_schedule(
         resources.callback(wiring.release)
         steps = wiring.steps(buffers, reductions)
         run = group.together(name, lambda: plan_run(transport, name, steps, reductions))
+        wiring.tune(run)
         run.scratch_bytes += staging.nbytes
         return Schedule(
             team,

@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from rmacore._datatypes.elements import element_form
 from rmacore._errors import checks
-from rmacore._layouts import Boxes, Layout
+from rmacore._layouts import Block, Boxes, Layout
 from rmacore._memory.forms import Form, Int64s
 from rmacore._native import core
 from rmacore._planners.collectives.copies import Parcel, add_pairwise
@@ -24,7 +25,11 @@ from rmacore._team.collectives.opening import Checked, Kind, Opening, allocate, 
 from rmacore._team.collectives.runner import Runner
 from rmacore._team.group import Group
 from rmacore._team.team import Team, require_team
-from rmacore.toolkit._agreement import agreed, require_agreement
+from rmacore.toolkit._agreement import agreed, bare_record, require_agreement
+
+_MOST_LAYOUTS = 16
+_BARE_GATHER = bare_record("gather()")
+_stackings: dict[Hashable, tuple[int, tuple[int, ...]] | None] = {}
 
 
 def scatter(team: Team, whole: Any, layout: Layout, root: int = 0) -> Any:
@@ -46,7 +51,38 @@ def gather(team: Team, part: Any, layout: Layout, root: int | None = 0) -> Any:
     argument on one rank raises on all.
     """
     require_team(team, "gather")
-    return team._group.communicate(_move, team._runner, _GATHER, _check_part, part, layout, root)
+    return team._group.communicate(_gather, team._runner, part, layout, root)
+
+
+def _gather(runner: Runner, part: Any, layout: Any, root: Any) -> Any:
+    if runner.mapped:
+        group = runner.group
+        stacking = None
+        if type(layout) is Block:
+            # By its fingerprint, since hashing a layout takes as long as the whole call.
+            if (key := (layout._fingerprint, group.rank, group.size)) not in _stackings:
+                if len(_stackings) >= _MOST_LAYOUTS:
+                    _stackings.clear()
+                _stackings[key] = _stacking(layout, group.rank, group.size)
+            stacking = _stackings.get(key)
+        result = group.gather_by_post(_BARE_GATHER, part, stacking, root)
+        if type(result) is not bytes:
+            return result
+        group.agreement.check_call(_GATHER.call, result)
+    return _move(runner, _GATHER, _check_part, part, layout, root)
+
+
+def _stacking(layout: Block, rank: int, size: int) -> tuple[int, tuple[int, ...]] | None:
+    """A number for the layout and this rank's shape, if the parts are rows in rank order."""
+    if layout._ranks_needed() > size or not layout.shape:
+        return None
+    rows = [layout._spans(each)[0] for each in range(size)]
+    whole_rows = all(layout.local_shape(each)[1:] == layout.shape[1:] for each in range(size))
+    ends = [0, *(span.stop for span in rows)]
+    if not whole_rows or [*(span.start for span in rows), layout.shape[0]] != ends:
+        return None
+    digest = hashlib.blake2b(layout._fingerprint.encode(), digest_size=7).digest()
+    return int.from_bytes(digest) + 1, layout.local_shape(rank)
 
 
 class _Side:
@@ -86,6 +122,7 @@ class _Pattern:
         source, target = (layout, whole) if gathers else (whole, layout)
         sends, receives = reshard_traffic(source, target, rank)
         self.sends, self.receives = _Side(sends), _Side(receives)
+        self.root = root
         self.facts = layout._fingerprint, root
         self.elements = math.prod(layout.shape)
         self.part_shape = layout.local_shape(rank)
@@ -94,7 +131,7 @@ class _Pattern:
             self.result_shape = layout.shape if root in (None, rank) else None
 
 
-_pattern = functools.lru_cache(maxsize=16)(_Pattern)
+_pattern = functools.lru_cache(maxsize=_MOST_LAYOUTS)(_Pattern)
 
 _Checked = Checked[tuple[_Pattern, Elements | None]]
 """The statement is the shape of the further axes, and the dtype."""
@@ -162,7 +199,14 @@ def _move(runner: Runner, opening: Opening, check: Callable[..., _Checked], *arg
     shape, most = pattern.result_shape, pattern.elements * math.prod(trailing) * dtype.itemsize
     made = allocate(group, call, None if shape is None else (shape + trailing, dtype), most)
     result, target = made or (None, None)
-    buffers: list[Any] = pattern.sends.buffers(source) + pattern.receives.buffers(target)
+    outgoing, incoming = pattern.sends.buffers(source), pattern.receives.buffers(target)
+    sends = zip(pattern.sends.peers, outgoing, strict=True)
+    receives = zip(pattern.receives.peers, incoming, strict=True)
+    # A single root has its own part to copy, so the others write theirs.
+    pushed = opening is _GATHER and pattern.root is not None
+    if runner.copy_directly(most // group.size, sends, receives, pushed):
+        return result
+    buffers: list[Any] = outgoing + incoming
 
     def write(plan: CollectivePlan) -> None:
         peers, sent = pattern.sends.peers + pattern.receives.peers, len(pattern.sends.peers)

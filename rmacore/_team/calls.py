@@ -58,7 +58,8 @@ class CollectiveCalls(core.CallsBase, ABC):
         self.calls_begun = 0
         self._lost_peer: PeerError | None = None
         if mailboxes := shortcut(transport, "_own_mailboxes"):
-            self._use_mailboxes(mailboxes(), self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
+            boxes, meet = mailboxes()
+            self._use_mailboxes(boxes, meet, self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
 
     @abstractmethod
     def abandon(self, because: str) -> None:
@@ -113,12 +114,14 @@ class CollectiveCalls(core.CallsBase, ABC):
         ):
             self.abandon(f"is broken: a collective call ended in {error!r}")
 
-    def barrier(self) -> None:
-        self.communicate(self._barrier)
+    def barrier(self, merged: bytes | None = None) -> None:
+        """``merged`` is the outcome of its round, if that has been made."""
+        self.communicate(self._barrier, merged)
 
-    def _barrier(self) -> None:
-        self.transport.flush()
-        merged = self.agreement.merge(_BARRIER_RECORD)
+    def _barrier(self, merged: bytes | None) -> None:
+        if merged is None:
+            self.transport.flush()
+            merged = self.agreement.merge(_BARRIER_RECORD)
         if merged != _BARRIER_RECORD:
             self.agreement.check_call(_BARRIER, merged)
 

@@ -6,7 +6,6 @@ import math
 import operator
 import tracemalloc
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -65,9 +64,17 @@ def refused(team, error, call, *, right, wrong, match=None):
 @pytest.mark.parametrize("length", [SHORT, 4 * LONG])
 def test_allreduce_takes_every_op(team, rng, length):
     cases = [(op, "i4") for op in UFUNCS] + [(op, "?") for op in ("and", "or", "xor")]
-    cases += [("prod", "f4"), ("min", "f8"), ("sum", "c8"), ("sum", ml_dtypes.bfloat16)]
-    cases += [("mean", dtype) for dtype in ("f2", "f4", "f8", ml_dtypes.bfloat16)]
+    cases += [("prod", "f4"), ("min", "f8"), ("sum", "c8")]
+    cases += [("mean", dtype) for dtype in ("f2", "f4", "f8")]
     for op, dtype in cases:
+        parts = values(rng, (team.size, length), dtype)
+        assert_holds(team.allreduce(own(team, parts[team.rank]), op), folded(parts, op), op)
+
+
+@pytest.mark.slow
+def test_allreduce_takes_bfloat16(team, rng):
+    dtype = team.window(0, "bfloat16").dtype
+    for op, length in itertools.product(["sum", "mean"], [SHORT, 4 * LONG]):
         parts = values(rng, (team.size, length), dtype)
         assert_holds(team.allreduce(own(team, parts[team.rank]), op), folded(parts, op), op)
 
@@ -75,7 +82,7 @@ def test_allreduce_takes_every_op(team, rng, length):
 def test_the_bits_of_a_reduction_do_not_depend_on_the_length(team, rng):
     parts = values(rng, (team.size, 100_003 if team.size < 10 else LONG), "f4")
     expected = folded(parts)
-    for length in 1, 8192, 8193, 8999, parts.shape[1]:
+    for length in 1, 8192, 8193, 8999, parts.shape[1] - 9, parts.shape[1]:
         assert_new(team, team.allreduce(own(team, parts[team.rank, :length])), expected[:length])
     assert team.allreduce(float(parts[team.rank, 0])) == folded(parts[:, 0].astype("f8"))
 
@@ -209,6 +216,7 @@ def test_broadcast_takes_any_object(team):
 
 def test_a_wrong_argument_of_broadcast_raises_on_all_and_writes_nothing(team):
     value, out = own(team, np.ones(5)), own(team, np.zeros(5))
+    team.broadcast(value)  # A first call may take another way than later ones.
     for error, wrong in [
         (IndexError, {"root": team.size}),
         (TypeError, {"root": None}),
@@ -290,7 +298,8 @@ def test_alltoallv_delivers_rows_by_sender(team, rng, most, row):
 
 
 def test_a_wrong_argument_of_alltoallv_raises_on_all(team):
-    array, ones = np.zeros(team.size, RECORD), [1] * team.size
+    array, ones = np.zeros(team.size, "i8"), [1] * team.size
+    team.alltoallv(array, ones)
     for error, wrong in [
         (ValueError, {"counts": [*ones, 0]}),
         (ValueError, {"counts": [2, *ones[1:]]}),
@@ -302,6 +311,7 @@ def test_a_wrong_argument_of_alltoallv_raises_on_all(team):
         (ValueError, {"array": np.zeros(())}),
     ] + [(rma.MismatchError, {"array": np.zeros(team.size)})] * (team.size > 1):
         refused(team, error, team.alltoallv, right={"array": array, "counts": ones}, wrong=wrong)
+    array = np.zeros(team.size, RECORD)
     array["b"] = team.rank
     assert read(team.alltoallv(array, ones)[0])["b"].tolist() == list(range(team.size))
 
@@ -347,6 +357,7 @@ def test_a_wrong_argument_of_scatter_or_gather_raises_on_all(team):
     layout, other = (rma.Block((n * team.size,), (team.size,)) for n in (2, 3))
     gather, scatter = (functools.partial(call, team) for call in (rma.gather, rma.scatter))
     gapped = rma.Boxes((3,), [slice(0, 2)])
+    gather(np.ones(2), layout)
     for error, wrong in [
         (ValueError, {"part": np.ones(3)}),
         (ValueError, {"part": None}),
@@ -367,6 +378,49 @@ def test_a_wrong_argument_of_scatter_or_gather_raises_on_all(team):
         refused(team, error, scatter, right=right, wrong=wrong)
     refused(team, TypeError, scatter, right=right, wrong={"root": None})
     assert_holds(scatter(**right), [1, 1])
+
+
+@pytest.mark.parametrize("length", [3, 20_001, pytest.param(300_001, marks=pytest.mark.slow)])
+@pytest.mark.ranks(most=8)
+def test_contiguous_arrays_move_whatever_way_their_size_takes(team, rng, length):
+    size, rank = team.size, team.rank
+    layout = rma.Block((size * length + 1, 2), (size, 1))
+    for root in 0, size - 1:
+        whole = values(rng, layout.shape, "f4")
+        part = whole[layout.slices(rank)]
+        assert_new(team, rma.scatter(team, own(team, whole), layout, root), part)
+        assert_new(team, rma.gather(team, own(team, part), layout, None), whole)
+        if (gathered := rma.gather(team, own(team, part), layout, root)) is not None:
+            assert_new(team, gathered, whole)
+        assert (gathered is None) == (rank != root)
+
+        out = own(team, whole * (rank == root))
+        assert team.broadcast(out, root, out=out) is out
+        assert_holds(out, whole)
+        assert_new(team, team.broadcast(out, root), whole)
+
+        counts = [layout.local_shape(peer)[0] for peer in range(size)]
+        rows, received = team.alltoallv(own(team, whole + rank), counts)
+        assert_new(team, rows, np.concatenate([part + peer for peer in range(size)]))
+        assert received.tolist() == [len(part)] * size
+
+
+@pytest.mark.ranks(least=2)
+def test_different_collectives_on_arrays_are_a_mismatch(team):
+    array, layout = np.ones(team.size), rma.Block((team.size**2,), (team.size,))
+    calls = [
+        team.barrier,
+        lambda: team.broadcast(array),
+        lambda: team.allreduce(array),
+        lambda: team.alltoallv(array, [1] * team.size),
+        lambda: rma.gather(team, array, layout),
+        lambda: team.scan(array),
+        lambda: rma.plan_allreduce(team, array),
+    ]
+    for call, other in itertools.pairwise([*calls, calls[0]]):
+        call()
+        with pytest.raises(rma.MismatchError, match="different collective calls"):
+            (other if team.rank == 0 else call)()
 
 
 # Arrays inside objects

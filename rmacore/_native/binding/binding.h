@@ -13,7 +13,6 @@
 #include <numpy/arrayobject.h>
 #include <numpy/arrayscalars.h>
 
-#include "engine/mailboxes.h"
 #include "engine/record.h"
 #include "engine/wait.h"
 
@@ -194,22 +193,6 @@ typedef const char *(*RecordAt)(const void *source, int64_t index);
 PyObject *merged_record(RecordAt record_at, const void *source, int64_t count, int64_t size);
 PyObject *make_record(PyObject *module, PyObject *args);
 PyObject *merge_records(PyObject *module, PyObject *const *args, Py_ssize_t count);
-
-typedef struct {
-    PyObject_HEAD
-    Mailboxes all;
-    PyObject *memory;
-    bool posted_early; /* by a native call that did not end, so the next post is already made */
-} MailboxesObject;
-
-bool meet_for_one_slice(const Mailboxes *all, double seconds);
-const char *posted_record(const void *all, int64_t rank);
-
-/* A new reference to `bare` with the value in it, or None if the value does not ride in a record. */
-PyObject *record_of_value(PyObject *bare, int64_t rank, PyObject *value, PyObject *op,
-                          PyObject *out);
-/* The reduced value, or None unless every rank's rode in its record. */
-PyObject *reduced_value(PyObject *merged, PyObject *value, PyObject *out, int64_t size);
 PyObject *allreduce_record(PyObject *module, PyObject *const *args, Py_ssize_t count);
 PyObject *fill_holes(PyObject *module, PyObject *args);
 PyObject *allreduce_result(PyObject *module, PyObject *const *args, Py_ssize_t count);

@@ -1,5 +1,5 @@
 /* One rank's side of the meetings at a node's mailboxes. */
-#include "binding.h"
+#include "rounds.h"
 
 static Mailboxes *mailboxes_of(PyObject *self) { return &((MailboxesObject *)self)->all; }
 
@@ -43,9 +43,7 @@ static PyObject *post(PyObject *self, PyObject *data)
     Py_buffer view;
     if (PyObject_GetBuffer(data, &view, PyBUF_SIMPLE) < 0)
         return NULL;
-    if (!((MailboxesObject *)self)->posted_early)
-        mailboxes_post(mailboxes_of(self), view.buf, view.len);
-    ((MailboxesObject *)self)->posted_early = false;
+    mailboxes_post(mailboxes_of(self), view.buf, view.len);
     PyBuffer_Release(&view);
     Py_RETURN_NONE;
 }

@@ -4,6 +4,7 @@
 #include "binding.h"
 
 #include "engine/fetch.h"
+#include "engine/reading.h"
 
 /* rmacore/_native/__init__.py refuses an extension built from other sources. */
 #define INTERFACE 4
@@ -225,6 +226,22 @@ static PyObject *read_word_of(PyObject *Py_UNUSED(module), PyObject *args)
     return PyLong_FromUnsignedLongLong(word);
 }
 
+static PyObject *copy_with_process(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    long long process, target, source, nbytes;
+    int writes;
+    if (!PyArg_ParseTuple(args, "LLLLp", &process, &target, &source, &nbytes, &writes))
+        return NULL;
+    const int64_t run[] = {0, NODE_RUN, nbytes};
+    Transfer read = {{AS_POINTER(target), run, 0}, {AS_POINTER(source), run, 0}, nbytes, 0};
+    bool copied;
+    Py_BEGIN_ALLOW_THREADS
+    copied = writes ? os_write_process(process, read.target.base, read.source.base, nbytes) == nbytes
+                    : transfer_part_from(process, &read, 0, nbytes);
+    Py_END_ALLOW_THREADS
+    return PyBool_FromLong(copied);
+}
+
 static PyObject *count_mappings(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
 {
     return PyLong_FromLong(live_mappings);
@@ -254,6 +271,7 @@ static PyMethodDef functions[] = {
     {"allreduce_result", AS_METHOD(allreduce_result), METH_FASTCALL, NULL},
     {"read_word_of", read_word_of, METH_VARARGS, NULL},
     {"fill_holes", fill_holes, METH_VARARGS, NULL},
+    {"copy_with_process", copy_with_process, METH_VARARGS, NULL},
     {"count_mappings", count_mappings, METH_NOARGS, NULL},
     {"watch_system_exit", watch_system_exit, METH_O, NULL},
     {"create_memory", create_memory, METH_VARARGS, NULL},

@@ -136,6 +136,12 @@ int64_t os_read_process(int64_t process, const OsRuns *target, const OsRuns *sou
                             to_vectors(there, source), 0);
 }
 
+int64_t os_write_process(int64_t process, char *target, const char *source, int64_t nbytes)
+{
+    struct iovec here = {(void *)source, (size_t)nbytes}, there = {target, (size_t)nbytes};
+    return process_vm_writev((pid_t)process, &here, 1, &there, 1, 0);
+}
+
 bool os_start_thread(void *(*body)(void *))
 {
     sigset_t all, previous;

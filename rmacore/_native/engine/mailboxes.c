@@ -11,10 +11,15 @@ static Doorbell *bell_of(const Mailboxes *all, int64_t rank)
 
 void mailboxes_post(Mailboxes *all, const char *data, int64_t length)
 {
+    memcpy(next_post(all), data, (size_t)min64(length, mailbox_room(all)));
+    mailboxes_announce(all, length);
+}
+
+void mailboxes_announce(Mailboxes *all, int64_t length)
+{
     all->meetings++;
     Mailbox *own = mailbox_of(all, all->rank);
     own->length = length;
-    memcpy(own->data, data, (size_t)min64(length, mailbox_room(all)));
     atomic_store(&own->meeting, all->meetings);
     /* The last to post finds every box filled, and wakes the sleepers. */
     for (int64_t rank = 0; rank < all->size; rank++)

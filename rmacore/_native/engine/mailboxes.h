@@ -30,6 +30,15 @@ static inline Mailbox *mailbox_of(const Mailboxes *all, int64_t rank)
     return (Mailbox *)(all->boxes + (set * all->size + rank) * all->box_step);
 }
 
+/* Where this rank's next post goes. Once all have come to the latest meeting, nobody reads it. */
+static inline char *next_post(const Mailboxes *all)
+{
+    int64_t set = (int64_t)((all->meetings + 1) % 2);
+    return ((Mailbox *)(all->boxes + (set * all->size + all->rank) * all->box_step))->data;
+}
+
+/* Begins the next meeting, with what has been written there. */
+void mailboxes_announce(Mailboxes *all, int64_t length);
 /* Begins the next meeting, with as much of the data as there is room for. */
 void mailboxes_post(Mailboxes *all, const char *data, int64_t length);
 /* Whether every rank has posted, after a spin too short to release the GIL for. */

@@ -33,6 +33,8 @@ typedef struct {
 
 /* Copies from a process until either list ends. The bytes copied, or -1 if it is not allowed. */
 int64_t os_read_process(int64_t process, const OsRuns *target, const OsRuns *source);
+/* The same the other way, for one run. */
+int64_t os_write_process(int64_t process, char *target, const char *source, int64_t nbytes);
 
 /* Starts a detached thread that takes no signals. */
 bool os_start_thread(void *(*body)(void *));

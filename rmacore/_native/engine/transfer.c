@@ -44,7 +44,7 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
     Place target = transfer->target, source = transfer->source;
     target.start += from;
     source.start += from;
-    if (transfer->reduction) {
+    if (transfer->reduction > 0) {
         int reduction = (int)transfer->reduction;
         if (is_run(target) && is_run(source))
             reduce_rows((Row){run_address(target), 0, NULL}, (Row){run_address(source), 0, NULL}, 1,
@@ -54,7 +54,7 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
         return;
     }
 
-    bool streaming = form_bytes(target.code) >= STREAMING_BYTES;
+    bool streaming = transfer->reduction != CACHED_COPY && form_bytes(target.code) >= STREAMING_BYTES;
     if (is_run(target) && is_run(source))
         copy_run(run_address(target), run_address(source), nbytes, streaming);
     else if (!nest_copy(target, source, nbytes, streaming))

@@ -3,6 +3,9 @@
 
 #include "form.h"
 
+/* In place of a reduction: a copy whose target stays in the cache, however large it is. */
+#define CACHED_COPY (-1)
+
 typedef struct {
     Place target, source;
     int64_t nbytes;

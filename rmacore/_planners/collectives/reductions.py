@@ -104,12 +104,18 @@ def _stretches(run: range, nodes: Sequence[int], hops: int) -> list[range]:
 
 
 def add_allreduce(
-    plan: CollectivePlan, rank: int, nodes: Sequence[int], array: Folding, any_order: bool = False
+    plan: CollectivePlan,
+    rank: int,
+    nodes: Sequence[int],
+    array: Folding,
+    any_order: bool = False,
+    mapped: bool = False,
 ) -> None:
     """Adds the steps of an allreduce. The target may be the source.
 
     ``nodes`` has each rank's node. With ``any_order``, for exact arithmetic, a node's ranks are
-    folded together even where they are not consecutive.
+    folded together even where they are not consecutive. Ranks that are all ``mapped`` read each
+    result where it was folded, which moves half as many cache lines between cores.
     """
     if len(nodes) == 1:
         _add_copy(plan, array)
@@ -134,16 +140,22 @@ def add_allreduce(
         [(part, own[level]) for part, own in zip(parts, roles, strict=True) if level < len(own)]
         for level in range(len(trees.levels))
     ]
-    _fold_up(up, rank, levels, array)
-    if not flat:
-        up.end()
-    _spread_down(down, rank, levels, array.target)
+    totals = _fold_up(up, rank, levels, array)
+    if flat and mapped:
+        _lend_totals(up, rank, levels[0], totals, array.target)
+    else:
+        for part, total in totals.items():
+            up.move(part, total, array.target)
+        if not flat:
+            up.end()
+        _spread_down(down, rank, levels, array.target)
     down.end()
 
 
 def _fold_up(
     pipeline: Pipeline, rank: int, levels: Sequence[Sequence[tuple[Strip, _Role]]], array: Folding
-) -> None:
+) -> dict[Strip, Operand]:
+    """Returns the strips whose results end on this rank."""
     held: dict[Strip, Operand] = {part: array.source for part, _ in levels[0]}
     for level in levels:
         for part, role in level:
@@ -155,10 +167,30 @@ def _fold_up(
                 held[part] = _fold(pipeline, part, rank, ranks, held[part], array)
                 if role.after is not None:
                     pipeline.send(part, held.pop(part), role.after)
-    for part, total in held.items():
-        if array.divide:
+    if array.divide:
+        for part, total in held.items():
             pipeline.move(part, array.divide[0], total, array.divide[1])
-        pipeline.move(part, total, array.target)
+    return held
+
+
+def _lend_totals(
+    pipeline: Pipeline,
+    rank: int,
+    roles: Sequence[tuple[Strip, _Role]],
+    totals: dict[Strip, Operand],
+    target: int,
+) -> None:
+    for part, role in roles:
+        if role.folder == rank:
+            total = totals[part]
+            assert isinstance(total, Position)
+            for peer in role.holders:
+                if peer != rank:
+                    pipeline.lend(part, total, peer)
+            pipeline.move(part, total, target)
+    for part, role in roles:
+        if role.folder != rank:
+            pipeline.copy_lent(part, role.folder, target)
 
 
 def _fold(

@@ -27,7 +27,7 @@ Event: TypeAlias = Literal["arrived", "granted"]
 
 
 class Inlet(NamedTuple):
-    """The slots in ``peer``'s staging that take this rank's ``number``-th message to it."""
+    """The ``number``-th slots in ``peer``'s staging that this rank writes or, if mapped, reads."""
 
     peer: int
     number: int
@@ -110,12 +110,20 @@ Operand: TypeAlias = int | Position
 
 
 class _Action(NamedTuple):
-    """A move that is made in every round of its strip. With no target, the wait for a message."""
+    """A move that is made in every round of its strip."""
 
     strip: Strip
     source: Operand
-    target: Operand | None
+    target: Operand
     reduction: int | None = None
+
+
+class _Notice(NamedTuple):
+    """The signal "arrived" to a peer, or the wait for one from it, in every round of a strip."""
+
+    strip: Strip
+    peer: int
+    awaited: bool
 
 
 class CollectivePlan:
@@ -128,9 +136,15 @@ class CollectivePlan:
         self.inlets: dict[int, list[int]] = defaultdict(list)
         """For each sender, where its messages go in this rank's staging."""
         self.staging_bytes = 0
+        self.longest = 0
+        """The bytes of its longest buffer."""
         self.sent: Counter[int] = Counter()
         self.received: Counter[int] = Counter()
-        self.messages_sent: Counter[int] = Counter()
+        self._inlets_used: Counter[int] = Counter()
+
+    def next_inlet(self, peer: int) -> Position:
+        self._inlets_used[peer] += 1
+        return Position(Inlet(peer, self._inlets_used[peer] - 1), 0)
 
     def await_next(self, peer: int, event: Event) -> AwaitPeer:
         self.awaited[peer, event] += 1
@@ -152,15 +166,26 @@ class Pipeline:
     def __init__(self, plan: CollectivePlan, depth: int) -> None:
         self._plan = plan
         self._depth = depth
-        self._actions: list[_Action] = []
+        self._actions: list[_Action | _Notice] = []
         self._rounds_from: dict[int, int] = {}
+        self._returns: list[_Notice] = []
         self._staged = 0
 
     def send(self, strip: Strip, source: Operand, peer: int) -> None:
-        inlet = Inlet(peer, self._plan.messages_sent[peer])
-        self._plan.messages_sent[peer] += 1
         self._plan.sent[peer] += length(strip)
-        self._actions.append(_Action(strip, source, Position(inlet, 0)))
+        self._actions.append(_Action(strip, source, self._plan.next_inlet(peer)))
+
+    def lend(self, strip: Strip, slots: Position, peer: int) -> None:
+        """Lets a mapped peer read a chunk in this rank's staging."""
+        self._plan.inlets[peer].append(slots.start)
+        self._plan.sent[peer] += length(strip)
+        self._actions.append(_Notice(strip, peer, False))
+        self._returns.append(_Notice(strip, peer, True))
+
+    def copy_lent(self, strip: Strip, peer: int, target: int) -> None:
+        self._plan.received[peer] += length(strip)
+        lent = _Action(strip, self._plan.next_inlet(peer), target)
+        self._actions += _Notice(strip, peer, True), lent, _Notice(strip, peer, False)
 
     def receive(self, strip: Strip, peer: int) -> Position:
         """The chunk that ``peer`` sent, which is this rank's to change until the round ends."""
@@ -168,7 +193,7 @@ class Pipeline:
         self._plan.inlets[peer].append(slots.start)
         self._plan.received[peer] += length(strip)
         self._rounds_from[peer] = max(self._rounds_from.get(peer, 0), strip.rounds)
-        self._actions.append(_Action(strip, peer, None))
+        self._actions.append(_Notice(strip, peer, True))
         return slots
 
     def spare(self, strip: Strip) -> Position:
@@ -185,6 +210,8 @@ class Pipeline:
     def end(self) -> None:
         plan, depth = self._plan, self._depth
         plan.staging_bytes = max(plan.staging_bytes, self._staged)
+        plan.longest = max([plan.longest, *(action.strip.end for action in self._actions)])
+        self._actions += self._returns
         for peer, rounds in self._rounds_from.items():
             plan.steps += [SignalPeer(peer, "granted")] * min(depth, rounds)
         done = 0
@@ -212,14 +239,15 @@ class Pipeline:
     def _round(self, k: int) -> Iterator[tuple[PlainStep, tuple[int, int]]]:
         """The steps of round ``k``, each with how far its ends move in a turn through the slots."""
         plan, granted = self._plan, set()
-        for strip, source, target, reduction in self._actions:
-            start = strip.start + k * strip.step
-            if start >= strip.end:
+        for action in self._actions:
+            start = action.strip.start + k * action.strip.step
+            if start >= action.strip.end:
                 continue
-            if target is None:
-                assert isinstance(source, int)
-                yield plan.await_next(source, "arrived"), (0, 0)
+            if isinstance(action, _Notice):
+                kind = plan.await_next if action.awaited else SignalPeer
+                yield kind(action.peer, "arrived"), (0, 0)
                 continue
+            strip, source, target, reduction = action
             (out_of, first), (into, second) = (self._at(end, strip, k) for end in (source, target))
             if isinstance(into.buffer, Inlet) and into.buffer.peer not in granted:
                 granted.add(into.buffer.peer)

@@ -24,10 +24,15 @@ _SMALL_BYTES = 32 << 10
 _FINENESS = 3
 
 
-def allreduce(runner: Runner, value: Any, op: Any, out: Any) -> Any:
-    """Plain numbers and small arrays ride in the first round, if every rank gives the same kind."""
-    group, merged = runner.group, None
-    if record := core.allreduce_record(ALLREDUCE_RECORD, group.rank, value, op, out):
+def allreduce(runner: Runner, value: Any, op: Any, out: Any, merged: bytes | None = None) -> Any:
+    """Plain numbers and small arrays ride in the first round, if every rank gives the same kind.
+
+    ``merged`` is the outcome of that round, if it has been made and has shown that they do not.
+    """
+    group = runner.group
+    if not merged and (
+        record := core.allreduce_record(ALLREDUCE_RECORD, group.rank, value, op, out)
+    ):
         merged = group.agreement.merge(record)
         if (result := core.allreduce_result(merged, value, out, group.size)) is not None:
             return result
@@ -82,7 +87,7 @@ def _reduce_by_plan(runner: Runner, source: Elements, target: Elements, op: ops.
             key,
             ALLREDUCE,
             lambda plan: add_allreduce(
-                plan, group.rank, nodes_of(group), array, ops.is_exact(dtype)
+                plan, group.rank, nodes_of(group), array, ops.is_exact(dtype), runner.is_mapped()
             ),
             3,
             reductions,

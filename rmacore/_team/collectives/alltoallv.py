@@ -19,17 +19,24 @@ from rmacore._team.collectives.elements import Elements
 from rmacore._team.collectives.opening import Checked, Opening, allocate, begin
 from rmacore._team.collectives.runner import Runner
 from rmacore._team.group import Group, dumps
+from rmacore.toolkit._agreement import bare_record
 
 _CALL = "alltoallv()"
+_BARE = bare_record(_CALL)
 _OPENING = Opening(_CALL, ["the shape of a row", "the dtype"])
 # Up to this many mapped ranks tell everyone all their counts, and share a plan for all pairs.
 _FEW_RANKS = 64
 
 
 def alltoallv(runner: Runner, array: Any, counts: Any) -> tuple[Any, NDArray[np.int64]]:
+    if runner.mapped:
+        result = runner.group.alltoallv_by_post(_BARE, array, counts)
+        if isinstance(result, tuple):
+            return result
+        runner.group.agreement.check_call(_CALL, result)
     (source, sent), _ = begin(runner, _OPENING, _check, (array, counts))
     group, size, row = runner.group, runner.group.size, source.shape[1:]
-    if not runner.compiles() or size > _FEW_RANKS:
+    if not runner.is_mapped() or size > _FEW_RANKS:
         told = group.deliver({rank: dumps(count) for rank, count in enumerate(sent) if count})
         received = [told.get(rank, 0) for rank in range(size)]
         shape = sum(received), *row
@@ -44,11 +51,13 @@ def alltoallv(runner: Runner, array: Any, counts: Any) -> tuple[Any, NDArray[np.
     longest = max(table) * math.prod(row) * source.dtype.itemsize
     made = allocate(group, _CALL, ((sum(received), *row), source.dtype), size * longest)
     assert made
-    nbytes = runner.length_class(longest)
-    plan = runner.find(key := (_CALL, nbytes)) or runner.keep(
-        key, _CALL, lambda plan: _add_all_pairs(plan, group.rank, size, nbytes), 2 * size
-    )
-    plan.run([*_split(source, sent), *_split(made[1], received)])
+    sends, receives = _split(source, sent), _split(made[1], received)
+    if not runner.copy_directly(longest, enumerate(sends), enumerate(receives)):
+        nbytes = runner.length_class(longest)
+        plan = runner.find(key := (_CALL, nbytes)) or runner.keep(
+            key, _CALL, lambda plan: _add_all_pairs(plan, group.rank, size, nbytes), 2 * size
+        )
+        plan.run([*sends, *receives])
     return made[0], np.array(received, np.int64)
 
 

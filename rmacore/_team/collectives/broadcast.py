@@ -17,13 +17,19 @@ from rmacore._team.collectives.opening import Checked, Kind, Opening, allocate, 
 from rmacore._team.collectives.runner import Runner, nodes_of
 from rmacore._team.group import Group
 from rmacore._team.regions import operands
-from rmacore.toolkit._agreement import agreed
+from rmacore.toolkit._agreement import agreed, bare_record
 
 _CALL = "broadcast()"
+_BARE = bare_record(_CALL)
 _AN_OBJECT = "an object"
 
 
 def broadcast(runner: Runner, value: Any, root: Any, out: Any) -> Any:
+    if runner.mapped:
+        result = runner.group.broadcast_by_post(_BARE, value, root, out)
+        if type(result) is not bytes:
+            return result
+        runner.group.agreement.check_call(_CALL, result)
     (root, source, target), kind = begin(runner, _OPENING, _check, (value, root, out))
     if kind == _AN_OBJECT:
         return _broadcast_object(runner, value, root)
@@ -84,12 +90,19 @@ _OPENING = Opening(_CALL, ["the root"], _settle)
 
 
 def _spread(runner: Runner, root: int, source: Elements | None, target: Elements) -> None:
+    group = runner.group
+    peers = (peer for peer in range(group.size) if peer != root or source is not target)
+    sends = () if source is None else ((peer, source) for peer in peers)
+    receives = () if source is target else [(root, target)]
+    # The root writes a share of each target, so that every rank copies about as much.
+    if runner.copy_directly(target.nbytes, sends, receives, 1 / group.size):
+        return
     nbytes = runner.length_class(target.nbytes)
     plan = runner.find(key := (_CALL, nbytes, root)) or runner.keep(
         key,
         _CALL,
         lambda plan: add_broadcast(
-            plan, runner.group.rank, nodes_of(runner.group), root, nbytes, range(2)
+            plan, runner.group.rank, nodes_of(group), root, nbytes, range(2)
         ),
         2,
     )

@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from rmacore._planners.collectives.copies import Parcel, add_pairwise
 from rmacore._planners.collectives.steps import STAGING_BYTES, CollectivePlan
+from rmacore._team.collectives import direct
 from rmacore._team.collectives.elements import Buffer, Elements, as_local
 from rmacore._team.collectives.wiring import Wiring, plan_run
 from rmacore._team.group import Group, Member
@@ -60,6 +61,7 @@ class _CompiledPlan(KeptPlan):
         numbered = [Local(_ANY_LENGTH, number + 1, None) for number in range(count)]
         steps = self._wiring.steps(numbered, self._reductions)
         self._run = cast(NativeRun, self._group.transport.plan_steps(self._call, steps))
+        self._wiring.tune(self._run)
         self._buffers = self._run.numbered_buffers(count)
 
     def run(self, buffers: list[Buffer]) -> None:
@@ -82,22 +84,41 @@ class Runner(Member):
         """Merged records of recent opening rounds, each with the statement that counted."""
         self._plans: OrderedDict[Hashable, KeptPlan] = OrderedDict()
         self._most_plans = max(min(_MOST_PLANS, _MOST_COUNTERS // (2 * group.size)), 1)
-        self._compiles: bool | None = None
+        self.mapped: bool | None = None
+        """What ``is_mapped`` has found."""
+        self._reaches_processes = group.size <= direct.MOST_RANKS
         self._staging: Scratch | None = None
         self._enrol(group, "the plans of collectives")
 
-    def compiles(self) -> bool:
-        """Collective the first time, since a rank that is traced does not, and so none may."""
-        if self._compiles is None:
+    def is_mapped(self) -> bool:
+        """Collective the first time. Whether every rank takes the ways of mapped memory.
+
+        A rank that is traced does not, and then none may.
+        """
+        if self.mapped is None:
             transport = self.group.transport
             native = is_extended(transport) and shortcut(transport, "_own_mailboxes")
             _, team = self.group.agree("planning", lambda own: own.marks.update(slow=not native))
-            self._compiles = not team.marks["slow"]
-        return self._compiles
+            self.mapped = not team.marks["slow"]
+        return self.mapped
+
+    def copy_directly(
+        self,
+        longest: int,
+        sends: Iterable[tuple[int, Buffer]],
+        receives: Iterable[tuple[int, Buffer]],
+        pushed: float = 0,
+    ) -> bool:
+        """Collective. Tries ``direct.copy``, if the team's ``longest`` message is long enough."""
+        if longest < direct.LEAST_BYTES or not (self._reaches_processes and self.is_mapped()):
+            return False
+        outcome = direct.copy(self.group, dict(sends), dict(receives), pushed)
+        self._reaches_processes = outcome != "refused"
+        return outcome == "done"
 
     def length_class(self, nbytes: int, fineness: int = 0) -> int:
         """The length to plan for. There are ``2**fineness`` classes to each power of two."""
-        if not (self._compiles or self.compiles()):
+        if not (self.mapped or self.is_mapped()):
             return nbytes
         shift = max(nbytes - 1, _LEAST_CLASS - 1).bit_length() - 1 - fineness
         return max(-(-nbytes >> shift) << shift, _LEAST_CLASS)
@@ -118,7 +139,7 @@ class Runner(Member):
         """Collective. The plan that ``write`` fills in, in place of the one longest unused."""
         if len(self._plans) == self._most_plans:
             self._plans.popitem(last=False)[1].close()
-        kind = _CompiledPlan if self.compiles() else KeptPlan
+        kind = _CompiledPlan if self.is_mapped() else KeptPlan
         plan = self._plans[key] = kind(self._group, call, self._wired(call, write), reductions)
         if isinstance(plan, _CompiledPlan):
             plan.compile(buffer_count)

@@ -42,6 +42,9 @@ from rmacore.api import (
 )
 from rmacore.toolkit._agreement import Round
 from rmacore.toolkit._engine import PROCESS
+from rmacore.toolkit._node.program import NativeRun
+
+_CACHED_BYTES = 16 << 20
 
 
 class Wiring:
@@ -76,6 +79,11 @@ class Wiring:
         while self._counters:
             self._transport.free_counter(self._counters.popitem()[1])
 
+    def tune(self, run: Run) -> None:
+        """The caller will soon read a result, so one that fits the last cache is left there."""
+        if isinstance(run, NativeRun) and self._plan.longest <= _CACHED_BYTES:
+            run.keep_targets_cached()
+
     def steps(
         self, buffers: Sequence[Local | None], reductions: Sequence[Reduction], runs: int = 0
     ) -> list[Step]:
@@ -105,8 +113,7 @@ class Wiring:
         source = self._bytes(step.source, step.nbytes, buffers)
         assert source
         if isinstance(inlet := step.target.buffer, Inlet):
-            start = self._their_inlets[inlet.peer][inlet.number] + step.target.start
-            slot = Remote(Form.run(step.nbytes, start), self._staging.segment, inlet.peer)
+            slot = self._slot(inlet, step.target.start, step.nbytes)
             return Put(source, slot, self._counter_on(inlet.peer, "arrived"))
         target = self._bytes(step.target, step.nbytes, buffers)
         reduction = None if step.reduction is None else reductions[step.reduction]
@@ -117,14 +124,27 @@ class Wiring:
     def _counter_on(self, peer: int, event: Event) -> Counter:
         return Counter(peer, self._their_slots[peer][event])
 
+    def _slot(self, inlet: Inlet, start: int, nbytes: int) -> Remote:
+        start += self._their_inlets[inlet.peer][inlet.number]
+        return Remote(Form.run(nbytes, start), self._staging.segment, inlet.peer)
+
     def _bytes(self, at: Position, nbytes: int, buffers: Sequence[Local | None]) -> Local | None:
+        if isinstance(at.buffer, Inlet):
+            return mapped(self._transport, self._slot(at.buffer, at.start, nbytes))
         if at.buffer == STAGING:
             segment, offset, _ = self._staging
             on_device = not self._transport.capabilities.host_memory
             form = Form.run(nbytes, offset + at.start)
             return Local(form, segment.address, segment.owner, on_device)
-        whole = buffers[cast(int, at.buffer)]
+        whole = buffers[at.buffer]
         return whole and whole.cut(at.start, nbytes)
+
+
+def mapped(transport: Transport, place: Remote) -> Local:
+    """A mapped rank's bytes, as this process sees them."""
+    address = transport.mapped(place.segment, place.rank)
+    assert address
+    return Local(place.form, address, place.segment.owner)
 
 
 def plan_run(

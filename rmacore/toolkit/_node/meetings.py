@@ -29,14 +29,14 @@ class Meetings:
         self._mailboxes.post(data)
         if posts := self._mailboxes.collect(timeout):
             return posts
-        self._meet()
+        self.meet()
         return self._read([(0, self._length(rank)) for rank in range(self._size)], data)
 
     def merge(self, record: bytes, timeout: float, team_size: int) -> bytes:
         """The merging of the records with which the ranks' posts begin."""
         self._mailboxes.post(record)
         while (merged := self._mailboxes.merge(timeout, team_size)) is None:
-            self._meet()
+            self.meet()
         return merged
 
     def swap(
@@ -59,7 +59,7 @@ class Meetings:
         received = enumerate(self._read(wanted, post))
         return merged, {sender: body[1:] for sender, body in received if body}
 
-    def _meet(self) -> None:
+    def meet(self) -> None:
         self._await_all(lambda: self._mailboxes.have_met(0))
 
     def _length(self, rank: int) -> int:
@@ -71,7 +71,7 @@ class Meetings:
         for begin in range(0, max(map(self._length, range(self._size))), MAILBOX_ROOM):
             if begin:
                 self._mailboxes.post(memoryview(own)[begin : begin + MAILBOX_ROOM])
-                self._meet()
+                self.meet()
             for rank, (low, high) in enumerate(wanted):
                 if max(low, begin) < min(high, begin + MAILBOX_ROOM):
                     piece, _ = self._mailboxes.read(rank, max(low - begin, 0), high - begin)

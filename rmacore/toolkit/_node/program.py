@@ -12,7 +12,7 @@ import numpy as np
 from rmacore import api
 from rmacore._native import core
 from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
-from rmacore.toolkit._memory import transfer_arguments
+from rmacore.toolkit._memory import CACHED_COPY, transfer_arguments
 from rmacore.toolkit._node.packing import Alternate
 from rmacore.toolkit._node.segments import reach
 from rmacore.toolkit._node.sharing import Read, Share
@@ -21,6 +21,7 @@ from rmacore.toolkit._schedule.lowering import Lowered
 
 # A row is a Step of _native/engine/program.h.
 _AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
+_ROW_WORDS, _REDUCTION_WORD = 16, 13
 _NO_TRANSFER = (0,) * 8
 # Added to a counter, it leaves it below every count, since counters are compared cyclically.
 _WITHDRAWN = -(2**62) % 2**64
@@ -135,6 +136,11 @@ class NativeRun(ServedRun):
     def numbered_buffers(self, count: int) -> core.Buffers:
         """What points the steps at other memory, if they name buffer ``n`` by address ``n + 1``."""
         return core.Buffers(self._rows, count)
+
+    def keep_targets_cached(self) -> None:
+        """Makes copies leave their targets in the cache, however large those are."""
+        reductions = self._rows.reshape(-1, _ROW_WORDS)[:, _REDUCTION_WORD]
+        reductions[reductions == 0] = CACHED_COPY
 
     def start(self) -> None:
         self._program.start()

@@ -74,8 +74,9 @@ class MappedTransport(BaseTransport):
         return self._meetings.merge(record, self.timeout, self.size)
 
     @instead_of("allgather", "flush")
-    def _own_mailboxes(self) -> core.Mailboxes:
-        return self._board.mailboxes
+    def _own_mailboxes(self) -> tuple[core.Mailboxes, Callable[[], None]]:
+        """The mailboxes, and what waits until all have posted."""
+        return self._board.mailboxes, self._meetings.meet
 
     @instead_of("allgather", "exchange")
     def _swap_messages(

@@ -1,0 +1,39 @@
+/* Collective calls of mapped ranks that end with their first round, at the mailboxes. */
+#pragma once
+
+#include "binding.h"
+
+#include "engine/mailboxes.h"
+
+typedef struct {
+    PyObject_HEAD
+    Mailboxes all;
+    PyObject *memory;
+} MailboxesObject;
+
+bool meet_for_one_slice(const Mailboxes *all, double seconds);
+const char *posted_record(const void *all, int64_t rank);
+
+typedef struct {
+    PyObject_HEAD
+    PyObject *closed_because, *lost_peer;
+    unsigned long caller, calls_begun;
+    MailboxesObject *mailboxes; /* NULL unless they join the whole team */
+    PyObject *meet_slowly;      /* goes on with a wait that one slice did not end */
+    double timeout;
+    PyObject *barrier_record, *allreduce_record;
+} CallsBase;
+
+/* Keeps other threads out until the call ends. False if Python must make the call, or refuse it. */
+bool begin_call(CallsBase *self);
+static inline void end_call(CallsBase *self) { self->caller = 0; }
+
+/* Posts what was written at next_post(), and waits for every rank's. False on an error. */
+bool meet(CallsBase *self, int64_t length);
+bool heads_are_alike(const Mailboxes *all);
+PyObject *merged_posts(const Mailboxes *all);
+
+PyObject *allreduce_natively(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *broadcast_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *alltoallv_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);
+PyObject *gather_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);
