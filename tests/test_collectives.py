@@ -86,17 +86,17 @@ def test_long_messages_are_staged_if_processes_may_not_copy_them(refusal):
     assert len(copies) == {"the option": 0, "the system": 1}.get(refusal, max(len(copies), 2))
 
 
-def test_a_rank_that_is_traced_keeps_up_with_those_that_are_not(shell):
+def test_a_rank_without_the_native_ways_keeps_up_with_one_that_has_them(shell):
     shell.write(
         "job.py",
         """
-        import os, sys
+        import sys
         import numpy as np
-        import rmacore as rma
+        import rmacore as rma, rmacore.toolkit
         from rmacore._conformance.cases import test_collectives as cases
 
         if sys.argv[1] == "1":
-            os.environ["RMACORE_TRACE"] = "trace.json"
+            del rma.toolkit.MappedTransport._own_mailboxes  # As tracing hides it.
         with rma.init("shm", name=sys.argv[2], rank=int(sys.argv[1]), size=2, timeout=60) as team:
             rng = np.random.default_rng(0)
             cases.test_the_bits_of_a_reduction_do_not_depend_on_the_length(team, rng)

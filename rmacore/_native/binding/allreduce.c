@@ -1,8 +1,7 @@
 /* allreduce of a plain number or a small array: a rank's record, and the result in the merged one.
  * Whatever this declines goes the general way in rmacore/_team/collectives/allreduce.py. */
-#include "rounds.h"
-
 #include "reductions.h"
+#include "rounds.h"
 
 #include <string.h>
 
@@ -103,7 +102,7 @@ static bool read_operand(Operand *operand, PyObject *bare, PyObject *const *args
 {
     enum { VALUE, OP, OUT };
     *operand = (Operand){.head = record_head(PyBytes_AsString(bare))};
-    int op = read_op(args[OP]);
+    int op = read_op_or_mean(args[OP]);
     if (op == OP_NONE)
         return true;
     if (!PyArray_CheckExact(args[VALUE])) {
