@@ -37,4 +37,4 @@ class RankContext:
     """Whether a memory operation must make other GPUs' writes visible when its wait ends."""
     has_atomics: bool
     """Whether atomics hold among all the team's GPUs."""
-    thread: _LaunchContext = field(default_factory=_ThisThread)
+    thread: _LaunchContext = field(default_factory=_LaunchContext)
