@@ -1,6 +1,7 @@
 """Choosing and loading backends, with plugins installed in a temporary folder."""
 
 import itertools
+import os
 import sys
 
 import pytest
@@ -240,3 +241,32 @@ def test_importing_rmacore_loads_nothing_heavy(shell):
     loaded = shell.output(*shell.python, "-c", "import rmacore, sys; print(*sys.modules)")
     assert "rmacore" in loaded.split()
     assert not heavy.intersection(loaded.split())
+
+
+def test_a_subclass_keeps_its_overrides_and_may_refuse_an_exchange():
+    from rmacore import api, toolkit
+
+    calls = []
+
+    class Picky(toolkit.MappedTransport):
+        def allgather(self, data):
+            calls.append("allgather")
+            return super().allgather(data)
+
+        def allocate(self, nbytes):
+            calls.append("allocate")
+            return super().allocate(nbytes)
+
+        def plan_exchange(self, exchange):
+            raise ValueError("no exchanges here")
+
+    request = api.Request(name=f"picky {os.getpid()}", rank=0, size=1, timeout=10)
+    with rma.Team(Picky(request), None, "picky", request) as team:
+        calls.clear()
+        team.barrier()
+        assert calls == ["allgather"]
+        team.window(1, "f8")
+        assert "allocate" in calls
+        with pytest.raises(ValueError, match="no exchanges here"):
+            rma.plan_exchange(team, [])
+        assert team.allreduce(1) == 1

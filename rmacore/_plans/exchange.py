@@ -10,7 +10,7 @@ import numpy as np
 
 from rmacore._errors import checks
 from rmacore._plans.legs import exchange_schedule, window_segment
-from rmacore._team.group import dumps
+from rmacore._team.calls import dumps
 from rmacore._team.regions import operands
 from rmacore._team.regions.region import Region
 from rmacore._team.schedules import Schedule

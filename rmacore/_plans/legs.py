@@ -9,15 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from rmacore import api
 from rmacore._errors import MismatchError, checks
 from rmacore._memory import overlap
 from rmacore._memory.arrays import Array
 from rmacore._team.regions import operands
+from rmacore._team.regions.extensions import is_extended
 from rmacore._team.regions.selection import Selection
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
 from rmacore.api import Exchange, Leg, Local, Reduction
-from rmacore.toolkit._agreement import Round
+from rmacore.toolkit._agreement import Round, agreed
 from rmacore.toolkit._schedule.negotiation import Offer, matched, offer
 
 Sides = Sequence[tuple[int, Local]]
@@ -94,7 +96,7 @@ def exchange_schedule(
 
     # Offers can be wrong only in naming a window that some rank has left by an exception.
     exchange = team._together(name, match) if "the windows" in everyone.differing else match()
-    run = team._group.communicate(team._transport.plan_exchange, exchange)
+    run = team._group.communicate(_planned, team._transport, exchange)
     legs_used = [*exchange.sends, *exchange.receives]
     return Schedule(
         team,
@@ -104,6 +106,16 @@ def exchange_schedule(
         sent=_bytes_by_peer(exchange.sends),
         received=_bytes_by_peer(exchange.receives),
     )
+
+
+def _planned(transport: api.Transport, exchange: Exchange) -> api.Run:
+    try:
+        return transport.plan_exchange(exchange)
+    except (TypeError, ValueError, NotImplementedError) as error:
+        # A plugin that refuses an exchange does so on every rank, but cannot mark its error so.
+        if not is_extended(transport):
+            agreed(error)
+        raise
 
 
 def _reductions(

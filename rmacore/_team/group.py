@@ -13,7 +13,6 @@ from typing import Self, TypeVar
 from rmacore import api
 from rmacore._errors import ClosedError, MismatchError, PeerError
 from rmacore._team.calls import CollectiveCalls
-from rmacore._team.calls import dumps as dumps
 from rmacore._team.finishing import Monitor
 from rmacore.toolkit._agreement import CLOSING, Round
 from rmacore.toolkit._node.board import this_process

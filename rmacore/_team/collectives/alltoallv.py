@@ -14,11 +14,12 @@ from numpy.typing import NDArray
 from rmacore._errors import checks
 from rmacore._planners.collectives.copies import Parcel, add_pairwise
 from rmacore._planners.collectives.steps import CollectivePlan
+from rmacore._team.calls import dumps
 from rmacore._team.collectives import elements
 from rmacore._team.collectives.elements import Elements
 from rmacore._team.collectives.opening import Checked, Opening, allocate, begin
 from rmacore._team.collectives.runner import Runner
-from rmacore._team.group import Group, dumps
+from rmacore._team.group import Group
 from rmacore.toolkit._agreement import bare_record
 
 _CALL = "alltoallv()"
