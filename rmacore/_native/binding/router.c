@@ -71,10 +71,11 @@ static char *spool_hook(void *context, int64_t nbytes)
     return address;
 }
 
-static bool copy_hook(void *context, char *target, const char *source, int64_t nbytes, Direction way)
+static bool copy_hook(void *context, char *target, const char *source, int64_t nbytes,
+                      Direction way)
 {
-    return call_hook(context, NULL, "copy", "(nnnii)", (Py_ssize_t)target, (Py_ssize_t)source, nbytes,
-                     way != FROM_GPU_TO_HOST, way != FROM_HOST_TO_GPU);
+    return call_hook(context, NULL, "copy", "(nnnii)", (Py_ssize_t)target, (Py_ssize_t)source,
+                     nbytes, way != FROM_GPU_TO_HOST, way != FROM_HOST_TO_GPU);
 }
 
 /* Making one */
@@ -204,9 +205,11 @@ static bool find_columns(Engine *engine, PyObject *arrays, Column *columns)
 }
 
 /* The label of plain arrays with enough rows; otherwise None. */
-static PyObject *label_of(Engine *engine, PyObject *caller, PyObject *arrays, int64_t count, bool exact)
+static PyObject *label_of(Engine *engine, PyObject *caller, PyObject *arrays, int64_t count,
+                          bool exact)
 {
-    PyObject *key = engine->router.hooks.copy ? Py_NewRef(Py_None) : layout_key(arrays, count, exact);
+    PyObject *key =
+        engine->router.hooks.copy ? Py_NewRef(Py_None) : layout_key(arrays, count, exact);
     if (!key || key == Py_None)
         return key;
     PyObject *entry = Py_XNewRef(PyDict_GetItem(engine->labels, key));
@@ -256,7 +259,8 @@ static bool start(Engine *engine, Head head, PyObject *label, PyObject *arrays, 
     return run(engine, numbers_of(starts)[engine->router.count] * head.row_bytes);
 }
 
-/* Moves the rest, and returns where each bin's rows start. With `movers`, those are the own rows. */
+/* Moves the rest, and returns where each bin's rows start. With `movers`, those are the own rows.
+ */
 static PyObject *finish(Engine *engine, PyObject *arrays, PyObject *places, PyObject *movers)
 {
     Router *router = &engine->router;
@@ -267,7 +271,8 @@ static PyObject *finish(Engine *engine, PyObject *arrays, PyObject *places, PyOb
     kept.count = router->sent[router->own_bin + 1] - kept.first;
     if (movers)
         kept = (Rows){columns, kept.column_count, numbers_of(movers), 0, length_of(movers)};
-    PyObject *received = find_columns(engine, arrays, columns) ? new_numbers(router->count + 1) : NULL;
+    PyObject *received =
+        find_columns(engine, arrays, columns) ? new_numbers(router->count + 1) : NULL;
     if (!received)
         return NULL;
     router_place(router, target, kept, numbers_of(received));
@@ -335,7 +340,8 @@ static PyObject *fill(Engine *engine, PyObject *arrays, PyObject *holes, int64_t
     PyObject *results = with_room(engine, arrays, before, after);
     PyObject *filling = results ? plan_filling(holes, before, after) : NULL;
     PyObject *received =
-        filling ? finish(engine, results, PyTuple_GetItem(filling, 1), PyTuple_GetItem(filling, 0)) : NULL;
+        filling ? finish(engine, results, PyTuple_GetItem(filling, 1), PyTuple_GetItem(filling, 0))
+                : NULL;
     PyObject *outcome = received ? Py_BuildValue("On", results, after) : NULL;
     Py_XDECREF(results);
     Py_XDECREF(filling);
@@ -350,7 +356,8 @@ static PyObject *migrate(PyObject *self, PyObject *const *args, Py_ssize_t Py_UN
     int64_t before = PyLong_AsLongLong(args[BEFORE]);
     PyObject *arrays = as_arrays(args[ARRAYS]), *outcome = NULL;
     PyObject *label = arrays ? label_of(engine, args[CALLER], arrays, before, false) : NULL;
-    if (label == Py_None || (label && args[CHECKED] != Py_True && !are_apart_and_writable(arrays))) {
+    if (label == Py_None ||
+        (label && args[CHECKED] != Py_True && !are_apart_and_writable(arrays))) {
         outcome = Py_NewRef(Py_None);
     } else if (label && enter(engine, args[CALLER])) {
         if (start(engine, (Head){.call = CALL_MIGRATE}, label, arrays, args[ORDER], args[STARTS]))

@@ -45,7 +45,8 @@ PyObject *plan_filling(PyObject *rows, int64_t before, int64_t after)
 {
     Holes holes = {numbers_of(rows), length_of(rows), before, after};
     int64_t moving = holes_count_movers(holes), arriving = holes.after - holes.before + holes.count;
-    PyObject *movers = new_numbers(moving), *places = new_numbers(moving + arriving), *result = NULL;
+    PyObject *movers = new_numbers(moving), *places = new_numbers(moving + arriving),
+             *result = NULL;
     if (movers && places) {
         holes_fill(holes, numbers_of(movers), numbers_of(places));
         result = PyTuple_Pack(2, movers, places);
@@ -59,12 +60,15 @@ PyObject *fill_holes(PyObject *Py_UNUSED(module), PyObject *args)
 {
     PyObject *holes;
     long long before, after;
-    return PyArg_ParseTuple(args, "OLL", &holes, &before, &after) ? plan_filling(holes, before, after) : NULL;
+    return PyArg_ParseTuple(args, "OLL", &holes, &before, &after)
+               ? plan_filling(holes, before, after)
+               : NULL;
 }
 
 PyObject *as_arrays(PyObject *given)
 {
-    return PyList_Check(given) || PyTuple_Check(given) ? PySequence_Tuple(given) : PyTuple_Pack(1, given);
+    return PyList_Check(given) || PyTuple_Check(given) ? PySequence_Tuple(given)
+                                                       : PyTuple_Pack(1, given);
 }
 
 static PyArrayObject *array_at(PyObject *arrays, Py_ssize_t i)
@@ -131,7 +135,8 @@ void read_columns(PyObject *arrays, Column *columns)
         PyObject *item = PyTuple_GetItem(arrays, i);
         if (PyArray_Check(item)) {
             PyArrayObject *array = (PyArrayObject *)item;
-            columns[i] = (Column){PyArray_DATA(array), PyArray_STRIDE(array, 0), PyArray_ITEMSIZE(array)};
+            columns[i] =
+                (Column){PyArray_DATA(array), PyArray_STRIDE(array, 0), PyArray_ITEMSIZE(array)};
             for (int axis = 1; axis < PyArray_NDIM(array); axis++)
                 columns[i].row_bytes *= PyArray_DIM(array, axis);
         } else {

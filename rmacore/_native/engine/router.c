@@ -57,7 +57,8 @@ static Rows rows_of_bin(Rows rows, const int64_t *starts, int64_t bin)
 
 /* Copying, by this processor or by the GPU */
 
-static bool copy_bytes(Router *router, void *target, const void *source, int64_t nbytes, Direction way)
+static bool copy_bytes(Router *router, void *target, const void *source, int64_t nbytes,
+                       Direction way)
 {
     if (router->hooks.copy)
         return router->hooks.copy(router->hooks.context, target, source, nbytes, way);
@@ -282,7 +283,8 @@ void router_place(Router *router, Rows target, Rows kept, int64_t *received)
     received[0] = 0;
     for (int64_t bin = 0; bin < router->count; bin++)
         received[bin + 1] =
-            received[bin] + (bin == router->own_bin ? kept.count : router->neighbors[bin].head.rows);
+            received[bin] +
+            (bin == router->own_bin ? kept.count : router->neighbors[bin].head.rows);
 }
 
 static bool needs_more(const Neighbor *neighbor, uint64_t arrivals, uint64_t credits)
@@ -330,7 +332,8 @@ static bool is_done(const Router *router)
     for (int64_t bin = 0; bin < router->count; bin++) {
         const Neighbor *neighbor = &router->neighbors[bin];
         if (!neighbor->has_head || (sends_first && !is_complete(&neighbor->out)) ||
-            (router->placed && (!is_complete(&neighbor->in) || neighbor->unpacked < neighbor->in.nbytes)))
+            (router->placed &&
+             (!is_complete(&neighbor->in) || neighbor->unpacked < neighbor->in.nbytes)))
             return false;
     }
     return !router->placed || !router->kept.count;

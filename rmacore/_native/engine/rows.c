@@ -39,7 +39,10 @@ static Row batch_of(Part part, int64_t from, int64_t count, int64_t *offsets)
     return (Row){part.column.address, 0, offsets};
 }
 
-static bool is_one_run(Part part) { return !part.listed && part.column.step == part.column.row_bytes; }
+static bool is_one_run(Part part)
+{
+    return !part.listed && part.column.step == part.column.row_bytes;
+}
 
 static void copy_part(Part target, Part source, int64_t count)
 {
