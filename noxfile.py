@@ -39,8 +39,6 @@ OTHER_TARGETS = ["sim", "socket", "device", *MPI_LIBRARIES]
 OPEN_MPI_ON_UCX = {
     **dict.fromkeys(["OMPI_MCA_pml", "OMPI_MCA_osc"], "ucx"),
     **dict.fromkeys(["OMPI_MCA_opal_common_ucx_tls", "OMPI_MCA_opal_common_ucx_devices"], "any"),
-    # With more, two ranks that put to each other on mpi:rma hang in the library's atomics.
-    "MPI4PY_RC_THREAD_LEVEL": "serialized",
 }
 # Where each comes from, its packages, and the variables that it runs with.
 OTHER_LIBRARIES = {
@@ -265,8 +263,8 @@ def libraries(session: nox.Session, library: str) -> None:
         said = session.run(*around, programs / "rmacore", "backends", silent=True, external=True)
         remedy = re.search(r"run `(ln -s.*?)`", str(said)) or session.error(said)
         around += ["bash", "-c", f'{remedy[1]}; exec "$@"', "bash"]
-    # Open MPI 4.1 crashes in a 64-bit compare-and-swap, and makes no window on one rank.
-    for backend in ["mpi", "mpi:messages"] if library == "debian-openmpi" else MPI_BACKENDS:
+    # These two builds of Open MPI crash or hang in their own atomics: see docs/backends/mpi.md.
+    for backend in ["mpi", "mpi:messages"] if "openmpi" in library else MPI_BACKENDS:
         suite = [programs / "rmacore", "conformance", backend, "-q", "--quick", *session.posargs]
         session.run(*around, *suite, env=variables, external=True)
 
