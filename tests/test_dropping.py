@@ -28,6 +28,13 @@ def test_memory_stays_flat_and_counters_are_reused():
     def main(team):
         rows, columns = rma.Block((600, 600), (2, 1)), rma.Block((600, 600), (1, 2))
 
+        # Neither a stream that nobody waits for nor a schedule that one rank broke off matters.
+        team.flag().add(rank=team.rank, stream=team.stream())
+        kept = rma.plan_reshard(team, np.ones((300, 600)), rows, np.ones((600, 300)), columns)
+        if team.rank == 0:
+            with pytest.raises(rma.WaitTimeout), kept:
+                kept.run(timeout=0.01)
+
         def reshard():
             source, target = np.ones((300, 600)), np.zeros((600, 300))
             rma.plan_reshard(team, source, rows, target, columns).run()

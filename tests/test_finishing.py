@@ -82,6 +82,42 @@ def test_a_collective_that_meets_the_close_of_its_team_fails_on_the_other_ranks_
     run(main, 3)
 
 
+def test_waits_fail_while_a_rank_is_closing_a_smaller_team():
+    def main(team):
+        flag = team.flag()
+        with team.split(team.rank // 2):
+            if team.rank:
+                return blamed(team.barrier) if team.rank == 1 else blamed(flag.wait, 1)
+        return None
+
+    assert run(main, 3) == [None, 0, 0]
+
+
+def test_a_short_timeout_and_a_run_with_progress_hear_of_a_finished_rank_too():
+    def main(team):
+        plan, blocks = ring(team), rma.plan_blocks(team, np.zeros((2, 8)), [1 - team.rank] * 2)
+        if team.rank:
+            with pytest.raises(rma.WaitTimeout, match="rank 0 has finished") as caught:
+                plan.run(timeout=5)
+            assert isinstance(caught.value, rma.PeerError)
+            assert blamed(blocks.run, progress=max) == 0
+
+    run(main, 2)
+
+
+def test_a_long_timeout_is_left_to_expire_while_a_peer_depends_on_it():
+    def main(team):
+        flag, never = team.flag(), team.flag()
+        if team.rank == 1:
+            with pytest.raises(rma.WaitTimeout):
+                never.wait(1, timeout=5.2)
+            flag.add(rank=2)
+        elif team.rank == 2:
+            flag.wait(1)
+
+    run(main, 3)
+
+
 def test_the_next_run_of_a_schedule_fails_and_then_those_that_wait_for_that_rank():
     def main(team):
         plan, flag = ring(team), team.flag()

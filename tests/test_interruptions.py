@@ -25,6 +25,17 @@ class Interrupt(BaseException):
     """Like Ctrl-C."""
 
 
+class InjectedMemoryError(Injected, MemoryError):
+    """Like an error that a backend raises on every rank."""
+
+
+class InjectedRmaError(Injected, rma.RmaError):
+    """Likewise."""
+
+
+ERRORS = Injected, Interrupt, InjectedMemoryError, InjectedRmaError
+
+
 def ring(team):
     return rma.Block((team.size,), (team.size,))
 
@@ -180,7 +191,11 @@ class Injector:
         if event not in ("call", "c_return"):
             return
         while frame.f_back and frame.f_back.f_code.co_filename != __file__:
-            if frame.f_code.co_name in ("__del__", "remove"):  # Python would ignore it there.
+            if frame.f_code.co_name in (
+                "__del__",
+                "remove",
+                "_remove",
+            ):  # Python would ignore it there.
                 return
             frame = frame.f_back
         if (
@@ -196,12 +211,15 @@ def trial(parent, make, injector):
     """Whether every step was done. Rank 0 is interrupted in the second, and tries it again."""
     try:
         with parent.split(0) as team:
-            step, done = make(team), 0
+            step, done, is_retrying = make(team), 0, False
             while done < 3:
                 try:
                     sys.setprofile(injector if (team.rank, done) == (0, 1) else None)
                     is_right = step(done)
                 except (Injected, Interrupt):
+                    if is_retrying:
+                        raise  # What an RmaError has broken goes on raising that.
+                    is_retrying = True
                     continue
                 finally:
                     sys.setprofile(None)
@@ -223,7 +241,7 @@ def test_an_exception_anywhere_leaves_things_right_or_refusing(seed):
             # Most points of a long wait are alike, and whether it is long depends on timing.
             points = range(min(parent.allreduce(counter.count, "max"), 3000))
             for number in range(TRIALS):
-                error = (Injected, Interrupt)[number % 2]
+                error = ERRORS[number % len(ERRORS)]
                 outcomes.add(trial(parent, make, Injector(rng.choice(points), error)))
         return outcomes
 

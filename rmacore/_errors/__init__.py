@@ -89,3 +89,7 @@ class StaleFlag(ClosedError, ValueError):
 
 class PeerFinished(PeerError, MismatchError):
     """A peer is closing the team while this rank makes another collective call."""
+
+
+class EarlyTimeout(PeerError, WaitTimeout):
+    """A wait that needs a finished peer, and whose program may well expect it to expire."""

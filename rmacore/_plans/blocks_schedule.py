@@ -7,10 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from rmacore._errors import WaitTimeout, checks
+from rmacore._errors import PeerError, WaitTimeout, checks
 from rmacore._team.schedules import Schedule
 
 _REPORT_SECONDS = 0.05
+# A run that stands still for this long is awaited as long, which shows whether a peer has finished.
+_STILL_SECONDS = 0.7
 
 
 class BlockSchedule(Schedule):
@@ -35,8 +37,9 @@ class BlockSchedule(Schedule):
         """``start`` and ``wait`` in one call. After a ``WaitTimeout``, either resumes the run.
 
         ``progress(done, total)`` is called in this thread at the start, about twenty times a
-        second, and at the end, with the bytes that this rank copies. If it raises in mid-run,
-        that run can be resumed too. It cannot be combined with ``stream`` (``ValueError``).
+        second while data moves, and at the end, with the bytes that this rank copies. If it raises
+        in mid-run, that run can be resumed too. It cannot be combined with ``stream``
+        (``ValueError``).
         """
         if progress is None:
             super().run(timeout=timeout, stream=stream)
@@ -50,18 +53,25 @@ class BlockSchedule(Schedule):
         self._check_open()
         if not self._is_running():
             progress(0, total)
-        while expiry := self._run_briefly(max(deadline - time.monotonic(), 0)):
+        moved, moved_at = 0, time.monotonic()
+        while True:
+            now = time.monotonic()
+            interval = _REPORT_SECONDS if now - moved_at < _STILL_SECONDS else _STILL_SECONDS
+            if not (expiry := self._run_briefly(max(min(deadline - now, interval), 0))):
+                break
             if time.monotonic() >= deadline:
                 raise WaitTimeout(re.sub(r"waited \S+ s", f"waited {limit:g} s", expiry))
-            progress(self._run.moved(), total)
+            if moved != (moved := self._run.moved()):
+                moved_at = time.monotonic()
+            progress(moved, total)
         progress(total, total)
 
     def _run_briefly(self, seconds: float) -> str | None:
         """Why the run has not ended, if it has not."""
         try:
-            super().run(timeout=min(seconds, _REPORT_SECONDS))
+            super().run(timeout=seconds)
         except WaitTimeout as error:
-            if self._closed_because:
+            if self._closed_because or isinstance(error, PeerError):
                 raise
             return str(error)
         return None

@@ -103,16 +103,20 @@ class CollectiveCalls(core.CallsBase, ABC):
         self.check_open()
         if self._lost_peer:
             raise PeerError(str(self._lost_peer), self._lost_peer.rank)
-        raise RmaError("another thread is in a collective call of this team: make one at a time")
+        # Nothing was sent, so the ranks are still in step.
+        text = "another thread is in a collective call of this team: make one at a time"
+        raise agreed(RmaError(text))
 
     def note_failure(self, error: BaseException) -> None:
         if isinstance(error, PeerError):
             self._lost_peer = PeerError(str(error), error.rank)
-        # A backend raises these on every rank.
-        elif isinstance(error, WaitTimeout) or not (
-            is_agreed(error) or isinstance(error, RmaError | MemoryError)
-        ):
+        elif isinstance(error, WaitTimeout) or not (is_agreed(error) or self._may_be_agreed(error)):
             self.abandon(f"is broken: a collective call ended in {error!r}")
+
+    def _may_be_agreed(self, error: BaseException) -> bool:
+        """A plugin raises these on every rank, but cannot mark them so."""
+        is_plugin = not getattr(self.transport, "_takes_extended_ops", False)
+        return is_plugin and isinstance(error, RmaError | MemoryError)
 
     def barrier(self, merged: bytes | None = None) -> None:
         """``merged`` is the outcome of its round, if that has been made."""

@@ -3,7 +3,8 @@
 Nothing here runs before a wait has lasted a fifth of a second. Ranks then swap notices:
 
 - A rank that has finished, and has heard of no other, tells every rank and becomes the coordinator.
-  That ends the collective calls which it did not make.
+  That ends the collective calls which it did not make. Until one does, a rank that waits to close
+  a team of some of these ranks coordinates.
 - A wait for a known rank asks it, and is refused if that rank has finished or dropped the schedule.
 - The coordinator probes every rank, again and again. A rank answers only while it is blocked, and
   from the second probe on only once all that it has sent has arrived. If two such probes find all
@@ -26,7 +27,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rmacore._errors import PeerError, RmaError
+from rmacore._errors import EarlyTimeout, PeerError, RmaError
 from rmacore._team.blocked import (
     SHORT_TIMEOUT,
     activity,
@@ -121,6 +122,7 @@ class Monitor:
         self._unsent: set[int] = set()
         self._probed: dict[int, tuple[int, float]] = {}
         self._probe = 0
+        self._is_coordinating = False
         self._last_states: list[int] = []
         _monitors[self] = None
 
@@ -140,15 +142,13 @@ class Monitor:
         if notices.is_leaving:
             self.finish()
         self._read(notices.received())
-        for wait in waits:
-            if wait.timeout > SHORT_TIMEOUT and not self._finished:
-                self._check_collective(wait)
+        for wait in () if self._finished else waits:
+            self._check_collective(wait)
         self._ask([wait for wait in waits if wait.loop is notices.loop])
         for rank, notice in self._heard.items():
             self._refuse(notices, rank, notice.asks)
             self._answer(notices, rank, notice)
-        if self._finished:
-            self._coordinate()
+        self._coordinate()
         for rank in list(self._unsent):
             if notices.send(rank, self._said[rank].encode()):
                 self._unsent.discard(rank)
@@ -182,7 +182,7 @@ class Monitor:
                 asked.add(rank)
                 self._say(rank, asks=question)
                 notice = self._heard.get(rank, _Notice())
-                if notice.refuses == question and wait.timeout > SHORT_TIMEOUT:
+                if notice.refuses == question:
                     self._end(
                         wait, rank, _FINISHED if notice.finished else "has dropped the schedule"
                     )
@@ -198,7 +198,8 @@ class Monitor:
 
     def _end(self, wait: LongWait, rank: int, why: str) -> None:
         text = f"rank {rank} {why}, while rank {self._team.rank} still waits for {wait.what}"
-        wait.error = wait.error or PeerError(text, rank)
+        kind = PeerError if wait.timeout > SHORT_TIMEOUT else EarlyTimeout
+        wait.error = wait.error or kind(text, rank)
 
     # Waits that anyone could end
 
@@ -210,8 +211,9 @@ class Monitor:
             self._probed[coordinator] = notice.probe, monotonic()
             if notice.verdict and notice.verdict == self._state(0):
                 why = "has finished, and every other rank has too or is blocked"
+                closing = {each._team.caller for each in list(_monitors) if each._finished}
                 for wait in list(long_waits.values()):
-                    if wait.what is not DRAINING:
+                    if wait.what is not DRAINING and wait.thread not in closing:
                         self._end(wait, coordinator, why)
         self._say(coordinator)
         if said.answers != notice.probe and (state := self._state(self._probed[coordinator][1])):
@@ -249,26 +251,43 @@ class Monitor:
         """Whether that team has no rank but this one's."""
         return other is self or bool(np.isin(other._processes, self._processes).all())
 
+    def _should_coordinate(self) -> bool:
+        me, size = self._team.rank, self._team.size
+        closing = [each for each in list(_monitors) if each._finished and self._includes(each)]
+        if not closing:
+            return False
+        # Finished ranks come first, since all must hear of one. A newcomer yields to any equal.
+        own = (not self._finished, me if self._is_coordinating else size)
+        rivals = [
+            (not each.finished, rank)
+            for rank, each in self._heard.items()
+            if each.probe and rank != me
+        ]
+        since = min(each._finished_at for each in closing)
+        is_due = monotonic() >= since + _STAGGER_SECONDS * me / max(size, _LARGE_TEAM)
+        return is_due and all(own < rival for rival in rivals)
+
     def _coordinate(self) -> None:
         me, size = self._team.rank, self._team.size
-        rivals = [rank for rank, notice in self._heard.items() if notice.probe and rank != me]
-        if min(rivals, default=size) < (me if self._probe else size):
-            self._probe = 0
-            return
-        if monotonic() < self._finished_at + _STAGGER_SECONDS * me / max(size, _LARGE_TEAM):
+        if not self._should_coordinate():
+            if self._is_coordinating:
+                self._is_coordinating, self._last_states = False, []
+                for rank in range(size):
+                    self._say(rank, probe=0, verdict=0)
             return
         answers = [self._heard.get(rank, _Notice()) for rank in range(size)]
         stuck: Iterable[int] = ()
-        if not self._probe or all(each.answers == self._probe for each in answers):
+        if not self._is_coordinating or all(each.answers == self._probe for each in answers):
             states = [each.state for each in answers]
             if self._probe > _FIRST_THOROUGH_PROBE and states == self._last_states:
                 stuck = _stuck(states)
-            self._probe, self._last_states = self._probe + 1, states
+            self._last_states = states if self._is_coordinating else []
+            self._probe, self._is_coordinating = self._probe + 1, True
             for rank in range(size):
                 self._say(rank, probe=self._probe, verdict=0)
         for rank in stuck:
             self._say(rank, verdict=self._last_states[rank])
-        finished = [rank for rank, each in enumerate(answers) if each.finished or rank == me]
+        finished = [rank for rank, each in enumerate(answers) if each.finished]
         if len(finished) != self._said[me].finished_count:
             lowest = (*finished, *_Notice().finished_ranks)[:_LISTED_RANKS]
             for rank in range(size):
@@ -289,9 +308,10 @@ class Monitor:
 
     def report(self, wait: LongWait) -> None:
         """Of the ranks that only wait to close, one speaks for all."""
-        if not (self._finished and self._notices and not self._probe):
+        if not (self._finished and self._notices and not self._is_coordinating):
             who = f"rmacore: rank {self._team.rank} of {self._team.size}"
-            waited = f"has waited {self.stall_seconds:g} s for {wait.what}"
+            what = "the other ranks to close the team" if self._finished else wait.what
+            waited = f"has waited {self.stall_seconds:g} s for {what}"
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 sys.stderr.write(
                     f"{who} {waited}, and goes on waiting; {self.describe_finished()}\n"
@@ -307,8 +327,9 @@ def _stuck(states: Sequence[int]) -> list[int]:
         return []
     blocked = [rank for rank, state in enumerate(states) if not state & _State.FINISHED]
     # A rank whose wait expires may go on to signal the others.
-    expiring = [rank for rank in blocked if states[rank] & _State.DEADLINE]
-    return [] if expiring[1:] else expiring or blocked
+    return (
+        [] if blocked[1:] and any(states[rank] & _State.DEADLINE for rank in blocked) else blocked
+    )
 
 
 _monitors: weakref.WeakKeyDictionary[Monitor, None] = weakref.WeakKeyDictionary()

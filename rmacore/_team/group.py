@@ -6,7 +6,8 @@ import contextlib
 import itertools
 import os
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
+from operator import itemgetter
 from types import TracebackType
 from typing import Self, TypeVar
 
@@ -194,44 +195,47 @@ class Group(CollectiveCalls):
     ) -> tuple[T, Round]:
         """One round, after which whatever all ranks have given up is freed."""
         self.collect_dropped()
-        given_up = dict(self.given_up)
-        names = sorted(given_up)
+        given_up = {
+            name: cut_short
+            for name, (_, cut_short) in sorted(self.given_up.items(), key=itemgetter(0))
+        }
+        queued = self.has_queued_work()
 
         def with_given_up(own: Round) -> T:
-            own.hints["given up"] = names
-            own.marks["more given up"] = not self._compared.issuperset(names)
-            own.marks["cut short"] = any(running for _, running in given_up.values())
-            own.marks["queued"] = self.has_queued_work()
+            own.hints["given up"] = given_up
+            own.marks["more given up"] = not self._compared.issuperset(given_up)
+            own.marks["queued"] = queued
             return work(own)
 
         def agree_and_free() -> tuple[T, Round]:
-            if names:
+            if given_up:
                 self.transport.flush()
             result, team = self.agreement.agree(call, with_given_up, exchanging=exchanging)
             # A queued operation would hit whatever took a member's place.
             if not team.marks["queued"]:
-                self._free_given_up(names, team)
+                self._free_given_up(given_up, team)
             return result, team
 
         return self.communicate(agree_and_free)
 
-    def _free_given_up(self, names: Sequence[str], team: Round) -> None:
-        common = set(names)
+    def _free_given_up(self, given_up: dict[str, bool], team: Round) -> None:
+        everyone = [given_up]
         if "given up" in team.differing:
             if not team.marks["more given up"]:
                 return
-            common.intersection_update(*self.gather(names))
-        self._compared = set(names) - common
-        for name in sorted(common):
+            everyone = self.gather(given_up)
+        common = [name for name in given_up if all(name in theirs for theirs in everyone)]
+        self._compared = given_up.keys() - common
+        for name in common:
             member, _ = self.given_up.pop(name)
-            if team.marks["cut short"]:
+            if any(theirs[name] for theirs in everyone):
                 member._stop()
             member._free()
 
     # Closing
 
     def has_queued_work(self) -> bool:
-        return any(stream._is_running() for stream in self.streams)
+        return any(stream._is_under_way() for stream in self.streams)
 
     def free_alone(self, member: Member) -> None:
         """Frees what is this rank's alone, as soon as no queued operation can still use it."""

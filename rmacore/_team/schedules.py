@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from rmacore import api
-from rmacore._errors import RmaError, WaitTimeout, checks
+from rmacore._errors import ClosedError, PeerError, RmaError, WaitTimeout, checks
 from rmacore._layouts.pictures import traffic_svg
 from rmacore._team.group import Member
 from rmacore._team.streams import operations
@@ -73,7 +73,7 @@ class Schedule(Member):
             self._state = _BUSY
             try:
                 self._run.run(limit)
-            except RmaError:
+            except (WaitTimeout, PeerError, ClosedError):
                 self._state = _UNFINISHED
                 raise
             except BaseException as error:

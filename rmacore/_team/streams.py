@@ -70,6 +70,10 @@ class Stream(Member):
     def _is_running(self) -> bool:
         return self._queued != self._drained
 
+    def _is_under_way(self) -> bool:
+        """Some queues can tell that they have done their work, though nobody has waited for it."""
+        return self._is_running() and not getattr(self._queue, "_is_idle", bool)()
+
     def _take_queue(self) -> api.Queue:
         self._check_open()
         self._queued += 1

@@ -26,7 +26,7 @@ def own_shortcut(transport: object, name: str) -> Any:
     """``shortcut``, for a transport that wraps no other."""
     classes = [vars(each) for each in type(transport).__mro__]
     for depth, names in enumerate(classes):
-        if bypassed := getattr(names.get(name), "bypassed", None):
+        if (bypassed := getattr(names.get(name), "bypassed", None)) is not None:
             overridden = any(method in later for later in classes[:depth] for method in bypassed)
             return None if overridden else getattr(transport, name)
     return None

@@ -152,3 +152,18 @@ def test_a_bad_argument_on_one_rank_raises_on_all(shell, comm):
     assert rma.init(comm={comm}).allreduce(1) == 2
     """
     shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script), limit=30)
+
+
+def test_a_rank_that_finalises_mpi_has_finished_on_all_its_teams(shell):
+    script = """
+    import pytest, rmacore as rma
+    from mpi4py import MPI
+
+    team = rma.init("mpi:messages")
+    flag, half = team.flag(), team.split(team.rank // 2)
+    if team.rank:
+        with pytest.raises(rma.PeerError, match="rank 0 has finished"):
+            flag.wait(1)
+    MPI.Finalize()
+    """
+    shell.output(*shell.mpiexec(3), *shell.python, shell.write("job.py", script), limit=40)

@@ -10,6 +10,7 @@ from dataclasses import replace
 from mpi4py import MPI
 
 from rmacore import api
+from rmacore.toolkit._agreement import agreed
 from rmacore.toolkit._cluster.topology import Location, Topology
 from rmacore.toolkit._tasks import LOCK
 from rmacore_mpi import _bootstrap, _library
@@ -89,6 +90,5 @@ def _made_by(make: Callable[[], MPI.Comm]) -> MPI.Intracomm:
         with LOCK:
             return MPI.Intracomm(make())
     except MPI.Exception as error:
-        raise MemoryError(
-            "MPI has run out of communicators: close some teams or windows"
-        ) from error
+        text = "MPI has run out of communicators: close some teams or windows"
+        raise agreed(MemoryError(text)) from error

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,8 @@ from rmacore_mpi._onesided import OneSided
 from rmacore_mpi._options import MpiOptions
 from rmacore_mpi._runs import MessageRun
 
+_transports: weakref.WeakSet[MpiTransport] = weakref.WeakSet()
+
 
 class MpiTransport(ClusterTransport):
     def __init__(
@@ -33,6 +36,7 @@ class MpiTransport(ClusterTransport):
             self.link = MpiLink(comm)
         super().__init__(self.link, topology, capabilities, timeout)
         self.options = options
+        _transports.add(self)
         _exit.opened(self._close_for_finalize)
 
     def open(self) -> None:
@@ -58,7 +62,9 @@ class MpiTransport(ClusterTransport):
             super()._abandon_link()
 
     def _close_for_finalize(self) -> None:
-        self._notices.is_leaving = True
+        # All first, since a peer may be waiting on any of them.
+        for transport in _transports:
+            transport._notices.is_leaving = True
         self.retire()
         with contextlib.suppress(api.RmaError):
             self.close(abandoned=False)

@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from rmacore import api
 from rmacore.api import Condition, Counter, Leg, Local, Reduction, Remote, Segment, Word
-from rmacore.toolkit._agreement import LEAVING, Agreement, bare_record, take_together
+from rmacore.toolkit._agreement import LEAVING, Agreement, agreed, bare_record, take_together
 from rmacore.toolkit._cluster.collectives import ClusterCollectives
 from rmacore.toolkit._cluster.link import Link
 from rmacore.toolkit._cluster.messages import MessageRoute
@@ -30,7 +30,6 @@ from rmacore.toolkit._cluster.wire import NO_SLOT
 from rmacore.toolkit._common import BytesByTransfer
 from rmacore.toolkit._memory import LINE, atomic, copy, load, local_bytes
 from rmacore.toolkit._node.segments import SharedSegment
-from rmacore.toolkit._reference.notices import Notices
 from rmacore.toolkit._reference.pools import LEAST_STAGING_SEGMENT, Sizes
 from rmacore.toolkit._reference.transport import BaseTransport
 from rmacore.toolkit._schedule.executor import ServedRun, StepRun
@@ -159,10 +158,6 @@ class ClusterTransport(BytesByTransfer, BaseTransport):
     def block(self, ready: Callable[[], bool], timeout: float, what: object) -> bool:
         return self._progress.loop.until(ready, timeout, what)
 
-    @instead_of("block")
-    def _get_notices(self) -> Notices | None:
-        return self._team_notices
-
     def flush(self, rank: int | None = None) -> None:
         progress, route = self._progress, self._progress.route
         with LOCK:
@@ -223,9 +218,9 @@ class ClusterTransport(BytesByTransfer, BaseTransport):
         try:
             with LOCK:
                 route.expose(segment)
-        except MemoryError:
+        except (MemoryError, api.BackendUnavailable) as error:
             self.free(segment)
-            raise
+            raise agreed(error) from error.__cause__
         return segment
 
     def free(self, segment: Segment) -> None:

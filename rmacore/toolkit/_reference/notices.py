@@ -53,6 +53,9 @@ class NoticesInMemory(Notices):
     def send(self, rank: int, notice: bytes) -> bool:
         place = self._offset + self._transport.rank * NOTICE_BYTES
         self._transport.put_bytes(self._segment, rank, place, memoryview(bytearray(notice)))
+        # Otherwise a flush could wait for a rank that computes, and progress must deliver it.
+        if self._transport.capabilities.async_progress:
+            self._transport.flush(rank)
         return True
 
     def received(self) -> dict[int, bytes]:

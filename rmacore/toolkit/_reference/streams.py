@@ -160,6 +160,9 @@ class HostQueue(api.Queue):
             self._watching.close()
         return not (abandoned or self._released)
 
+    def _is_idle(self) -> bool:
+        return not self._tasks
+
     def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
         """Fails the tasks that use a closed counter or segment, unless they get done soon."""
         with self._lock:

@@ -60,7 +60,7 @@ class BaseTransport(api.Transport):
 
     _find_shortcut = own_shortcut
 
-    @instead_of("block")
+    @instead_of()
     def _get_notices(self) -> Notices | None:
         return self._team_notices
 
