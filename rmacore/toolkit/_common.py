@@ -1,7 +1,7 @@
 """Small helpers of the toolkit that this distribution's backends use too. None is public."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from rmacore import api
 from rmacore.api import Await, Copy, Form, Leg, Put, Remote, Repeat, Segment, Signal, Step
@@ -37,3 +37,11 @@ class BytesByTransfer(api.Operations):
     def get_bytes(self, segment: Segment, rank: int, offset: int, out: memoryview) -> None:
         source = Remote(Form.run(out.nbytes, offset), segment, rank)
         self.get(source, local_bytes(out), None, None)
+
+
+def swap_by_comparing(compare_swap: Callable[[int], int]) -> int:
+    """A swap that is atomic with ``compare_swap``, which takes a guess and gives what it saw."""
+    guess = 0
+    while (seen := compare_swap(guess)) != guess:
+        guess = seen
+    return seen

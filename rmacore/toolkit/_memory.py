@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
+from numpy.typing import NDArray
 
 from rmacore._native import core
 from rmacore.api import Form, Local, Reduction, Remote, Runs, Segment
@@ -136,6 +137,13 @@ def runs(where: Local | Remote) -> Iterator[Runs]:
         listed = int(lengths[:count].sum())
         start, left = start + listed, left - listed
         yield Runs(offsets[:count], lengths[:count])
+
+
+def element_offsets(where: Local | Remote, itemsize: int) -> NDArray[np.int64]:
+    """The offset of each element, in order. There must be one."""
+    offsets, lengths = map(np.concatenate, zip(*runs(where), strict=True))
+    shifts = np.repeat(offsets - lengths.cumsum() + lengths, lengths // itemsize)
+    return np.asarray(shifts + np.arange(0, where.nbytes, itemsize), np.int64)
 
 
 def host_segment(key: int, nbytes: int) -> Segment:

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from rmacore import api, toolkit
+from rmacore import api
+from rmacore.toolkit._memory import element_offsets
 from rmacore_device._gpu import Launch
 from rmacore_device._tiling import arranged, width
 
@@ -93,7 +94,7 @@ def chains(target: api.Local, width: int) -> NDArray[np.int64] | None:
     """The ``links`` of _fetch.cuh; None if no element is repeated."""
     if _nested(target.form):
         return None
-    offsets = _element_offsets(target, width)
+    offsets = element_offsets(target, width)
     order = np.argsort(offsets, kind="stable")
     repeats = offsets[order[1:]] == offsets[order[:-1]]
     following = np.full(order.size, -1)
@@ -153,7 +154,7 @@ def repeatable(transfer: GpuTransfer) -> Iterator[GpuTransfer]:
     if not rounds or transfer.serial or _nested(transfer.target.form):
         yield transfer
         return
-    targets = _element_offsets(transfer.target, dtype.itemsize)
+    targets = element_offsets(transfer.target, dtype.itemsize)
     order = np.argsort(targets, kind="stable")
     ranked = targets[order]
     arrival = np.arange(ranked.size) - np.searchsorted(ranked, ranked)
@@ -161,7 +162,7 @@ def repeatable(transfer: GpuTransfer) -> Iterator[GpuTransfer]:
     if passes == 1 or passes > _MOST_PASSES:
         yield transfer._replace(serial=passes > 1)
         return
-    sources = _element_offsets(transfer.source, dtype.itemsize)
+    sources = element_offsets(transfer.source, dtype.itemsize)
     for number in range(passes):
         chosen = order[arrival == number]
         source, target = (
@@ -181,10 +182,3 @@ def _nested(form: api.Form) -> bool:
             return False
         reach += step * (times - 1)
     return True
-
-
-def _element_offsets(side: api.Local, itemsize: int) -> NDArray[np.int64]:
-    offsets, lengths = map(np.concatenate, zip(*toolkit.runs(side), strict=True))
-    positions = np.cumsum(lengths) - lengths
-    shifts = np.repeat(offsets - positions, lengths // itemsize)
-    return np.asarray(shifts + np.arange(0, side.nbytes, itemsize), np.int64)

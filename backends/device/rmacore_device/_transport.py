@@ -14,6 +14,7 @@ import numpy as np
 
 from rmacore import api, toolkit
 from rmacore.toolkit._common import BytesByTransfer
+from rmacore.toolkit._shortcuts import instead_of
 from rmacore_device import _cupy, _exchanges, _interop, _joining, _phases
 from rmacore_device._blocking import Calls, drain
 from rmacore_device._counters import Counters
@@ -262,6 +263,7 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         with self._calls() as call:
             return call.update(word, width, op, operand, expected)
 
+    @instead_of("fetch")
     def _fetch_elements(
         self, target: api.Remote, width: int, op: str, values: api.Local, expected: api.Local | None
     ) -> None:

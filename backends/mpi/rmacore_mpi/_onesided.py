@@ -6,6 +6,8 @@ target's inbox for it to apply.
 One mechanism updates each word. MPI does sums of 32- and 64-bit integers, since those must be
 atomic with ``fetch_add``. The owner's CPU does all other reductions, which MPI lacks or gives
 another meaning (NaN in a minimum). A counter has one word for each mechanism.
+
+An atomic on many elements is a message too, which the owner applies by MPI's atomics on itself.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ import mmap
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 
 import numpy as np
 from mpi4py import MPI
@@ -22,8 +25,10 @@ from rmacore import toolkit
 from rmacore.api import Counter, Local, Put, Reduction, Remote, Segment, Word
 from rmacore.toolkit._cluster import wire
 from rmacore.toolkit._cluster.route import NETWORK_WORD, AtomicOp, Route
-from rmacore.toolkit._cluster.wire import HEADER, NO_SLOT, READ, WRITE, Message
-from rmacore.toolkit._memory import LINE
+from rmacore.toolkit._cluster.wire import HEADER, NO_SLOT, WRITE, Message
+from rmacore.toolkit._common import swap_by_comparing
+from rmacore.toolkit._memory import LINE, FetchOp, element_offsets
+from rmacore.toolkit._reference.piecewise import elements
 from rmacore.toolkit._tasks import Work, interrupted, keep_for_ever
 from rmacore_mpi import _exit, _windows
 
@@ -143,13 +148,10 @@ class OneSided(Route):
             return
         width = reduction.dtype.itemsize
         window = self._windows[segment.key]
-        done = 0
-        for offsets, lengths in toolkit.runs(target):
-            values = np.empty(int(lengths.sum()) // width, f"u{width}")
-            toolkit.copy(source.cut(done, values.nbytes), toolkit.local_bytes(values))
-            done += values.nbytes
-            places = np.repeat(offsets - np.cumsum(lengths) + lengths, lengths // width)
-            places += np.arange(0, values.nbytes, width) + (target.address - segment.address)
+        for some, offsets in elements(source, target, width):
+            values = np.empty(offsets.size, f"u{width}")
+            toolkit.copy(some, toolkit.local_bytes(values))
+            places = offsets + (target.address - segment.address)
             # MPI forbids a datatype that names an element twice.
             places, which = np.unique(places, return_inverse=True)
             sums = np.zeros(places.size, values.dtype)
@@ -158,6 +160,39 @@ class OneSided(Route):
             window.Accumulate([sums, _UNSIGNED[width]], self._rank, (0, 1, scattered), MPI.SUM)
             window.Flush(self._rank)
             scattered.Free()
+
+    def update_elements(
+        self,
+        target: Local,
+        segment: Segment,
+        width: int,
+        op: FetchOp,
+        values: Local,
+        expected: Local | None,
+    ) -> None:
+        window, rank = self._windows[segment.key], self._rank
+        given, wanted = (
+            np.frombuffer(wire.memory_of(run) or b"", f"u{width}")
+            for run in (values, expected or values)
+        )
+        numbers = np.zeros((3, 1), given.dtype)
+        new, compared, old = ([number, _UNSIGNED[width]] for number in numbers)
+
+        def update(offset: int, operand: int, guess: int) -> int:
+            numbers[0, 0], numbers[1, 0] = operand, guess
+            if op == "add":
+                window.Fetch_and_op(new, old, rank, offset, MPI.SUM)
+            else:
+                window.Compare_and_swap(new, compared, old, rank, offset)
+            window.Flush(rank)
+            return int(numbers[2, 0])
+
+        window.Sync()
+        offsets = element_offsets(target, width) + (target.address - segment.address)
+        for index, offset in enumerate(offsets.tolist()):
+            attempt = partial(update, offset, given[index])
+            given[index] = swap_by_comparing(attempt) if op == "swap" else attempt(wanted[index])
+        window.Sync()
 
     def read_own(self, segment: Segment, offset: int) -> int:
         # A plain load may not be compared with a bound, but it can tell that nothing changed.
@@ -232,16 +267,7 @@ class OneSided(Route):
     def get(self, source: Remote, target: Local, slot: int) -> Work[None]:
         rank = source.rank
         if not _has_long_runs(source):
-            for message, place in self._writers[rank].messages(READ, target, source, None, slot):
-                if place is None or message.kind != READ:
-                    yield from self._send(rank, message, place)
-                    continue
-                yield from self._send(rank, message, None)
-                answer = np.empty(place.nbytes, np.uint8)
-                self._nudge(rank, place.nbytes)
-                yield self._windows[_INBOX].Rget(answer, rank, self._own_message + HEADER.size).Test
-                yield from self._make_room(rank, 0)
-                toolkit.copy(toolkit.local_bytes(answer), place)
+            yield from self._ask(rank, self._writers[rank].reads(source, target, slot))
             return
         window = self._windows[source.segment.key]
         for here, there in _pieces(target, source):
@@ -256,6 +282,16 @@ class OneSided(Route):
                 toolkit.copy(toolkit.local_bytes(data), here)
         if slot != NO_SLOT:
             yield from self.signal(Counter(rank, slot), 1)
+
+    def _ask(self, rank: int, questions: Iterable[wire.Question]) -> Work[None]:
+        for message, payload, place in questions:
+            yield from self._send(rank, message, payload)
+            if place is not None:
+                answer = np.empty(place.nbytes, np.uint8)
+                self._nudge(rank, place.nbytes)
+                yield self._windows[_INBOX].Rget(answer, rank, self._own_message + HEADER.size).Test
+                yield from self._make_room(rank, 0)
+                toolkit.copy(toolkit.local_bytes(answer), place)
 
     def signal(self, counter: Counter, amount: int) -> Work[None]:
         word = Word(self.counters, counter.rank, LINE * counter.slot + NETWORK_WORD)
@@ -315,8 +351,8 @@ class OneSided(Route):
         if reduction is None:
             request = window.Rput(data, rank, offset)
         else:
-            elements = [data, _UNSIGNED[reduction.dtype.itemsize]]
-            request = window.Raccumulate(elements, rank, offset, MPI.SUM)
+            integers = [data, _UNSIGNED[reduction.dtype.itemsize]]
+            request = window.Raccumulate(integers, rank, offset, MPI.SUM)
         # mpi4py's request keeps ``data`` alive.
         self._requests[rank].append(request)
         self._written.setdefault(rank, {})[key] = offset + len(data) - 1

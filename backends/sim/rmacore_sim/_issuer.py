@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any
 
 import numpy as np
 
 from rmacore import toolkit
 from rmacore.api import Counter, Form, Local, Reduction, Remote, Word
+from rmacore.toolkit._memory import FetchOp, element_offsets
 from rmacore_sim._actors import Actor
 from rmacore_sim._clocks import Stamp, Strand
 from rmacore_sim._footprints import Transferred
@@ -19,7 +20,6 @@ from rmacore_sim._network import Cell, Flight, SimChannel
 from rmacore_sim._sites import Site
 from rmacore_sim._teams import SharedTeam
 
-FetchOp: TypeAlias = Literal["add", "swap", "cas"]
 _FETCHES = {"add": "a fetch_add", "swap": "a swap", "cas": "a compare_swap"}
 
 
@@ -133,8 +133,7 @@ class SimIssuer:
             self._maybe_land_early(flight, may_land_early)
 
     def fetch(self, word: Word, width: int, op: FetchOp, operand: int, expected: int) -> int:
-        place = _bytes_of(word, width)
-        return self.fetch_elements(place, width, op, [operand], [expected])[0]
+        return self.fetch_elements(_bytes_of(word, width), width, op, [operand], [expected])[0]
 
     def fetch_elements(
         self, target: Remote, width: int, op: FetchOp, operands: list[int], expected: list[int]
@@ -144,7 +143,7 @@ class SimIssuer:
         self._record(
             memory, Transferred(target), kind, _FETCHES[op], (own, own), self._strand.step()
         )
-        words, address = list(words_of(target, width)), memory.segment.address
+        words, address = words_of(target, width), memory.segment.address
         old = [
             toolkit.atomic(address + word.offset, width, op, operand, wanted)
             for word, operand, wanted in zip(words, operands, expected, strict=True)
@@ -289,12 +288,10 @@ class SimIssuer:
         self._process.record(memory, access, self._strand)
 
 
-def words_of(place: Remote, width: int) -> Iterator[Word]:
+def words_of(place: Remote, width: int) -> list[Word]:
     """Each element, in order."""
-    for offsets, lengths in toolkit.runs(place):
-        for first, length in zip(offsets.tolist(), lengths.tolist(), strict=True):
-            for offset in range(first, first + length, width):
-                yield Word(place.segment, place.rank, offset)
+    offsets = [place.form.low] if place.form.nbytes == width else element_offsets(place, width)
+    return [Word(place.segment, place.rank, int(offset)) for offset in offsets]
 
 
 MakeIssuer = Callable[[Strand, Site, Hashable], SimIssuer]

@@ -11,10 +11,12 @@ import numpy as np
 from rmacore import api, toolkit
 from rmacore.api import Condition, Counter, Local, Reduction, Remote, Segment, Word
 from rmacore.toolkit._common import BytesByTransfer
+from rmacore.toolkit._memory import FetchOp
+from rmacore.toolkit._shortcuts import instead_of
 from rmacore_sim import _waiting
 from rmacore_sim._actors import Actor, Wait
 from rmacore_sim._clocks import Strand
-from rmacore_sim._issuer import FetchOp, SimIssuer, words_of
+from rmacore_sim._issuer import SimIssuer, words_of
 from rmacore_sim._memory import Memory, packed
 from rmacore_sim._process import Process
 from rmacore_sim._queue import SimQueue
@@ -257,6 +259,7 @@ class SimTransport(BytesByTransfer, toolkit.BaseTransport):
             actor.interest[self._team.cell(word)] = None
             return old
 
+    @instead_of("fetch")
     def _fetch_elements(
         self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
     ) -> None:

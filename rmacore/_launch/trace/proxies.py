@@ -8,13 +8,15 @@ from typing import Any, cast
 
 from rmacore import api
 from rmacore._launch.trace.events import Recorder
-from rmacore._team.regions import extensions
 from rmacore.toolkit._shortcuts import shortcut
 
-_COLLECTIVE_SHORTCUTS = {
-    "_merge_records": "collective",
-    "_swap_messages": "exchange",
-    "_allocate_sizes": "allocate",
+# The category and the name of each one's span.
+_TRACED_SHORTCUTS = {
+    "_merge_records": ("collective", "collective"),
+    "_swap_messages": ("collective", "exchange"),
+    "_allocate_sizes": ("collective", "allocate"),
+    "_fetch_elements": ("atomic", "atomic"),
+    "_accumulate_any": ("put", "accumulate"),
 }
 
 
@@ -133,11 +135,11 @@ class _Transport(_Operations):
         inner = (
             None if name in ("_counter_table", "_own_mailboxes") else shortcut(self._inner, name)
         )
-        if name not in _COLLECTIVE_SHORTCUTS or inner is None:
+        if name not in _TRACED_SHORTCUTS or inner is None:
             return inner
 
         def traced_call(*args: Any) -> Any:
-            with self._span("collective", _COLLECTIVE_SHORTCUTS[name]):
+            with self._span(*_TRACED_SHORTCUTS[name]):
                 return inner(*args)
 
         return traced_call
@@ -154,10 +156,6 @@ class _Transport(_Operations):
     def fetch(self, word: api.Word, *rest: Any, **named: Any) -> Any:
         with self._span("atomic", "atomic", target=word.rank):
             return self._inner.fetch(word, *rest, **named)
-
-    def _fetch_elements(self, target: api.Remote, *rest: Any) -> None:
-        with self._span("atomic", "atomic", target=target.rank, bytes=target.nbytes):
-            extensions.fetch_elements(self._inner, target, *rest)
 
     def flush(self, rank: int | None = None) -> None:
         with self._span("wait", "flush"):

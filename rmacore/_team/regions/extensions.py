@@ -4,23 +4,20 @@ One that sets ``_takes_extended_ops`` is handed every reduction, and ``fetch`` w
 plugin written for version 1 never is.
 """
 
+from functools import partial
 from typing import cast
 
 import numpy as np
 
 from rmacore.api import Local, Remote, Transport, Word
 from rmacore.toolkit import BaseTransport
-from rmacore.toolkit._memory import FetchOp, local_bytes
-from rmacore.toolkit._reference import piecewise
+from rmacore.toolkit._common import swap_by_comparing
+from rmacore.toolkit._memory import FetchOp, element_offsets, local_bytes
+from rmacore.toolkit._shortcuts import shortcut
 
 
 def is_extended(transport: Transport) -> bool:
     return getattr(transport, "_takes_extended_ops", False)
-
-
-def definer(transport: Transport, method: str) -> type | None:
-    """The class from which the transport has a method."""
-    return next((cls for cls in type(transport).__mro__ if method in vars(cls)), None)
 
 
 def doorbell_for_atomics(transport: Transport, rank: int) -> int:
@@ -37,9 +34,7 @@ def fetch(
     if op != "swap" or is_extended(transport):
         return transport.fetch(word, width, op, operand, expected)  # type: ignore[arg-type]
     # Not ``atomic``, which has a swap, but need not be atomic with ``fetch``.
-    while (seen := transport.fetch(word, width, "cas", operand, expected)) != expected:
-        expected = seen
-    return seen
+    return swap_by_comparing(partial(transport.fetch, word, width, "cas", operand))
 
 
 def fetch_elements(
@@ -51,19 +46,15 @@ def fetch_elements(
     expected: Local | None,
 ) -> None:
     """``BaseTransport._fetch_elements`` on any transport."""
-    # A version that was written for another ``fetch`` would not be atomic with this one.
-    if (cls := definer(transport, "_fetch_elements")) and cls is definer(transport, "fetch"):
-        cast(BaseTransport, transport)._fetch_elements(target, width, op, values, expected)
+    if all_at_once := shortcut(transport, "_fetch_elements"):
+        all_at_once(target, width, op, values, expected)
         return
     # By way of the transport's own copy, since the operands may be on a GPU.
     numbers, wanted = np.zeros((2, values.nbytes // width), f"u{width}")
     transport.copy(values, local_bytes(numbers))
     if expected:
         transport.copy(expected, local_bytes(wanted))
-    offsets = (
-        each for _, some in piecewise.elements(values, target, width) for each in some.tolist()
-    )
-    for index, offset in enumerate(offsets):
+    for index, offset in enumerate(element_offsets(target, width).tolist()):
         word = Word(target.segment, target.rank, offset)
         numbers[index] = fetch(transport, word, width, op, int(numbers[index]), int(wanted[index]))
     transport.copy(local_bytes(numbers), values)

@@ -15,6 +15,7 @@ from rmacore._errors import checks
 from rmacore._team.regions import extensions
 from rmacore.api import Counter, Form, Local, Operations, Queue, Reduction, Remote, Transport, Word
 from rmacore.toolkit._reference import piecewise
+from rmacore.toolkit._shortcuts import shortcut
 
 
 def accepted(transport: Transport, reduction: Reduction) -> Reduction | None:
@@ -52,10 +53,8 @@ def accumulate(
 
 def _emulate(transport: Transport, source: Local, target: Remote, reduction: Reduction) -> None:
     """Reduces on this rank, and stores the results. It is complete on return."""
-    cls = extensions.definer(transport, "accumulate")
-    if cls in (toolkit.BaseTransport, toolkit.MappedTransport):
-        # The toolkit's own versions reduce by themselves, and hand the plugin only bytes.
-        vars(cls)["accumulate"](transport, source, target, reduction, None, None)
+    if toolkits_own := shortcut(transport, "_accumulate_any"):
+        toolkits_own(source, target, reduction)
         return
     if source.on_device:
         on_host = toolkit.local_bytes(np.empty(source.nbytes, np.uint8))

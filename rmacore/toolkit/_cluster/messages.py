@@ -165,10 +165,11 @@ class MessageRoute(Route):
             self.lost = self.lost or PeerError(f"rank {sender} abandoned the team", sender)
         elif kind not in (wire.ACK, wire.FLUSH):
             buffer = np.frombuffer(data, np.uint8)
-            answer = np.empty(_BODY + nbytes, np.uint8) if kind == READ else buffer
+            asks = kind in (READ, wire.FETCH)
+            answer = np.empty(_BODY + nbytes, np.uint8) if asks else buffer
             message = Message(kind, key, layout, offset, start, nbytes, slot, amount)
             self._apply(sender, message, buffer, answer)
-            if kind == READ:
+            if asks:
                 answer.data[:_BODY] = self._header(sender, Message(wire.REPLY, nbytes=nbytes))
                 self._link.send(sender, answer.data)
         self._release()
@@ -286,15 +287,17 @@ class MessageRoute(Route):
         yield from sends
 
     def get(self, source: Remote, target: Local, slot: int) -> Work[None]:
-        rank = source.rank
+        return self._ask(source.rank, self._writers[source.rank].reads(source, target, slot))
+
+    def _ask(self, rank: int, questions: Iterable[wire.Question]) -> Work[None]:
         replies = self._replies[rank]
-        for message, place in self._writers[rank].messages(READ, target, source, None, slot):
-            if place is None or message.kind != READ:
-                yield (yield from self._send(rank, message, place))
+        for message, payload, place in questions:
+            if place is None:
+                yield (yield from self._send(rank, message, payload))
                 continue
             yield lambda: len(replies) < _DEPTH
             replies.append(place)
-            yield from self._send(rank, message)
+            yield from self._send(rank, message, payload)
         yield lambda: not replies
 
     def signal(self, counter: Counter, amount: int) -> Work[None]:

@@ -17,7 +17,7 @@ from rmacore.toolkit._cluster.wire import (
     MessageReader,
     MessageWriter,
 )
-from rmacore.toolkit._memory import LINE, atomic, copy, load
+from rmacore.toolkit._memory import LINE, FetchOp, atomic, atomics, copy, load
 from rmacore.toolkit._tasks import Task, Work
 
 AtomicOp: TypeAlias = Literal["add", "swap", "cas", "read"]
@@ -84,7 +84,7 @@ class Route(ABC):
         self._segments.pop(segment.key)
 
     def _apply(self, sender: int, message: Message, buffer: Bytes, answer: Bytes) -> None:
-        """Applies a transfer or a layout. A ``READ`` fills the payload of ``answer``."""
+        """Applies a transfer or a layout. A ``READ`` or a ``FETCH`` fills in ``answer``."""
         if message.kind in (wire.DEFINE, wire.FORGET):
             self._readers[sender].learn(message, buffer)
             return
@@ -93,6 +93,12 @@ class Route(ABC):
             place, reduction = self._readers[sender].place(message, segment.address)
             if message.kind == wire.READ:
                 copy(place, wire.adjacent(answer, HEADER.size, message.nbytes))
+            elif message.kind == wire.FETCH:
+                (op, width), end = wire.FETCHES[message.amount], HEADER.size + message.nbytes
+                answer[HEADER.size : end] = buffer[HEADER.size : end]
+                values = wire.adjacent(answer, HEADER.size, message.nbytes)
+                expected = wire.adjacent(buffer, end, message.nbytes) if op == "cas" else None
+                self.update_elements(place, segment, width, op, values, expected)
             else:
                 payload = wire.adjacent(buffer, HEADER.size, message.nbytes)
                 self.deliver(payload, place, segment, reduction)
@@ -116,6 +122,18 @@ class Route(ABC):
     ) -> None:
         """Copies or reduces into this rank's part of a segment."""
         copy(source, target, reduction)
+
+    def update_elements(
+        self,
+        target: Local,
+        segment: Segment,
+        width: int,
+        op: FetchOp,
+        values: Local,
+        expected: Local | None,
+    ) -> None:
+        """Does ``atomics`` on this rank's part of a segment."""
+        atomics(target, width, op, values, expected)
 
     @abstractmethod
     def poll(self) -> bool:
@@ -145,6 +163,17 @@ class Route(ABC):
         self, word: Word, width: int, op: AtomicOp, operand: int, expected: int
     ) -> Work[int]:
         """Updates a word, after all that was sent to its rank, and gives its old value."""
+
+    def fetch_elements(
+        self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
+    ) -> Work[None]:
+        """Has another rank do ``update_elements``, after all that was sent to it."""
+        writer = self._writers[target.rank]
+        return self._ask(target.rank, writer.fetches(target, width, op, values, expected))
+
+    @abstractmethod
+    def _ask(self, rank: int, questions: Iterable[wire.Question]) -> Work[None]:
+        """Sends messages, and ends when their answers are in place."""
 
     @abstractmethod
     def complete(self, rank: int) -> Work[None]:

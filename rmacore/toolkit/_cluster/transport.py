@@ -27,8 +27,8 @@ from rmacore.toolkit._cluster.route import NETWORK_WORD, AtomicOp
 from rmacore.toolkit._cluster.runs import ClusterRun, RouteIssuer
 from rmacore.toolkit._cluster.topology import Location, Topology
 from rmacore.toolkit._cluster.wire import NO_SLOT
-from rmacore.toolkit._common import BytesByTransfer
-from rmacore.toolkit._memory import LINE, atomic, copy, load, local_bytes
+from rmacore.toolkit._common import BytesByTransfer, swap_by_comparing
+from rmacore.toolkit._memory import LINE, FetchOp, atomic, atomics, copy, load, local_bytes
 from rmacore.toolkit._node.segments import SharedSegment
 from rmacore.toolkit._reference.pools import LEAST_STAGING_SEGMENT, Sizes
 from rmacore.toolkit._reference.transport import BaseTransport
@@ -393,10 +393,29 @@ class ClusterTransport(BytesByTransfer, BaseTransport):
     ) -> int:
         return self._update(word, 8, op, operand, expected)
 
-    def fetch(
-        self, word: Word, width: int, op: Literal["add", "cas"], operand: int, expected: int = 0
-    ) -> int:
+    def fetch(self, word: Word, width: int, op: FetchOp, operand: int, expected: int = 0) -> int:
+        if op == "swap" and self._progress.route.owns_words:
+            # MPI, for one, does not promise that different operations are atomic with each other.
+            return swap_by_comparing(partial(self._update, word, width, "cas", operand))
         return self._update(word, width, op, operand, expected)
+
+    @instead_of("fetch")
+    def _fetch_elements(
+        self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
+    ) -> None:
+        progress, near = self._progress, self._reach(target)
+        route, operation = progress.route, (width, op, values, expected)
+        if near and not route.owns_words:
+            atomics(near, *operation)
+        elif near and target.rank == self.rank:
+            with LOCK:
+                progress.raise_if_closed_or_broken()
+                route.update_elements(near, target.segment, *operation)
+        else:
+            progress.ask(target.rank, route.fetch_elements(target, *operation))
+
+    def _doorbell_for_atomics(self, rank: int) -> int:
+        return 0 if self._progress.route.owns_words else self._node.doorbell(self._node.index[rank])
 
     def _update(self, word: Word, width: int, op: AtomicOp, operand: int, expected: int) -> int:
         address = self.mapped(word.segment, word.rank)

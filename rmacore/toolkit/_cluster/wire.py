@@ -10,26 +10,27 @@ import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Iterator
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, get_args
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rmacore.api import Form, Local, Reduction, Remote
-from rmacore.toolkit._memory import copy, local_bytes, view
+from rmacore.toolkit._memory import FetchOp, copy, local_bytes, view
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
 # The sender and its count of applied messages, then the fields of ``Message``. At 64 bytes it
 # leaves the payload aligned for any element.
 HEADER = struct.Struct("=iqiiiqqqqQ")
-WRITE, READ, DEFINE, FORGET, ATOMIC, FLUSH, CONTROL = range(7)
+WRITE, READ, DEFINE, FORGET, ATOMIC, FLUSH, CONTROL, FETCH = range(8)
 # These need no credit: an answer, a report of what was applied, and the two kinds of last message.
-REPLY, ACK, CLOSED, ABANDONED = range(7, 11)
+REPLY, ACK, CLOSED, ABANDONED = range(8, 12)
 NO_SLOT = -1
 # The topics of control data.
 ROUND, MAIL, NOTICE, RUN = range(4)
+FETCHES: list[tuple[FetchOp, int]] = [(op, width) for op in get_args(FetchOp) for width in (4, 8)]
 
 # What one rank may have another remember. A single larger layout is kept alone.
 _CACHED_LAYOUTS = 256
@@ -41,7 +42,8 @@ class Message(NamedTuple):
 
     Layout 0 is adjacent bytes, overwritten. ``DEFINE`` carries bytes from ``start`` of a pickled
     layout that is ``offset`` long. ``CONTROL`` does so of a collective's data or a notice, whose
-    topic is ``key`` and whose number is ``amount``.
+    topic is ``key`` and whose number is ``amount``. ``FETCH`` carries an operand for each element,
+    and then any expected values; ``FETCHES[amount]`` is its op and its elements' width.
     """
 
     kind: int
@@ -52,6 +54,10 @@ class Message(NamedTuple):
     nbytes: int = 0
     slot: int = NO_SLOT
     amount: int = 1
+
+
+Question: TypeAlias = tuple[Message, Local | None, Local | None]
+"""A message, its payload, and the place for its answer if it gets one."""
 
 
 def adjacent(buffer: Bytes, offset: int, nbytes: int) -> Local:
@@ -115,6 +121,30 @@ class MessageWriter:
             signal = slot if start + nbytes == there.nbytes else NO_SLOT
             place = (there.segment.key, layout, form.offset, there.start + start, nbytes)
             yield Message(kind, *place, signal), here.cut(start, nbytes)
+
+    def reads(self, source: Remote, target: Local, slot: int) -> Iterator[Question]:
+        """The messages of a get."""
+        for message, data in self.messages(READ, target, source, None, slot):
+            yield (message, None, data) if message.kind == READ else (message, data, None)
+
+    def fetches(
+        self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
+    ) -> Iterator[Question]:
+        """The messages of an atomic on many elements."""
+        # In halves of a message, the other being for the expected values.
+        most, amount = self._room // 16 * 8, FETCHES.index((op, width))
+        for start in range(0, target.nbytes, most):
+            nbytes = min(most, target.nbytes - start)
+            here, there = values.cut(start, nbytes), target.cut(start, nbytes)
+            *definitions, (message, _) = self.messages(FETCH, here, there, None, NO_SLOT)
+            yield from ((*definition, None) for definition in definitions)
+            payload = here
+            if expected:
+                both = np.empty(2 * nbytes, np.uint8)
+                copy(here, adjacent(both, 0, nbytes))
+                copy(expected.cut(start, nbytes), adjacent(both, nbytes, nbytes))
+                payload = local_bytes(both)
+            yield message._replace(amount=amount), payload, here
 
     def _define(
         self, identity: Any, form: Form | None, reduction: Reduction | None

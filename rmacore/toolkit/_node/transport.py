@@ -152,6 +152,7 @@ class MappedTransport(BaseTransport):
     ) -> int:
         return self._update(word, width, op, operand, expected)
 
+    @instead_of("fetch")
     def _fetch_elements(
         self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
     ) -> None:
@@ -195,6 +196,10 @@ class MappedTransport(BaseTransport):
     ) -> None:
         copy(source, self.reach(target), reduction)
         self._complete(signal, done)
+
+    @instead_of("accumulate")
+    def _accumulate_any(self, source: Local, target: Remote, reduction: Reduction) -> None:
+        copy(source, self.reach(target), reduction)
 
     def plan_exchange(self, exchange: api.Exchange) -> NativeRun:
         return self._plan_exchange(exchange, STAGING_BYTES)

@@ -6,9 +6,17 @@ import numpy as np
 
 from rmacore._memory.forms import Int64s
 from rmacore.api import Form, Local, Reduction, Remote, Segment, Transport
-from rmacore.toolkit._memory import NonAtomicReduction, copy, local_bytes, runs, view
+from rmacore.toolkit._memory import (
+    NonAtomicReduction,
+    copy,
+    element_offsets,
+    local_bytes,
+    runs,
+    view,
+)
 
 _BUFFER_BYTES = 1 << 20
+_ELEMENTS_AT_ONCE = 1 << 16
 
 _MoveBytes = Callable[[Segment, int, int, memoryview], None]
 
@@ -52,15 +60,12 @@ def working_copies(
             transport.flush(there.rank)
 
 
-def elements(here: Local, there: Remote, itemsize: int) -> Iterator[tuple[Local, Int64s]]:
+def elements(here: Local, there: Local | Remote, itemsize: int) -> Iterator[tuple[Local, Int64s]]:
     """Bounded pieces of ``here``, each with the offset of every element's place in ``there``."""
-    done = 0
-    for _, piece in _pieces(here, there):
-        for offsets, lengths in runs(piece):
-            nbytes = int(lengths.sum())
-            shifts = np.repeat(offsets - lengths.cumsum() + lengths, lengths // itemsize)
-            yield here.cut(done, nbytes), shifts + np.arange(0, nbytes, itemsize)
-            done += nbytes
+    most = _ELEMENTS_AT_ONCE * itemsize
+    for start in range(0, here.nbytes, most):
+        nbytes = min(most, here.nbytes - start)
+        yield here.cut(start, nbytes), element_offsets(there.cut(start, nbytes), itemsize)
 
 
 def _pieces(here: Local, there: Remote) -> Iterator[tuple[Local, Remote]]:

@@ -192,13 +192,14 @@ class BaseTransport(api.Transport):
                 self.flush(word.rank)
         return old
 
+    @instead_of("fetch")
     def _fetch_elements(
         self, target: Remote, width: int, op: _memory.FetchOp, values: Local, expected: Local | None
     ) -> None:
         """``fetch``, or a swap, on each element of ``target``, which is not empty, in order.
 
         ``values`` is one run that has the operands, and receives the old values. ``expected`` is
-        another, for a compare-and-swap. It is called only if ``fetch`` is of the same class.
+        another, for a compare-and-swap.
         """
         with self._locked(target.rank):
             self.flush(target.rank)
@@ -253,6 +254,11 @@ class BaseTransport(api.Transport):
         with self._locked(target.rank):
             piecewise.accumulate(self, source, target, reduction)
         self._complete(signal, done)
+
+    @instead_of("accumulate")
+    def _accumulate_any(self, source: Local, target: Remote, reduction: Reduction) -> None:
+        """``accumulate`` with any reduction, which a subclass sees only as bytes."""
+        BaseTransport.accumulate(self, source, target, reduction, None, None)
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
         _memory.copy(source, target, reduction)
