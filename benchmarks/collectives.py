@@ -1,7 +1,8 @@
 """The collective calls that a solver makes at every step.
 
 Where arrays move, each sender fills its array before every call, and each receiver reads all of
-its result afterwards. The peers receive into arrays that they keep.
+its result afterwards. The peers receive into arrays that they keep, so each result is done with
+before the next call. rmacore's ``gather`` and ``alltoallv`` make a new array every time.
 """
 
 from __future__ import annotations
@@ -149,6 +150,7 @@ def _method(source: NumPyArray | None, rank: int, work: Work, wanted: NumPyArray
         for _ in range(times):
             if source is not None:
                 source.fill(rank + 1)
+            result = None
             result = work()
             if wanted is not None:
                 read(result)

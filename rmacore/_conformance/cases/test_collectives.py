@@ -169,6 +169,7 @@ def test_a_wrong_argument_of_allreduce_raises_on_all_and_writes_nothing(team, le
     assert_holds(team.allreduce(value, out=out), [team.size] * length)
 
 
+@pytest.mark.slow
 @pytest.mark.ranks(most=4)
 def test_plans_that_are_dropped_from_the_cache_leave_nothing_behind(team):
     for length in (LONG * 9**step // 8**step for step in [*range(34), 0, 1]):
