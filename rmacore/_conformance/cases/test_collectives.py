@@ -61,7 +61,7 @@ def refused(team, error, call, *, right, wrong, match=None):
 # allreduce
 
 
-@pytest.mark.parametrize("length", [SHORT, 4 * LONG])
+@pytest.mark.parametrize("length", [SHORT, pytest.param(4 * LONG, marks=pytest.mark.ranks(most=8))])
 def test_allreduce_takes_every_op(team, rng, length):
     cases = [(op, "i4") for op in UFUNCS] + [(op, "?") for op in ("and", "or", "xor")]
     cases += [("prod", "f4"), ("min", "f8"), ("sum", "c8")]
