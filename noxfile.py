@@ -242,7 +242,8 @@ def conda(session: nox.Session, package: str) -> None:
         chosen = [] if FULL else ["-k", "results_come or joined_by_name or definitions or any_fail"]
         session.run(programs / "pytest", *PYTEST_OPTIONS, *tests, *chosen, *session.posargs)
     else:
-        session.run(programs / "rmacore", "conformance", "shm", "-q", *SHORT, "-n", "2")
+        chosen = [] if FULL else ["--quick", "-n", "2", "test_threads.py", "test_streams.py"]
+        session.run(programs / "rmacore", "conformance", "shm", "-q", *chosen)
 
 
 @nox.session
