@@ -33,7 +33,7 @@ class InjectedRmaError(Injected, rma.RmaError):
     """Likewise."""
 
 
-ERRORS = Injected, Interrupt, InjectedMemoryError, InjectedRmaError
+ERRORS = Injected, Interrupt, InjectedRmaError
 
 
 def ring(team):
@@ -241,7 +241,9 @@ def test_an_exception_anywhere_leaves_things_right_or_refusing(seed):
             # Most points of a long wait are alike, and whether it is long depends on timing.
             points = range(min(parent.allreduce(counter.count, "max"), 3000))
             for number in range(TRIALS):
-                error = ERRORS[number % len(ERRORS)]
+                # In a call that allocates, a MemoryError is rightly taken for what it says.
+                errors = ERRORS + (InjectedMemoryError,) * (make in (allreduce, barrier, schedule))
+                error = errors[number % len(errors)]
                 outcomes.add(trial(parent, make, Injector(rng.choice(points), error)))
         return outcomes
 
