@@ -18,6 +18,7 @@ from rmacore._team.flags import Flag, counter_of
 from rmacore._team.regions import operands, reductions
 from rmacore._team.regions.atomics import AtomicOperations
 from rmacore._team.regions.operands import packed_bytes
+from rmacore._team.regions.scalars import converted
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.words import WordOperations
 from rmacore._team.streams import operations
@@ -50,6 +51,11 @@ class Region(AtomicOperations, WordOperations):
         self, source: Any, *, flag: Any = None, local_flag: Any = None, stream: Any = None
     ) -> None:
         selection = self._resolved()
+        if isinstance(source, int | float | list) and isinstance(selection, Selection):
+            # As an array it may take the native way, or the backend's quicker one.
+            array = converted(source, selection.dtype)
+            self.put(array, flag=flag, local_flag=local_flag, stream=stream)
+            return
         plain = local_flag is None and stream is None and type(source) is np.ndarray
         if plain and not self._storage.here and self._put_by_sender(source, flag):
             return
