@@ -144,13 +144,16 @@ def test_a_closed_window_takes_no_operation(team, call):
 
 
 def test_fresh_indices_leak_no_reference(team):
-    table, positions, values = team.window(9, "i8").at(0), np.array([3, 1]), np.ones(2, "i8")
-    watched = positions, values, table.dtype, table._storage
-    gc.collect()  # The dtype is shared with what other tests left behind.
-    before = [sys.getrefcount(each) for each in watched]
-    for _ in range(100):
-        table[positions].compare_swap(values, table[positions].get(values))
-        with pytest.raises(IndexError):
-            table[positions + 9]
-    gc.collect()
-    assert [sys.getrefcount(each) for each in watched] == before
+    dtype = np.dtype("i8", copy=True)  # NumPy's own is shared with the whole process.
+    table, positions, values = team.window(9, dtype).at(0), np.array([3, 1]), np.ones(2, dtype)
+    assert table.dtype is dtype
+
+    def references_after(turns):
+        for _ in range(turns):
+            table[positions].compare_swap(values, table[positions].get(values))
+            with pytest.raises(IndexError):
+                table[positions + 9]
+        gc.collect()
+        return [sys.getrefcount(each) for each in (positions, values, dtype, table._storage)]
+
+    assert references_after(1) == references_after(100)
