@@ -181,6 +181,7 @@ def tokens_by_router(count: int, team: Any, stack: ExitStack) -> dict[str, Metho
 
     def step() -> None:
         delivery = router.send(tokens.rows, next(tokens.destinations))
+        del tokens.rows  # As in the peers, the answers may take the tokens' memory.
         tokens.rows = delivery.reply(np.negative(delivery.arrays, delivery.arrays))
 
     return {"send, reply": tokens.method(step)}

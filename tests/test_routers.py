@@ -185,7 +185,8 @@ def test_random_traffic_through_small_slots(swapping):
                 np.testing.assert_array_equal(delivery.arrays, traffic.received)
                 answers = delivery.reply(delivery.arrays)
                 np.testing.assert_array_equal(answers, traffic.answered(traffic.rows))
-                traffic.check_migration(*router.migrate(traffic.rows.copy(), traffic.ranks))
+                ranks = traffic.ranks.astype("i4" if seed % 2 else "i8")
+                traffic.check_migration(*router.migrate(traffic.rows.copy(), ranks))
 
     rma.run(main, 6, timeout=30)
 

@@ -5,10 +5,14 @@
 
 #include "kernels.h"
 
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
 /* The copy kernels take offsets in bytes, which are worked out for this many rows at a time. */
 #define BATCH 512
-/* So many ranks are compared with this rank's in one vector operation or a few. */
-#define BLOCK 16
+/* The rows whose leaving is noted in the bits of one word. */
+#define BLOCK 64
 
 /* Copying */
 
@@ -134,33 +138,56 @@ INLINE int64_t rank_at(const void *ranks, int64_t row, bool narrow)
     return narrow ? ((const int32_t *)ranks)[row] : ((const int64_t *)ranks)[row];
 }
 
-INLINE bool whole_block_stays(const void *ranks, int64_t from, int64_t own, bool narrow)
+/* A bit for each row of a block that leaves. */
+static uint64_t leavers_of(Destinations given, int64_t from, int64_t own)
 {
-    int32_t narrow_difference = 0;
-    int64_t difference = 0;
-    for (int64_t row = from; row < from + BLOCK; row++) {
-        if (narrow)
-            narrow_difference |= ((const int32_t *)ranks)[row] ^ (int32_t)own;
-        else
-            difference |= ((const int64_t *)ranks)[row] ^ own;
-    }
-    return !(difference | narrow_difference);
+    uint64_t leavers = 0;
+    for (int64_t i = 0; i < min64(BLOCK, given.count - from); i++)
+        leavers |= (uint64_t)(rank_at(given.ranks, from + i, given.narrow) != own) << i;
+    return leavers;
 }
 
-/* Most rows stay, in whole blocks. In any other block no branch depends on a rank. */
-INLINE bool list_leavers(Listing *listing, Destinations given, int64_t own, bool narrow)
+#ifdef __x86_64__
+/* Scanning the ranks is most of what a migration of few rows costs. */
+__attribute__((target("avx2"))) static uint64_t leavers_by_avx2(Destinations given, int64_t from,
+                                                                int64_t own)
+{
+    uint64_t stayers = 0;
+    if (given.narrow) {
+        const __m256i *ranks = (const __m256i *)((const int32_t *)given.ranks + from);
+        for (int i = 0; i < BLOCK / 8; i++) {
+            __m256i same =
+                _mm256_cmpeq_epi32(_mm256_loadu_si256(ranks + i), _mm256_set1_epi32((int)own));
+            stayers |= (uint64_t)_mm256_movemask_ps(_mm256_castsi256_ps(same)) << 8 * i;
+        }
+    } else {
+        const __m256i *ranks = (const __m256i *)((const int64_t *)given.ranks + from);
+        for (int i = 0; i < BLOCK / 4; i++) {
+            __m256i same =
+                _mm256_cmpeq_epi64(_mm256_loadu_si256(ranks + i), _mm256_set1_epi64x(own));
+            stayers |= (uint64_t)_mm256_movemask_pd(_mm256_castsi256_pd(same)) << 4 * i;
+        }
+    }
+    return ~stayers;
+}
+#endif
+
+static uint64_t find_leavers(Destinations given, int64_t from, int64_t own)
+{
+#ifdef __x86_64__
+    if (given.count - from >= BLOCK && __builtin_cpu_supports("avx2"))
+        return leavers_by_avx2(given, from, own);
+#endif
+    return leavers_of(given, from, own);
+}
+
+static bool list_leavers(Listing *listing, Destinations given, int64_t own)
 {
     for (int64_t from = 0; from < given.count; from += BLOCK) {
-        int64_t end = min64(from + BLOCK, given.count), count = listing->count;
-        if (end - from == BLOCK && whole_block_stays(given.ranks, from, own, narrow))
-            continue;
-        if (!make_room(listing, count + BLOCK))
+        if (!make_room(listing, listing->count + BLOCK))
             return false;
-        for (int64_t row = from; row < end; row++) {
-            listing->entries[count].row = row;
-            count += rank_at(given.ranks, row, narrow) != own;
-        }
-        listing->count = count;
+        for (uint64_t bits = find_leavers(given, from, own); bits; bits &= bits - 1)
+            listing->entries[listing->count++].row = from + __builtin_ctzll(bits);
     }
     return true;
 }
@@ -174,34 +201,10 @@ static bool list_all(Listing *listing, int64_t count)
     return true;
 }
 
-INLINE bool scan(Listing *listing, Destinations given, int64_t own)
-{
-    return given.narrow ? list_leavers(listing, given, own, true)
-                        : list_leavers(listing, given, own, false);
-}
-
-/* Scanning the ranks is most of what a migration of few rows costs. */
-#ifdef __x86_64__
-__attribute__((target("avx2"))) static bool scan_by_avx2(Listing *listing, Destinations given,
-                                                         int64_t own)
-{
-    return scan(listing, given, own);
-}
-#endif
-
-static bool scan_for_leavers(Listing *listing, Destinations given, int64_t own)
-{
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx2"))
-        return scan_by_avx2(listing, given, own);
-#endif
-    return scan(listing, given, own);
-}
-
 int64_t rows_list(Listing *listing, const Bins *bins, Destinations destinations, bool leaving_only)
 {
     int64_t own = bins->ranks[bins->own_bin];
-    if (!(leaving_only ? scan_for_leavers(listing, destinations, own)
+    if (!(leaving_only ? list_leavers(listing, destinations, own)
                        : list_all(listing, destinations.count)))
         return ROWS_NO_MEMORY;
     for (int64_t i = 0; i < listing->count; i++) {
