@@ -22,8 +22,6 @@ _REALS = ("float16", "bfloat16", "float32", "float64", "float128")
 _COMPLEX = ("complex64", "complex128", "complex256")
 _TYPES = (*_INTEGERS, *_REALS, *_COMPLEX, "timedelta64")
 _NOT_ATOMIC = 0x1000
-CACHED_COPY = -1
-"""In place of a reduction's number, as in _native/engine/transfer.h."""
 
 _ON_BOOLEANS = {"sum": "max", "or": "max", "prod": "min", "and": "min"}
 _BITWISE = _INTEGERS, "integers or booleans"

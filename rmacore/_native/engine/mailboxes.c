@@ -20,6 +20,10 @@ void mailboxes_announce(Mailboxes *all, int64_t length)
     all->meetings++;
     Mailbox *own = mailbox_of(all, all->rank);
     own->length = length;
+    /* The store waits for its line, and meanwhile those of the ranks that came earlier arrive. */
+    for (int64_t rank = 0; rank < all->size; rank++)
+        if (rank != all->rank)
+            __builtin_prefetch(mailbox_of(all, rank));
     atomic_store(&own->meeting, all->meetings);
     /* The last to post finds every box filled, and wakes the sleepers. */
     for (int64_t rank = 0; rank < all->size; rank++)

@@ -16,7 +16,6 @@ from rmacore._native import core
 from rmacore._team.collectives.elements import Buffer, as_local
 from rmacore._team.group import Group
 from rmacore.api import Local
-from rmacore.toolkit._memory import CACHED_COPY
 
 LEAST_BYTES = 1 << 20
 """Shorter messages do not repay three more rounds."""
@@ -102,15 +101,23 @@ def _copy_shares(
             copied &= _copy(words, _start(side), their_source, range(read), False)
     if rank in targets:
         source, target = sources[rank], targets[rank]
-        ends = target.address, target.form.code, 0, source.address, source.form.code, 0
-        core.transfer(*ends, source.nbytes, CACHED_COPY)
+        if _crawls(_start(target), _start(source)):
+            group.transport.copy(source, target)
+        else:
+            # The C library's copy does not read the target first, and leaves it in the cache.
+            into, out_of = (core.view(_start(side), side.nbytes) for side in (target, source))
+            np.copyto(np.asarray(into), np.asarray(out_of))
     return copied
 
 
+def _crawls(target: int, source: int) -> bool:
+    """Whether the system's copies may be many times slower: see _native/engine/long_runs.c."""
+    return 0 < (target - source) % _PAGE < 32
+
+
 def _bytes_read(target: int, source: int, nbytes: int, pushed: float) -> int:
-    # The system's copy crawls at this distance, which only a read avoids: see engine/long_runs.c.
-    crawls = 0 < (target - source) % _PAGE < 32
-    return nbytes if crawls else nbytes - int(nbytes * pushed)
+    # Only a read has a way round that.
+    return nbytes if _crawls(target, source) else nbytes - int(nbytes * pushed)
 
 
 def _copy(words: memoryview, target: int, source: int, span: range, writes: bool) -> bool:

@@ -12,7 +12,7 @@ import numpy as np
 from rmacore import api
 from rmacore._native import core
 from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
-from rmacore.toolkit._memory import CACHED_COPY, transfer_arguments
+from rmacore.toolkit._memory import transfer_arguments
 from rmacore.toolkit._node.packing import Alternate
 from rmacore.toolkit._node.segments import reach
 from rmacore.toolkit._node.sharing import Read, Share
@@ -22,6 +22,7 @@ from rmacore.toolkit._schedule.lowering import Lowered
 # A row is a Step of _native/engine/program.h.
 _AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
 _ROW_WORDS, _REDUCTION_WORD = 16, 13
+_CACHED_COPY = -1
 _NO_TRANSFER = (0,) * 8
 # Added to a counter, it leaves it below every count, since counters are compared cyclically.
 _WITHDRAWN = -(2**62) % 2**64
@@ -140,7 +141,7 @@ class NativeRun(ServedRun):
     def keep_targets_cached(self) -> None:
         """Makes copies leave their targets in the cache, however large those are."""
         reductions = self._rows.reshape(-1, _ROW_WORDS)[:, _REDUCTION_WORD]
-        reductions[reductions == 0] = CACHED_COPY
+        reductions[reductions == 0] = _CACHED_COPY
 
     def start(self) -> None:
         self._program.start()
