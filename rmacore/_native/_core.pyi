@@ -237,6 +237,8 @@ class FlagBase:
     _table_rows: int
     _counter_offset: int
     _default_timeout: float
+    _adds_natively: bool
+    def add(self, n: int = 1, *, rank: int, stream: Any = None) -> None: ...
     def wait(self, n: int, *, timeout: float | None = None, stream: Any = None) -> None: ...
 
 class StorageBase:

@@ -50,7 +50,7 @@ class Flag(core.FlagBase, Member):
         team_table = shortcut(group.transport, "_counter_table")
         if team_table and self._is_collective and isinstance(self._slots, int):
             self._table, self._memory = team_table()
-            self._counter_offset = self._slots * LINE
+            self._counter_offset, self._adds_natively = self._slots * LINE, True
         else:
             self._table = np.zeros((len(self._ranks), 2), np.int64)
             for row, rank in zip(self._table, self._ranks, strict=True):
@@ -94,8 +94,8 @@ class Flag(core.FlagBase, Member):
                 raise
         return self._holds(condition)
 
-    def add(self, n: int = 1, *, rank: int, stream: Any = None) -> None:
-        """Adds ``n`` on ``rank``, after what this thread, or the stream, sent there before."""
+    def _add(self, n: int = 1, *, rank: int, stream: Any = None) -> None:
+        """``add``, where the native one does not apply."""
         counter = self._counter_on(checks.rank(rank, self._group.size))
         amount = checks.count(n, "the amount to add to a flag")
         operations(self._group, stream).signal(counter, amount)

@@ -46,6 +46,7 @@ typedef struct {
      * slot on all ranks share a table, and their counters lie `offset` bytes beyond its own. */
     long long table, first, rows, offset;
     double timeout;
+    char adds_natively; /* whatever was sent to a mapped rank is complete there */
 } FlagBase;
 
 typedef struct {

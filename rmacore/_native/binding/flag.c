@@ -1,4 +1,4 @@
-/* Flag.wait, in one native call when the counter is mapped. */
+/* Flag.wait and Flag.add, each in one native call when the counter is mapped. */
 #include "binding.h"
 
 PyObject *flag_wait_names[3];
@@ -61,6 +61,33 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     return PyObject_CallMethod(self, "_wait_on", "Ldd", value, timeout, slice);
 }
 
+/* A plain integer that is not negative, else -1. */
+static long long read_count(PyObject *number)
+{
+    int overflow;
+    return PyLong_CheckExact(number) ? PyLong_AsLongLongAndOverflow(number, &overflow) : -1;
+}
+
+static PyObject *flag_add(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                          PyObject *keywords)
+{
+    const FlagBase *flag = (FlagBase *)self;
+    if (flag->table && flag->adds_natively && count <= 1 && keywords && Py_SIZE(keywords) == 1 &&
+        !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "rank")) {
+        long long amount = count ? read_count(args[0]) : 1;
+        MappedCounter theirs = flag_counter(flag, read_count(args[count]));
+        if (amount >= 0 && theirs.counter) {
+            counter_add(theirs.counter, (uint64_t)amount, theirs.bell);
+            Py_RETURN_NONE;
+        }
+    }
+    return fall_back(self, "_add", args, count, keywords);
+}
+
+PyDoc_STRVAR(flag_add_doc,
+             "add($self, /, n=1, *, rank, stream=None)\n--\n\n"
+             "Adds ``n`` on ``rank``, after what this thread, or the stream, sent there before.");
+
 PyDoc_STRVAR(flag_wait_doc,
              "wait($self, /, n, *, timeout=None, stream=None)\n--\n\n"
              "Waits until this rank's value is at least ``n``. It consumes nothing.\n\n"
@@ -69,6 +96,7 @@ PyDoc_STRVAR(flag_wait_doc,
              "may be tried again, or ``PeerError``.");
 
 static PyMethodDef methods[] = {
+    {"add", AS_METHOD(flag_add), METH_FASTCALL | METH_KEYWORDS, flag_add_doc},
     {"wait", AS_METHOD(flag_wait), METH_FASTCALL | METH_KEYWORDS, flag_wait_doc},
     {0},
 };
@@ -80,6 +108,7 @@ static PyMemberDef members[] = {
     {"_first_rank", T_LONGLONG, offsetof(FlagBase, first), 0, NULL},
     {"_table_rows", T_LONGLONG, offsetof(FlagBase, rows), 0, NULL},
     {"_counter_offset", T_LONGLONG, offsetof(FlagBase, offset), 0, NULL},
+    {"_adds_natively", T_BOOL, offsetof(FlagBase, adds_natively), 0, NULL},
     {"_default_timeout", T_DOUBLE, offsetof(FlagBase, timeout), 0, NULL},
     {0},
 };

@@ -337,7 +337,7 @@ class ClusterTransport(BytesByTransfer, BaseTransport):
         owner = segment.owner, self._node.memory_owner
         return api.MappedCounter(address, self._node.doorbell(index), owner)
 
-    @instead_of("mapped_counter", "counter_word")
+    @instead_of("mapped_counter", "counter_word", "signal", "flush")
     def _counter_table(self) -> tuple[NDArray[np.int64], object]:
         return self._first_counters, (self._counters.owner, self._node.memory_owner)
 

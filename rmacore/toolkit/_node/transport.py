@@ -115,7 +115,7 @@ class MappedTransport(BaseTransport):
         address = self._address(self.counter_word(counter))
         return api.MappedCounter(address, self.doorbell(counter.rank), self.memory_owner)
 
-    @instead_of("mapped_counter", "counter_word")
+    @instead_of("mapped_counter", "counter_word", "signal", "flush")
     def _counter_table(self) -> tuple[NDArray[np.int64], object]:
         """The address of each rank's slot 0 and of its doorbell, and what keeps them valid."""
         return self._first_counters, self.memory_owner
