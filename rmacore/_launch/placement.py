@@ -13,6 +13,7 @@ import sys
 import threading
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from rmacore._errors import RmaError
@@ -128,6 +129,10 @@ def _place_by_environment() -> None:
     except OSError as error:
         raise RmaError(f"this rank has closed descriptor {descriptor}, its launcher's") from error
     place_process(Placement.of_process(Orders(*fields), rank, keeper))
+    for original in (sys.__stdout__, sys.__stderr__):
+        if isinstance(raw := getattr(original, "buffer", None), io.FileIO):
+            # Under `python -u`, what a signal cuts off a long write would be dropped.
+            vars(raw)["write"] = partial(system.write_all, raw.write)
     if not relayed:  # An MPI launcher would shuffle the words of unbuffered lines.
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper) and not stream.closed:

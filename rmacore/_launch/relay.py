@@ -8,6 +8,8 @@ import sys
 import time
 from typing import Literal
 
+from rmacore._launch.system import write_all
+
 # How long, and with how many bytes, others wait for a rank to finish the line that it has begun.
 _PATIENCE_SECONDS = 1.0
 _MOST_HELD_BYTES = 16 << 20
@@ -86,9 +88,7 @@ class Console:
             data = bytearray(b"\n") + data
         if takes_bytes:
             stream.flush()
-            rest = memoryview(data)
-            while rest:  # With `python -u` the buffer is a raw file, which may take only a part.
-                rest = rest[stream.buffer.write(rest) :]
+            write_all(stream.buffer.write, data)  # Under `python -u` it is a raw file.
         else:
             stream.write(self._decoder.decode(data))
         stream.flush()

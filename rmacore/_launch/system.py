@@ -6,7 +6,8 @@ import os
 import signal
 import sys
 import warnings
-from typing import IO, NoReturn
+from collections.abc import Callable
+from typing import IO, Any, NoReturn
 
 PR_SET_PDEATHSIG = 1
 _MFD_CLOEXEC = 1
@@ -42,6 +43,14 @@ def open_closed_standard_streams() -> None:
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
         os.set_inheritable(descriptor, True)
     os.close(descriptor)
+
+
+def write_all(write: Callable[[Any], int | None], data: Any) -> int:
+    """Goes on where the ``write`` of a raw file has taken only a part of ``data``."""
+    done, view = write(data) or 0, memoryview(data)
+    while done < view.nbytes:
+        done += write(view.cast("B")[done:]) or 0
+    return done
 
 
 def flush_output() -> None:

@@ -80,3 +80,16 @@ def test_a_closed_stream_is_no_error(shell, job, driver, closed):
         done = shell.run("sh", "-c", f'exec "$@" {closed}', "sh", *command)
         assert (done.returncode, done.stderr) == (0, "")
         (shell.folder / "done 2").unlink()
+
+
+def test_a_signal_takes_nothing_from_a_long_write(shell, job, processes):
+    script = """
+        rma.init()
+        signal.signal(signal.SIGALRM, lambda *_: None)
+        signal.setitimer(signal.ITIMER_REAL, 0.001, 0.001)
+        for _ in range(5):
+            print("x" * 999_999)
+            sys.stdout.buffer.write(memoryview(b"y" * 1_000_000).cast("d"))
+        signal.setitimer(signal.ITIMER_REAL, 0)
+    """
+    assert len(shell.output(*job(script, "-n", 1))) == 10_000_000
