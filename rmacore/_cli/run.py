@@ -9,6 +9,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from rmacore._launch import plugins, signals, system
@@ -118,15 +119,37 @@ def _sweep(
     from rmacore._launch import threads
 
     threads.import_public_names()
-    sweeper = os.getpid()
     for seed in range(first, first + arguments.seeds):
         # Each run has a process of its own, and so starts and ends as its replay will.
-        pid = system.fork()
-        if not pid:
-            system.die_with(sweeper, signal.SIGTERM)
-            sys.exit(run({**options, "seed": seed}))
-        if code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]):
+        status, stopped_by = _run_in_fork(partial(run, {**options, "seed": seed}))
+        if stopped_by:
+            print(f"rmacore: stopped at seed {seed}", file=sys.stderr)
+            return status or 128 + stopped_by
+        if status:
             print(f"rmacore: seed {seed} failed; replay it with --option seed={seed}")
-            return RankFailure.of_exit(0, code).status
+            return status
     print(f"rmacore: all {arguments.seeds} seeds passed", file=sys.stderr)
     return 0
+
+
+def _run_in_fork(run: Callable[[], int]) -> tuple[int, int]:
+    """Passes signals on. Returns the fork's status, and the signal that asked it to stop or 0."""
+    parent, stopped_by = os.getpid(), 0
+    if not (pid := system.fork()):
+        os.setsid()  # It gets each Ctrl-C once, from its parent.
+        system.die_with(parent, signal.SIGTERM)
+        sys.exit(run())
+
+    def pass_on(number: int) -> None:
+        nonlocal stopped_by
+        if number in signals.STOPPING:
+            stopped_by = number
+        if number == signal.SIGTSTP:
+            signals.suspend(pass_on)
+        else:
+            os.kill(pid, number)
+
+    with signals.handling([*signals.PASSED_ON, signal.SIGTSTP], pass_on):
+        os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)  # Its id stays valid for pass_on.
+    code = os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])
+    return code and RankFailure.of_exit(0, code).status, stopped_by

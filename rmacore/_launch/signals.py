@@ -1,6 +1,7 @@
 """The signals that a launcher passes on to its ranks."""
 
 import contextlib
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator
@@ -25,3 +26,10 @@ def handling(numbers: Iterable[int], handler: Callable[[int], None]) -> Iterator
                     signal.signal(number, lambda number, frame: handler(number))
                     restore.callback(signal.signal, number, previous)
         yield
+
+
+def suspend(pass_on: Callable[[int], None]) -> None:
+    """Does what Ctrl-Z asks, also for processes that the terminal cannot reach."""
+    pass_on(signal.SIGSTOP)
+    os.kill(os.getpid(), signal.SIGSTOP)
+    pass_on(signal.SIGCONT)

@@ -206,9 +206,7 @@ class Supervisor:
     def _on_signal(self, number: int) -> None:
         """Runs as a handler, so that a blocked write of the ranks' output does not delay it."""
         if number == signal.SIGTSTP:
-            self._tell_keepers("signal", number=signal.SIGSTOP)
-            os.kill(os.getpid(), signal.SIGSTOP)
-            self._tell_keepers("signal", number=signal.SIGCONT)
+            signals.suspend(lambda each: self._tell_keepers("signal", number=each))
             return
         if number == signal.SIGINT and self._outcome.stopped_by:
             raise KeyboardInterrupt

@@ -52,6 +52,16 @@ def test_every_rank_saves_its_checkpoint(shell, job, number, seconds, status):
     assert not shell.leftovers()
 
 
+@pytest.mark.parametrize(("number", "status"), [(signal.SIGTERM, 143), (signal.SIGUSR1, 0)])
+def test_a_sweep_of_seeds_passes_signals_on_and_waits(shell, job, backend, number, status):
+    if backend != "sim":
+        pytest.skip("only sim has seeds")
+    script = CHECKPOINTING.format(number=number, seconds=0.2, status=0) + "    main(rma.init())"
+    process = signalled(shell, job(script, "--seeds", 1), number)
+    assert (process.wait(20), checkpoints(shell)) == (status, 2)
+    assert ("passed" in shell.finish(process).stderr) == (status == 0)
+
+
 def test_the_caller_of_run_passes_sigterm_on_and_then_dies_of_it(shell, driver, processes):
     script = CHECKPOINTING.format(number=signal.SIGTERM, seconds=0.2, status=0)
     done = shell.finish(signalled(shell, driver(script + "    rma.run(main, 2)"), signal.SIGTERM))
