@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import sys
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -67,11 +68,15 @@ def init(
         limit = settings.resolve_timeout(timeout)
         named = _named_request(comm, name, rank, size) if is_named else None
         options = plugin.checked_options(options)
+        capabilities = plugin.probe()
+        if comm is not None and not plugin.backend.joins_mpi_jobs:
+            raise BackendUnavailable(
+                f"backend {plugin.name!r} cannot join an MPI communicator; choose the backend 'mpi'"
+            )
     except (TypeError, ValueError, BackendUnavailable) as error:
         if is_mpi_rank or (placement and placement.name is None and not is_named):
             _fail_together(plugin, api.Request(comm=comm, timeout=limit), error, teams)
         raise
-    capabilities = plugin.probe()
 
     if named:
         request = named
@@ -102,7 +107,10 @@ def _fail_together(
     plugin: plugins.Plugin | None, request: api.Request, error: Exception, teams: OpenTeams
 ) -> None:
     """Has the other ranks of an MPI job raise ``error`` too, instead of waiting for this one."""
-    backend = (plugin or plugins.load("mpi")).backend
+    has_comm = request.comm is not None and "mpi4py.MPI" in sys.modules
+    if plugin is None or (has_comm and not plugin.backend.joins_mpi_jobs):
+        plugin = plugins.load("mpi")  # That is where the others wait.
+    backend = plugin.backend
     if join_with_error := getattr(backend, "_join_with_error", None):
         teams.use(backend)
         # What is raised there is this error, another rank's, or the reason why none can join.
@@ -134,10 +142,6 @@ def _request_at(position: environment.LaunchedRank) -> api.Request:
 
 
 def _request_outside_mpi(plugin: plugins.Plugin, request: api.Request) -> api.Request:
-    if request.comm is not None:
-        raise BackendUnavailable(
-            f"backend {plugin.name!r} cannot join an MPI communicator; choose the backend 'mpi'"
-        )
     if request.size != 1:
         raise BackendUnavailable(
             f"backend {plugin.name!r} cannot join ranks that an MPI launcher started; choose the "

@@ -86,6 +86,10 @@ def test_teams_on_the_applications_communicators(shell):
         rma.init(comm=world, options={"staging": 4096 + world.rank})
     with pytest.raises(rma.BackendUnavailable, match="MPI_THREAD_MULTIPLE"):
         rma.init(comm=world, options={"progress_thread": True})
+    with pytest.raises(rma.BackendUnavailable, match="'shm' cannot join an MPI communicator"):
+        rma.init("shm" if world.rank == 1 else "mpi", comm=world)
+    with pytest.raises(ValueError, match="'shm' has no option 'staging'"):
+        rma.init("shm" if world.rank == 1 else "mpi", comm=world, options={"staging": 4096})
 
     left_open = rma.init("mpi:rma", comm=world)
     ring(left_open)
