@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
+import traceback
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
@@ -159,6 +160,14 @@ def _check_kind_of_rank(
             f"backend {plugin.name!r} cannot join ranks that were started for "
             f"{placement.settings.backend!r}; name the backend when starting them, not in init"
         )
+    if placement.settings.size > 1 and placement.is_script and placement.keeper is None:
+        here = sys._getframe()
+        modules = (frame.f_globals.get("__name__") for frame, _ in traceback.walk_stack(here))
+        if "importlib._bootstrap" in modules:
+            raise BackendUnavailable(
+                f"the ranks of backend {plugin.name!r} are threads that share their modules, so "
+                "only one runs an import; call init in the script, or in a function that it calls"
+            )
 
 
 def _join(plugin: plugins.Plugin, request: api.Request, placement: Placement | None) -> Team:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import atexit
 import builtins
 import contextlib
-import importlib
+import importlib.util
 import io
 import os
 import pkgutil
@@ -64,11 +64,9 @@ def hosting(program: Function | PythonScript, outcome: Outcome, grace: float) ->
     sys.argv = [program.target, *program.args]
     if not sys.flags.safe_path:
         sys.path[0] = _first_search_path(program)
-    if program.is_module:
-        try:
-            sys.argv[0] = _find_main(program)[0].co_filename
-        except ImportError as error:
-            raise ValueError(str(error)) from None
+    # Looking further would import the package here, where `init` gives a team of one.
+    if program.is_module and not importlib.util.find_spec(top := program.target.partition(".")[0]):
+        raise ValueError(f"No module named {top}")
     sys.modules["__main__"] = _MainOfCurrentRank("__main__")
     sys.stdin = _InputOfCurrentRank(sys.stdin)
     atexit.register(_release_globals)  # Now, so that it runs after the script's own handlers.
@@ -88,6 +86,8 @@ _all_globals: list[dict[str, Any]] = []
 
 def _run_script(script: PythonScript, namespace: dict[str, Any]) -> None:
     code, spec = _find_main(script)
+    if script.is_module:
+        sys.argv[0] = code.co_filename
     namespace.update(vars(ModuleType("__main__")), __builtins__=builtins, __cached__=None)
     namespace.update(__file__=code.co_filename, __spec__=spec, __package__=spec and spec.parent)
     _all_globals.append(namespace)

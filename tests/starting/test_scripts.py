@@ -56,6 +56,19 @@ def test_a_missing_module_is_named(shell, launcher):
     assert "Traceback" not in done.stderr
 
 
+@pytest.mark.parametrize("target", ["-m tool", "use.py"])
+def test_an_import_that_joins_gets_the_team_or_the_reason(shell, launcher, backend, target):
+    shell.write("tool/__init__.py", "import rmacore; team = rmacore.init()")
+    for name in "tool/__main__.py", "use.py":
+        shell.write(name, "from tool import team; print(team.size)")
+    done = shell.run(*launcher, *target.split(), limit=20)
+    if backend == "sim":
+        assert (done.returncode, done.stdout) == (1, "")
+        assert "call init in the script" in done.stderr
+    else:
+        assert (done.returncode, done.stdout) == (0, "2\n2\n")
+
+
 def test_thousands_of_arguments(shell, job, backend):
     if backend.startswith("mpi"):
         pytest.skip("mpiexec has limits of its own")
