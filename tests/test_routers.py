@@ -159,15 +159,6 @@ def test_large_results_share_no_memory_and_are_kept_only_while_they_recur():
     assert afterwards < MIB // 8 < MIB // 2 < kept
 
 
-def test_rows_that_are_sorted_already():
-    def main(team):
-        with team.router() as router:
-            rows, counts = router._send_sorted(np.arange(3) + 10 * team.rank, [1, 2])
-        return rows.tolist(), counts.tolist()
-
-    assert rma.run(main, 2, timeout=30) == [([0, 10], [1, 1]), ([1, 2, 11, 12], [2, 2])]
-
-
 @pytest.mark.parametrize("swapping", [True, False])
 def test_random_traffic_through_small_slots(swapping):
     """Six ranks, so that senders share rings, as mapped ones do if they have many neighbours."""

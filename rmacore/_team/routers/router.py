@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import numpy as np
@@ -96,22 +96,6 @@ class Router(Member):
         """Collective, and idempotent. A rank that still waits for this one gets ``PeerError``."""
         self._hang_up("is closed")
         super().close()
-
-    def _send_sorted(self, arrays: Any, counts: Sequence[int]) -> tuple[Any, Int64s]:
-        """``send`` for rows that are already sorted by rank, as those of an ``alltoallv`` are.
-
-        The router's neighbours are all ranks, and the caller has checked the count for each.
-        Returns the rows and their counts, by sender.
-        """
-        engine = self._engine or self._refuse()
-        calls, starts = engine.calls, np.cumsum([0, *counts], dtype=np.int64)
-        assert len(counts) == len(self._inboxes.targets) == self._group.size
-        try:
-            results, received = self._transfer(engine, _SEND, 0, arrays, None, starts, None)
-            return as_given(results, arrays), np.diff(received)
-        except BaseException as error:
-            self._break_if_begun(engine, calls, error)
-            raise
 
     # The steps of a call
 
