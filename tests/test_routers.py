@@ -159,6 +159,22 @@ def test_large_results_share_no_memory_and_are_kept_only_while_they_recur():
     assert afterwards < MIB // 8 < MIB // 2 < kept
 
 
+def test_no_rows_take_the_quick_way_and_repeated_elements_do_not():
+    def main(team):
+        with team.router() as router:
+            no_rows, slow_way = np.empty((0, 3)), router._copier.sources
+            router._copier.sources = None
+            assert router.send(no_rows, []).arrays.shape == (0, 3)
+            ranks = [0] * team.rank
+            rows, count = router.migrate(np.ones((1, 3)) if team.rank else no_rows, ranks)
+            assert rows[:count].tolist() == [[1, 1, 1]] * (1 - team.rank)
+            router._copier.sources = slow_way
+            same_strides = np.broadcast_to(np.array([7.0, 8, 9])[0, ...], (2, 3))
+            return router.send(same_strides, [team.rank] * 2).arrays.tolist()
+
+    assert rma.run(main, 2, timeout=30) == [[[7] * 3] * 2] * 2
+
+
 @pytest.mark.parametrize("swapping", [True, False])
 def test_random_traffic_through_small_slots(swapping):
     """Six ranks, so that senders share rings, as mapped ones do if they have many neighbours."""

@@ -90,7 +90,9 @@ PyObject *layout_key(PyObject *arrays, int64_t count, bool exact)
     int64_t *word = key ? (int64_t *)PyBytes_AsString(key) : NULL;
     for (Py_ssize_t i = 0; key && i < PyTuple_Size(arrays); i++) {
         PyArrayObject *array = array_at(arrays, i);
-        *word++ = (intptr_t)PyArray_DESCR(array), *word++ = PyArray_NDIM(array);
+        *word++ = (intptr_t)PyArray_DESCR(array);
+        /* No rows are plain whatever their strides, so they must not share a key with some. */
+        *word++ = PyArray_DIM(array, 0) ? PyArray_NDIM(array) : -PyArray_NDIM(array);
         for (int axis = 1; axis < PyArray_NDIM(array); axis++)
             *word++ = PyArray_DIM(array, axis), *word++ = PyArray_STRIDE(array, axis);
     }

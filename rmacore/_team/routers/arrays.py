@@ -175,7 +175,9 @@ def label_if_plain(arrays: Arrays) -> bytes | None:
     for each in arrays:
         if each.dtype.hasobject:
             return None
-        row = Selection(each.shape[1:], each.strides[1:], 0, each.dtype)
+        # NumPy gives an array with no rows strides of 0.
+        axes = slice(1 if len(each) else each.ndim, None)
+        row = Selection(each.shape[axes], each.strides[axes], 0, each.dtype)
         if not _is_contiguous(row):
             return None
     return _label(tuple((each.dtype, each.shape[1:]) for each in arrays))
