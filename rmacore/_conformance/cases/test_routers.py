@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
@@ -99,6 +100,19 @@ def test_sources_of_any_kind(team):
         for turn in range(len(sources)):
             source = sources[(turn + team.rank) % len(sources)]
             assert_holds(router.send(source, traffic.ranks.astype("i4")).arrays, traffic.received)
+
+
+def test_dest_ranks_of_any_kind(team):
+    traffic = Traffic(team, seed=1)
+    ranks, window = traffic.ranks, filled(team, traffic.ranks)
+    by_dlpack = SimpleNamespace(
+        __dlpack__=ranks.__dlpack__, __dlpack_device__=ranks.__dlpack_device__
+    )
+    by_interface = SimpleNamespace(__array_interface__=ranks.__array_interface__)
+    with team.router() as router:
+        for given in by_dlpack, by_interface, window, rma.local(ranks[::-1])[::-1]:
+            assert_holds(router.send(traffic.rows, given).arrays, traffic.received)
+            traffic.check_migration(*router.migrate(traffic.rows.copy(), given))
 
 
 @pytest.mark.slow

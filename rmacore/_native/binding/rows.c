@@ -8,7 +8,8 @@ PyObject *new_numbers(int64_t count)
     return PyArray_SimpleNew(1, &length, NPY_INT64);
 }
 
-static PyObject *sorted_rows(const Listing *listing, int64_t bin_count, bool with_holes)
+static PyObject *sorted_rows(const Listing *listing, int64_t bin_count, bool with_holes,
+                             Py_ssize_t given)
 {
     PyObject *order = new_numbers(listing->count), *starts = new_numbers(bin_count + 1);
     PyObject *holes = with_holes ? new_numbers(listing->count) : Py_NewRef(Py_None), *result = NULL;
@@ -16,7 +17,7 @@ static PyObject *sorted_rows(const Listing *listing, int64_t bin_count, bool wit
         rows_sort(listing, bin_count, numbers_of(order), numbers_of(starts));
         for (int64_t i = 0; with_holes && i < listing->count; i++)
             numbers_of(holes)[i] = listing->entries[i].row;
-        result = PyTuple_Pack(3, order, starts, holes);
+        result = Py_BuildValue("OOOn", order, starts, holes, given);
     }
     Py_XDECREF(order);
     Py_XDECREF(starts);
@@ -34,7 +35,8 @@ PyObject *sort_rows(const Bins *bins, PyObject *dest_ranks, bool leaving_only)
                                  PyArray_ITEMSIZE(ranks) == 4};
     Listing listing = {0};
     int64_t outcome = rows_list(&listing, bins, destinations, leaving_only);
-    PyObject *result = outcome == ROWS_LISTED ? sorted_rows(&listing, bins->count + 1, leaving_only)
+    PyObject *result = outcome == ROWS_LISTED
+                           ? sorted_rows(&listing, bins->count + 1, leaving_only, destinations.count)
                        : outcome == ROWS_NO_MEMORY ? PyErr_NoMemory()
                                                    : PyLong_FromLongLong(outcome);
     free(listing.entries);

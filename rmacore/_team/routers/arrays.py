@@ -19,7 +19,7 @@ from rmacore._team.group import Group
 from rmacore._team.regions import operands
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.view import View
-from rmacore._team.windows import WindowIndex
+from rmacore._team.windows import Window, WindowIndex
 from rmacore.api import Local, Segment
 from rmacore.toolkit._memory import host_array
 
@@ -57,6 +57,14 @@ class RowCopier:
             return label, views, order
         rows = slice(count) if order is None else order
         return label, tuple(self._gather(*side, rows) for side in sides), None
+
+    def as_array(self, obj: Any, what: str) -> Any:
+        """A copy of an array that a put takes and NumPy does not. Anything else, as it is."""
+        numpy_takes_it = hasattr(obj, "__array__") and not isinstance(obj, View | Window)
+        side = None if numpy_takes_it else operands.local_side(obj, what)
+        if side is None or not side._selection().shape:
+            return obj
+        return self._gather(*self._side(side, what, 0, False), slice(None))
 
     def check_in_place(self, given: Arrays) -> None:
         """Raises unless rows can migrate in these arrays."""

@@ -61,7 +61,7 @@ class Router(Member):
         engine = self._engine or self._refuse()
         calls = engine.calls
         try:
-            order, starts, _ = self._sort(engine, dest_ranks, False)
+            order, starts, _, _ = self._sort(engine, dest_ranks, False)
             results, received = self._transfer(engine, _SEND, 0, arrays, order, starts, None)
             return Delivery(self, calls + 1, as_given(results, arrays), order, starts, received)
         except BaseException as error:
@@ -78,8 +78,8 @@ class Router(Member):
         engine = self._engine or self._refuse()
         calls = engine.calls
         try:
-            order, starts, holes = self._sort(engine, dest_ranks, True)
-            before, moved = len(dest_ranks), None
+            order, starts, holes, before = self._sort(engine, dest_ranks, True)
+            moved = None
             if not (self._windows and self._copier.has_part_of_window(arrays)):
                 moved = engine.migrate(self, arrays, before, order, starts, holes, False)
             results, count = moved or self._migrate_any(
@@ -101,12 +101,12 @@ class Router(Member):
 
     def _sort(
         self, engine: core.RouterEngine, dest_ranks: Any, leaving_only: bool
-    ) -> tuple[Int64s, Int64s, Int64s]:
-        """The rows by bin, with the dropped ones last; where each bin starts; and the holes."""
+    ) -> tuple[Int64s, Int64s, Int64s, int]:
+        """The rows by bin, the dropped last; each bin's start; the holes; and the count given."""
         result = engine.sort(dest_ranks, leaving_only)
         if type(result) is tuple:
             return result
-        ranks = host_integers(dest_ranks, "dest_ranks", "row")
+        ranks = host_integers(self._copier.as_array(dest_ranks, "dest_ranks"), "dest_ranks", "row")
         result = engine.sort(ranks, leaving_only)
         if isinstance(result, tuple):
             return result
