@@ -182,6 +182,7 @@ def test_a_wrong_argument_raises_alone_and_moves_nothing(team):
             (ValueError, "is empty", [], []),
             (TypeError, "int", [1, 2], [-1, -1]),
             (TypeError, "objects", np.array([None]), [-1]),
+            (TypeError, "length 0", np.ndarray(1, "S0"), [-1]),
             (TypeError, "mask", np.ma.array([1]), [-1]),
         ]
         if team.size > 3:

@@ -225,6 +225,8 @@ def _label(kinds: tuple[_RowKind, ...]) -> bytes:
     """A hash that is equal for equal rows, and the start of a text that describes them."""
     if not kinds:
         raise ValueError("the list of arrays is empty: for no rows, give an array of length 0")
+    if any(dtype.kind in "SU" and not dtype.itemsize for dtype, _ in kinds):
+        raise TypeError("strings of length 0 cannot travel: NumPy makes no new array of them")
     text = ", ".join(f"{_spelling(dtype)}{list(shape) or ''}" for dtype, shape in kinds).encode()
     shown = text if len(text) <= _TEXT_BYTES else text[: _TEXT_BYTES - 3] + b"..."
     return hashlib.blake2b(text, digest_size=_HASH_BYTES).digest() + shown.ljust(_TEXT_BYTES, b"\0")
