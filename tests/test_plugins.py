@@ -270,3 +270,27 @@ def test_a_subclass_keeps_its_overrides_and_may_refuse_an_exchange():
         with pytest.raises(ValueError, match="no exchanges here"):
             rma.plan_exchange(team, [])
         assert team.allreduce(1) == 1
+
+
+def test_a_plugin_that_wraps_one_of_our_transports_is_handed_only_version_1():
+    def main(team):
+        handed = []
+
+        class Wrapper:
+            def __init__(self, inner):
+                self.inner = inner
+
+            def __getattr__(self, name):
+                return getattr(self.inner, name)
+
+            def fetch(self, word, width, op, *operands):
+                handed.append(op)
+                return self.inner.fetch(word, width, op, *operands)
+
+        team._group.transport = Wrapper(team._group.transport)
+        with team.window(2, "i8") as window:
+            word = window.at(0)[0]
+            assert (word.swap(5), word.fetch_add(1), word.get()) == (0, 5, 6)
+        return set(handed)
+
+    assert rma.run(main, 1, timeout=30) == [{"cas", "add"}]

@@ -14,13 +14,13 @@ from rmacore._errors import MismatchError, checks
 from rmacore._memory import overlap
 from rmacore._memory.arrays import Array
 from rmacore._team.regions import operands
-from rmacore._team.regions.extensions import is_extended
 from rmacore._team.regions.selection import Selection
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
 from rmacore.api import Exchange, Leg, Local, Reduction
 from rmacore.toolkit._agreement import Round, agreed
 from rmacore.toolkit._schedule.negotiation import Offer, matched, offer
+from rmacore.toolkit._shortcuts import is_extended
 
 Sides = Sequence[tuple[int, Local]]
 """This rank's ends of some transfers, each with its peer."""

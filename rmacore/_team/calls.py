@@ -12,7 +12,7 @@ from rmacore import api
 from rmacore._errors import ClosedError, PeerError, RmaError, WaitTimeout
 from rmacore._native import core
 from rmacore.toolkit._agreement import Agreement, Facts, Round, agreed, bare_record, is_agreed
-from rmacore.toolkit._shortcuts import shortcut
+from rmacore.toolkit._shortcuts import is_extended, shortcut
 
 T = TypeVar("T")
 
@@ -115,7 +115,7 @@ class CollectiveCalls(core.CallsBase, ABC):
 
     def _may_be_agreed(self, error: BaseException) -> bool:
         """A plugin raises these on every rank, but cannot mark them so."""
-        is_plugin = not getattr(self.transport, "_takes_extended_ops", False)
+        is_plugin = not is_extended(self.transport)
         return is_plugin and isinstance(error, RmaError | MemoryError)
 
     def barrier(self, merged: bytes | None = None) -> None:

@@ -6,6 +6,14 @@ from typing import Any, TypeVar
 F = TypeVar("F", bound=Callable[..., Any])
 
 
+def is_extended(transport: object) -> bool:
+    """Whether it has asked for more than API version 1. Wrapping one that has is not asking."""
+    try:
+        return bool(object.__getattribute__(transport, "_takes_extended_ops"))
+    except AttributeError:
+        return False
+
+
 def instead_of(*bypassed: str) -> Callable[[F], F]:
     """Marks a short cut past some public methods. It is lost to a subclass that overrides one."""
 

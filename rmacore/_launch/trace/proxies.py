@@ -8,7 +8,7 @@ from typing import Any, cast
 
 from rmacore import api
 from rmacore._launch.trace.events import Recorder
-from rmacore.toolkit._shortcuts import shortcut
+from rmacore.toolkit._shortcuts import is_extended, shortcut
 
 # The category and the name of each one's span.
 _TRACED_SHORTCUTS = {
@@ -129,6 +129,10 @@ class _Transport(_Operations):
     @timeout.setter
     def timeout(self, seconds: float) -> None:
         self._inner.timeout = seconds
+
+    @property
+    def _takes_extended_ops(self) -> bool:
+        return is_extended(self._inner)
 
     def _find_shortcut(self, name: str) -> Any:
         """All ranks must take the same short cuts in a collective call, traced or not."""

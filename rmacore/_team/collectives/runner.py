@@ -16,10 +16,9 @@ from rmacore._team.collectives import direct
 from rmacore._team.collectives.elements import Buffer, Elements, as_local
 from rmacore._team.collectives.wiring import Wiring, plan_run
 from rmacore._team.group import Group, Member
-from rmacore._team.regions.extensions import is_extended
 from rmacore.api import Form, Local, Reduction, Scratch
 from rmacore.toolkit._node.program import NativeRun
-from rmacore.toolkit._shortcuts import shortcut
+from rmacore.toolkit._shortcuts import is_extended, shortcut
 
 # A plan may have two counters for every rank, so a large team keeps few.
 _MOST_PLANS, _MOST_COUNTERS = 32, 8192

@@ -13,11 +13,7 @@ from rmacore.api import Local, Remote, Transport, Word
 from rmacore.toolkit import BaseTransport
 from rmacore.toolkit._common import swap_by_comparing
 from rmacore.toolkit._memory import FetchOp, element_offsets, local_bytes
-from rmacore.toolkit._shortcuts import shortcut
-
-
-def is_extended(transport: Transport) -> bool:
-    return getattr(transport, "_takes_extended_ops", False)
+from rmacore.toolkit._shortcuts import is_extended, shortcut
 
 
 def doorbell_for_atomics(transport: Transport, rank: int) -> int:

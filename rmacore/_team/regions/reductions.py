@@ -12,15 +12,14 @@ import numpy as np
 
 from rmacore import toolkit
 from rmacore._errors import checks
-from rmacore._team.regions import extensions
 from rmacore.api import Counter, Form, Local, Operations, Queue, Reduction, Remote, Transport, Word
 from rmacore.toolkit._reference import piecewise
-from rmacore.toolkit._shortcuts import shortcut
+from rmacore.toolkit._shortcuts import is_extended, shortcut
 
 
 def accepted(transport: Transport, reduction: Reduction) -> Reduction | None:
     """What to hand the transport for this reduction; None if the core must do it instead."""
-    if extensions.is_extended(transport):
+    if is_extended(transport):
         return reduction
     is_basic = reduction.op in checks.BASIC_OPS and reduction.dtype.kind != "m"
     return Reduction(*reduction) if is_basic else None
