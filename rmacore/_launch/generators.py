@@ -2,8 +2,8 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
-from types import CodeType, FunctionType, ModuleType
+from collections.abc import Iterable, Iterator
+from types import CodeType, FunctionType, MethodType, ModuleType
 
 # Behind functions such as random.random. Each process has its own, with a seed of its own.
 _GLOBAL = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator"))
@@ -24,9 +24,9 @@ def name_if_global(obj: object) -> str | None:
     return None
 
 
-def captured_by(function: FunctionType) -> Iterator[str]:
-    """The variables, and their attributes, in which a function keeps any other generator."""
-    for name, value in _variables(function):
+def captured_by(holder: object) -> Iterator[str]:
+    """The variables, and their attributes, in which a callable keeps any other generator."""
+    for name, value in _variables(holder):
         if _is_generator(value):
             yield name
         elif not isinstance(value, type | ModuleType):
@@ -41,7 +41,15 @@ def _is_generator(value: object) -> bool:
     return isinstance(value, classes) and not name_if_global(value)
 
 
-def _variables(function: FunctionType) -> Iterator[tuple[str, object]]:
+def _variables(holder: object) -> Iterable[tuple[str, object]]:
+    if isinstance(holder, FunctionType):
+        return _variables_of_function(holder)
+    if isinstance(holder, type):
+        return ((f"{holder.__name__}.{name}", value) for name, value in vars(holder).items())
+    return [("self", holder.__self__ if isinstance(holder, MethodType) else holder)]
+
+
+def _variables_of_function(function: FunctionType) -> Iterator[tuple[str, object]]:
     code = function.__code__
     for name in _names(code) & function.__globals__.keys():
         yield name, function.__globals__[name]

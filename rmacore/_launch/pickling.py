@@ -27,7 +27,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.definitions: dict[str, object] = {}
         """The classes and functions of ``__main__`` that have been pickled by value."""
         self.captured_generators: set[str] = set()
-        """The variables of those functions that hold a generator of random numbers."""
+        """The variables of those that hold a generator of random numbers."""
 
     def reducer_override(self, obj: object) -> Any:
         if name := generators.name_if_global(obj):
@@ -40,7 +40,7 @@ class JobPickler(cloudpickle.Pickler):  # type: ignore[misc]
                 self.definitions[name] = obj
         if not isinstance(obj, CodeType):
             reduced = super().reducer_override(obj)
-            if isinstance(obj, FunctionType) and reduced is not NotImplemented:
+            if isinstance(obj, type | FunctionType) and reduced is not NotImplemented:
                 self.captured_generators.update(generators.captured_by(obj))
             return reduced
         # cloudpickle drops the file's name, which tracebacks need. The lines of a notebook's cell

@@ -23,7 +23,7 @@ class Function:
 
     def dump(self, file: IO[bytes], settings: LaunchSettings) -> None:
         """Pickles ``sys.argv``, and then ``(self, settings)`` with what it took from the script."""
-        from rmacore._launch import pickling  # A script's launcher starts sooner without it.
+        from rmacore._launch import generators, pickling  # A script's launcher needs neither.
 
         pickle.dump(sys.argv, file)
         pickler = pickling.JobPickler(file)
@@ -40,6 +40,8 @@ class Function:
             ) from error
         file.flush()
         self._sent.update(pickler.definitions)
+        if not isinstance(self.function, FunctionType):  # Its object travels by value.
+            pickler.captured_generators.update(generators.captured_by(self.function))
         if pickler.captured_generators and settings.size > 1:
             names = ", ".join(map(repr, sorted(pickler.captured_generators)))
             warnings.warn(

@@ -33,6 +33,20 @@ def test_a_captured_generator_arrives_by_value_with_a_warning(backend, processes
     assert caught[0].filename == __file__
 
 
+def test_the_generators_of_a_class_and_of_a_methods_object_are_named(backend, processes):
+    class Model:
+        shared = random.Random(1)
+
+        def __init__(self):
+            self.rng = np.random.default_rng(1)
+
+        def main(self, team):
+            return self.rng.random(), self.shared.random()
+
+    with pytest.warns(RuntimeWarning, match="generator 'Model.shared', 'self.rng',"):
+        rma.run(Model().main, 2, backend=backend, timeout=30)
+
+
 def test_generators_in_the_arguments_are_meant(backend):
     generators = np.random.default_rng(1).spawn(2)
     draw = lambda team, each: each[team.rank].random()  # noqa: E731
