@@ -139,5 +139,7 @@ if not _typing.TYPE_CHECKING:
 
 
 # A rank of an MPI launcher that fails before `init` would leave the others waiting in it.
-if _os.environ.keys() & {"PMI_RANK", "PMIX_RANK"} and "RMACORE_PLACEMENT" not in _os.environ:
+# The processes of rmacore's own launcher, whose placement begins with their id, need no watch.
+_is_placed = _os.environ.get("RMACORE_PLACEMENT", "").startswith(f"[{_os.getpid()},")
+if _os.environ.keys() & {"PMI_RANK", "PMIX_RANK"} and not _is_placed:
     _importlib.import_module("rmacore._launch.exits").watch_mpi_rank()

@@ -12,12 +12,14 @@ from rmacore._launch.environment import PLACEMENT
 from rmacore._launch.system import PR_SET_PDEATHSIG
 
 # rmacore may be importable only through the caller's path. Until the keeper is ready,
-# Ctrl-C should end it without a traceback.
+# Ctrl-C should end it without a traceback. Its id in the placement tells `import rmacore`
+# that it is no rank of an MPI launcher.
 _START_KEEPER = (
     "import json, os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); "
     "orders = json.loads(sys.argv[1]); sys.path[:] = orders['path']; "
-    f"os.environ[{PLACEMENT!r}] = ''; "
-    "from rmacore._launch.keeper import Orders, keep; keep(Orders(**orders))"
+    f"os.environ[{PLACEMENT!r}] = json.dumps([os.getpid(), None]); "
+    "from rmacore._launch.keeper import Orders, keep; "
+    f"os.environ[{PLACEMENT!r}] = ''; keep(Orders(**orders))"
 )
 
 _EXEC_TIED_TO_PARENT = f"""\

@@ -206,6 +206,18 @@ def test_a_driver_that_is_a_rank_can_start_a_job_of_its_own(shell, outer):
         assert sorted(shell.output(*shell.mpiexec(2), *driver).split()) == list("112222")
 
 
+def test_an_early_failure_ends_a_job_that_a_rank_has_started(shell):
+    early = """
+        import os, rmacore as rma
+        if os.environ.get("PMI_RANK", os.environ.get("PMIX_RANK")) == "1":
+            exit(3)
+        rma.init()
+    """
+    inner = [*shell.mpiexec(2), *shell.python, shell.write("early.py", early)]
+    driver = shell.write("driver.py", f"import subprocess; exit(subprocess.call({inner}))")
+    assert shell.run(*shell.rmacore, "run", "-n", 1, driver, limit=30).returncode != 0
+
+
 def test_the_command_binds_ranks_as_the_librarys_mpiexec_does(shell):
     script = shell.write("job.py", "import os; print(sorted(os.sched_getaffinity(0)))")
     plainly = "env", "-u", "PRTE_MCA_rmaps_default_mapping_policy"
