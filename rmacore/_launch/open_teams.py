@@ -35,7 +35,7 @@ class OpenTeams:
                 team._finish()
         while self._teams:
             try:
-                self._teams[-1].close()
+                self._teams[-1]._close_at_end()
             except ClosedError:  # The program has finalised MPI, say.
                 self._teams[-1]._abandon()
             self._teams.pop()

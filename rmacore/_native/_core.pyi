@@ -197,10 +197,11 @@ class CallsBase:
     closed_because: str | None
     caller: int
     _lost_peer: Any
+    # Goes on with a wait that one slice did not end.
+    _meet_slowly: Callable[[], None]
     def _use_mailboxes(
         self,
         mailboxes: Mailboxes,
-        meet_slowly: Callable[[], None],
         timeout: float,
         barrier: bytes,
         allreduce: bytes,

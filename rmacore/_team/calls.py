@@ -58,8 +58,8 @@ class CollectiveCalls(core.CallsBase, ABC):
         self.calls_begun = 0
         self._lost_peer: PeerError | None = None
         if mailboxes := shortcut(transport, "_own_mailboxes"):
-            boxes, meet = mailboxes()
-            self._use_mailboxes(boxes, meet, self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
+            boxes, self._meet_slowly = mailboxes()
+            self._use_mailboxes(boxes, self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
 
     @abstractmethod
     def abandon(self, because: str) -> None:

@@ -59,7 +59,7 @@ class _State(enum.IntFlag):
     ANY = 16
 
 
-class _Notice(NamedTuple):
+class _RankNotice(NamedTuple):
     """All that one rank has to say to another. Zero says nothing."""
 
     finished: int = 0
@@ -81,7 +81,7 @@ class _Notice(NamedTuple):
         return _checksum(fields) + fields
 
     @classmethod
-    def decode(cls, data: bytes) -> _Notice | None:
+    def decode(cls, data: bytes) -> _RankNotice | None:
         """None if it was half written."""
         fields = data[NOTICE_BYTES - _FIELDS.size :]
         if data != _checksum(fields) + fields:
@@ -116,9 +116,9 @@ class Monitor:
         """Whether a kernel may have the address of a word, and so may end a wait at any time."""
         self._finished = 0
         self._finished_at = math.inf
-        self._heard: dict[int, _Notice] = {}
+        self._heard: dict[int, _RankNotice] = {}
         self._decoded: dict[int, bytes] = {}
-        self._said: dict[int, _Notice] = {}
+        self._said: dict[int, _RankNotice] = {}
         self._unsent: set[int] = set()
         self._probed: dict[int, tuple[int, float]] = {}
         self._probe = 0
@@ -155,11 +155,11 @@ class Monitor:
 
     def _read(self, received: Mapping[int, bytes]) -> None:
         for rank, data in received.items():
-            if data != self._decoded.get(rank) and (notice := _Notice.decode(data)):
+            if data != self._decoded.get(rank) and (notice := _RankNotice.decode(data)):
                 self._decoded[rank], self._heard[rank] = data, notice
 
     def _say(self, rank: int, **fields: int | tuple[int, ...]) -> None:
-        old = self._said.get(rank, _Notice())
+        old = self._said.get(rank, _RankNotice())
         new = old._replace(finished=self._finished, **fields)  # type: ignore[arg-type]
         if new != old:
             self._said[rank] = new
@@ -181,14 +181,14 @@ class Monitor:
             for rank in sorted(set(awaited_ranks(wait)) - asked):
                 asked.add(rank)
                 self._say(rank, asks=question)
-                notice = self._heard.get(rank, _Notice())
+                notice = self._heard.get(rank, _RankNotice())
                 if notice.refuses == question:
                     self._end(
                         wait, rank, _FINISHED if notice.finished else "has dropped the schedule"
                     )
 
     def _refuse(self, notices: Notices, rank: int, question: int) -> None:
-        is_new = question and question != self._said.get(rank, _Notice()).refuses
+        is_new = question and question != self._said.get(rank, _RankNotice()).refuses
         if (
             is_new
             and self._is_done_with(question - 1, bool(self._finished))
@@ -203,8 +203,8 @@ class Monitor:
 
     # Waits that anyone could end
 
-    def _answer(self, notices: Notices, coordinator: int, notice: _Notice) -> None:
-        said = self._said.get(coordinator, _Notice())
+    def _answer(self, notices: Notices, coordinator: int, notice: _RankNotice) -> None:
+        said = self._said.get(coordinator, _RankNotice())
         if not notice.probe:
             return
         if self._probed.get(coordinator, (0, 0))[0] != notice.probe:
@@ -275,7 +275,7 @@ class Monitor:
                 for rank in range(size):
                     self._say(rank, probe=0, verdict=0)
             return
-        answers = [self._heard.get(rank, _Notice()) for rank in range(size)]
+        answers = [self._heard.get(rank, _RankNotice()) for rank in range(size)]
         stuck: Iterable[int] = ()
         if not self._is_coordinating or all(each.answers == self._probe for each in answers):
             states = [each.state for each in answers]
@@ -289,14 +289,16 @@ class Monitor:
             self._say(rank, verdict=self._last_states[rank])
         finished = [rank for rank, each in enumerate(answers) if each.finished]
         if len(finished) != self._said[me].finished_count:
-            lowest = (*finished, *_Notice().finished_ranks)[:_LISTED_RANKS]
+            lowest = (*finished, *_RankNotice().finished_ranks)[:_LISTED_RANKS]
             for rank in range(size):
                 self._say(rank, finished_count=len(finished), finished_ranks=lowest)
 
     # Reporting
 
     def describe_finished(self) -> str:
-        notice = max(self._heard.values(), key=lambda each: each.finished_count, default=_Notice())
+        notice = max(
+            self._heard.values(), key=lambda each: each.finished_count, default=_RankNotice()
+        )
         count = notice.finished_count
         if not count:
             return "no rank is known to have finished"

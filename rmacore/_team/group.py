@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import itertools
 import os
 import weakref
@@ -36,6 +35,10 @@ class Closable:
     def _abandon(self) -> None:
         raise NotImplementedError
 
+    def _close_at_end(self) -> None:
+        """Closes it because its block, or the program, has ended."""
+        self.close()
+
     def __enter__(self) -> Self:
         return self
 
@@ -46,7 +49,7 @@ class Closable:
         traceback: TracebackType | None,
     ) -> None:
         if error is None or (isinstance(error, SystemExit) and not error.code):
-            self.close()
+            self._close_at_end()
         else:
             self._abandon()
 
@@ -284,12 +287,16 @@ class Group(CollectiveCalls):
         if not any(member._is_running() for member in self.members):
             self.transport.announce_close()
 
-    def close(self) -> None:
-        """Collective. A peer's failure is left to the calls that needed the peer to report."""
+    def close(self, outlasting: bool) -> None:
+        """Collective. A peer's failure is left to the calls that needed the peer to report.
+
+        Ranks that make another call get ``PeerError``. With ``outlasting`` this one waits on for
+        them, and otherwise it raises ``MismatchError``.
+        """
         try:
             members = list(self.members)
             running = any(member._is_running() for member in members)
-            running = self._meet_to_close(running)
+            running = self._meet_to_close(running, outlasting)
             # No notice may be on its way when the memory goes.
             self.monitor.stop()
             members += (member for member, _ in self.given_up.values())
@@ -306,11 +313,13 @@ class Group(CollectiveCalls):
         else:
             self._end("is closed", abandoned=False)
 
-    def _meet_to_close(self, running: bool) -> bool:
-        """Ranks that are in another call get ``PeerError``, and this one waits on for them."""
+    def _meet_to_close(self, running: bool, outlasting: bool) -> bool:
         while True:
-            with contextlib.suppress(MismatchError):
+            try:
                 return self._meet(CLOSING, running)[0]
+            except MismatchError as error:
+                if not outlasting or isinstance(error, PeerError):
+                    raise
 
     def abandon(self, because: str) -> None:
         if self.closed_because:

@@ -159,12 +159,12 @@ def expect_generation(
         cast(api.Queue, queue).launch(check, ())
 
 
-def warn_of_skipped_work(group: Group) -> None:
+def warn_of_skipped_work(group: Group, stacklevel: int = 3) -> None:
     warnings.warn(
         f"rank {group.rank} closed a stream that was blocked in a wait, so that wait and any work "
         "behind it were skipped: synchronize() first, to wait for slow peers",
         RuntimeWarning,
-        stacklevel=3,
+        stacklevel=stacklevel,
     )
 
 

@@ -210,18 +210,24 @@ class Team(Closable):
 
         Streams finish first. Nothing is raised for a peer that has failed.
         """
+        self._close(outlasting=False)
+
+    def _close_at_end(self) -> None:
+        self._close(outlasting=True)
+
+    def _close(self, outlasting: bool) -> None:
         teams = list(self._family())
         try:
             self._finish()
             for team in teams:
                 if not team._closed:
-                    team._group.close()
+                    team._group.close(outlasting)
         except BaseException:
             self._abandon()
             raise
         for team in teams:
             if team._has_lost_work:
-                warn_of_skipped_work(team._group)
+                warn_of_skipped_work(team._group, stacklevel=4)
 
     def _finish(self) -> None:
         """Says that this rank has finished, on all these teams, before it waits to close any."""

@@ -240,7 +240,7 @@ def _require_same_call(call: str, rank: int, calls: Sequence[str]) -> None:
     if _ENDINGS.get(furthest, 0) > _ENDINGS.get(call, 0):
         peer = calls.index(furthest)
         raise PeerFinished(
-            f"rank {peer} has finished and is closing the team, while rank {rank} calls {call}",
+            f"rank {peer} has finished and is in the {furthest}, while rank {rank} calls {call}",
             peer,
         )
     for peer, theirs in enumerate(calls):

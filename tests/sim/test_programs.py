@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import rmacore as rma
-from rmacore._cli import main as rmacore
 
 EXAMPLES = Path(__file__).resolve().parents[2] / "examples"
 RUNS = 3
@@ -123,9 +122,8 @@ EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
     ]
     + [(example, 64, [2]) for example in ("fft3d.py", "heat.py")],
 )
-def test_an_example(example, ranks, seeds, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    np.save("in.npy", np.random.default_rng(0).random((8, 9, 10)))
+def test_an_example(example, ranks, seeds, shell):
+    np.save(shell.folder / "in.npy", np.random.default_rng(0).random((8, 9, 10)))
     sweep = ["--option", f"seed={seeds[0]}", "--seeds", str(len(seeds))]
     script = [str(EXAMPLES / example), *ARGUMENTS.get(example, [])]
-    assert rmacore(["run", "-n", str(ranks), "--backend", "sim", *sweep, *script]) == 0
+    shell.output(*shell.rmacore, "run", "-n", ranks, "--backend", "sim", *sweep, *script, limit=300)

@@ -14,7 +14,7 @@ import numpy as np
 
 from rmacore import api, toolkit
 from rmacore.toolkit._common import BytesByTransfer
-from rmacore.toolkit._shortcuts import instead_of
+from rmacore.toolkit._shortcuts import instead_of, own_shortcut
 from rmacore_device import _cupy, _exchanges, _interop, _joining, _phases
 from rmacore_device._blocking import Calls, drain
 from rmacore_device._counters import Counters
@@ -192,7 +192,7 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         return notices
 
     def _find_shortcut(self, name: str) -> Any:
-        return self._get_notices if name == "_get_notices" else None
+        return self._get_notices if name == "_get_notices" else own_shortcut(self, name)
 
     def _activity(self) -> int | None:
         self._gpu.enter()

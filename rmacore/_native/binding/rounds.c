@@ -20,7 +20,7 @@ bool meet(CallsBase *self, int64_t length)
     mailboxes_announce(all, length);
     if (meet_for_one_slice(all, self->timeout))
         return true;
-    PyObject *met = PyObject_CallNoArgs(self->meet_slowly);
+    PyObject *met = PyObject_CallMethod((PyObject *)self, "_meet_slowly", NULL);
     Py_XDECREF(met);
     return met != NULL;
 }
@@ -56,12 +56,11 @@ static PyObject *barrier_natively(PyObject *object, PyObject *slowly)
 static PyObject *use_mailboxes(PyObject *object, PyObject *args)
 {
     CallsBase *self = (CallsBase *)object;
-    PyObject *mailboxes, *meet_slowly, *barrier_record, *allreduce_record;
-    if (!PyArg_ParseTuple(args, "OOdSS", &mailboxes, &meet_slowly, &self->timeout, &barrier_record,
+    PyObject *mailboxes, *barrier_record, *allreduce_record;
+    if (!PyArg_ParseTuple(args, "OdSS", &mailboxes, &self->timeout, &barrier_record,
                           &allreduce_record))
         return NULL;
     self->mailboxes = (MailboxesObject *)Py_NewRef(mailboxes);
-    self->meet_slowly = Py_NewRef(meet_slowly);
     self->barrier_record = Py_NewRef(barrier_record);
     self->allreduce_record = Py_NewRef(allreduce_record);
     Py_RETURN_NONE;
@@ -73,7 +72,6 @@ static void calls_dealloc(PyObject *object)
     Py_XDECREF(self->closed_because);
     Py_XDECREF(self->lost_peer);
     Py_XDECREF((PyObject *)self->mailboxes);
-    Py_XDECREF(self->meet_slowly);
     Py_XDECREF(self->barrier_record);
     Py_XDECREF(self->allreduce_record);
     free_instance(object);

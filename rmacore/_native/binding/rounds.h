@@ -19,7 +19,6 @@ typedef struct {
     PyObject *closed_because, *lost_peer;
     unsigned long caller, calls_begun;
     MailboxesObject *mailboxes; /* NULL unless they join the whole team */
-    PyObject *meet_slowly;      /* goes on with a wait that one slice did not end */
     double timeout;
     PyObject *barrier_record, *allreduce_record;
 } CallsBase;
