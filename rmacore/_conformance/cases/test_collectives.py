@@ -1,5 +1,6 @@
 """The collectives on arrays, against NumPy."""
 
+import decimal
 import functools
 import itertools
 import math
@@ -144,6 +145,14 @@ def test_allreduce_of_numbers_takes_every_op(team):
         assert team.allreduce(mine << 70, op) == functools.reduce(fold, numbers) << 70
         truth = team.allreduce(team.rank == 0, op)
         assert truth is functools.reduce(fold, [rank == 0 for rank in range(team.size)])
+
+
+@pytest.mark.ranks(least=2)
+def test_numbers_that_do_not_combine_raise_on_all_and_leave_the_team_usable(team):
+    for call in team.allreduce, team.scan:
+        for error, value in (TypeError, decimal.Decimal(1)), (OverflowError, 10**400):
+            refused(team, error, call, right={"value": 0.5}, wrong={"value": value})
+    assert team.allreduce(1) == team.size
 
 
 @pytest.mark.parametrize("length", [SHORT, LONG])

@@ -17,6 +17,7 @@ from rmacore._team.collectives import elements
 from rmacore._team.collectives.elements import Buffer, Elements
 from rmacore._team.group import Group
 from rmacore.api import Reduction, Transport
+from rmacore.toolkit._agreement import agreed
 from rmacore.toolkit._memory import NonAtomicReduction, reduction_code
 
 OpOrMean = Literal["sum", "min", "max", "prod", "and", "or", "xor", "mean"]
@@ -157,7 +158,15 @@ IDENTITIES = {"sum": 0, "mean": 0, "prod": 1}
 
 
 def fold_numbers(values: Sequence[Any], op: OpOrMean) -> Any:
-    """Promotes as Python does, and groups as for arrays."""
+    """Promotes as Python does, and groups as for arrays. It is the last thing that a call does."""
+    try:
+        return _folded(values, op)
+    except (ArithmeticError, TypeError) as error:
+        # The numbers do not combine, but the ranks are in step.
+        raise agreed(error) from None
+
+
+def _folded(values: Sequence[Any], op: OpOrMean) -> Any:
     count, fold = len(values), _ON_NUMBERS[op]
     if op in IDENTITIES:
         values = [fold(IDENTITIES[op], values[0]), *values[1:]]

@@ -21,7 +21,11 @@ _OPENING = Opening(_CALL, ["op", "exclusive", "the value"])
 def scan(runner: Runner, value: Any, op: Any, exclusive: Any) -> Any:
     (result, source, target), _ = begin(runner, _OPENING, _check, (value, op, exclusive))
     if source is None:
-        values = runner.group.gather(result)[: runner.group.rank + (not exclusive)]
+        values = runner.group.gather(result)
+        # If one rank's numbers do not combine, neither do the last rank's, so all raise.
+        if longest := values[: len(values) - bool(exclusive)]:
+            ops.fold_numbers(longest, op)
+        values = values[: runner.group.rank + (not exclusive)]
         return ops.fold_numbers(values, op) if values else type(result + 0)(ops.IDENTITIES[op])
     _scan_array(runner, source, target, op, bool(exclusive))
     return result
