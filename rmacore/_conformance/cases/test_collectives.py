@@ -224,6 +224,19 @@ def test_broadcast_takes_any_object(team):
         assert (type(result), repr(result)) == (type(obj), repr(obj))
 
 
+class Options(dict):
+    __getattr__ = dict.get
+
+
+def test_broadcast_takes_an_object_that_has_every_attribute(team):
+    assert team.broadcast(Options(rows=team.rank + 7)).rows == 7
+
+
+def test_broadcast_fills_out_from_a_list_or_bytes(team):
+    assert_holds(team.broadcast([team.rank, 2.5], out=own(team, np.ones(2))), [0, 2.5])
+    assert team.broadcast(bytes([team.rank, 2]), out=bytearray(b"ab")) == bytes([0, 2])
+
+
 def test_a_wrong_argument_of_broadcast_raises_on_all_and_writes_nothing(team):
     value, out = own(team, np.ones(5)), own(team, np.zeros(5))
     team.broadcast(value)  # A first call may take another way than later ones.

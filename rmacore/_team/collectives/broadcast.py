@@ -22,6 +22,7 @@ from rmacore.toolkit._agreement import agreed, bare_record
 _CALL = "broadcast()"
 _BARE = bare_record(_CALL)
 _AN_OBJECT = "an object"
+_PROTOCOLS = "__dlpack__", "__array_interface__", "__cuda_array_interface__"
 
 
 def broadcast(runner: Runner, value: Any, root: Any, out: Any) -> Any:
@@ -52,13 +53,9 @@ def _check(group: Group, value: Any, root: Any, out: Any) -> Checked[tuple[int, 
         )
     if value is out and target is not None:
         return (root, target, target), (root,), (target.shape, target.dtype)
-    if not _is_array(value):
-        if out is not None:
-            raise TypeError(
-                f"out needs the root's value to be an array, not {type(value).__name__}"
-            )
+    if out is None and not _is_array(value):
         return (root, None, None), (root,), _AN_OBJECT
-    source = elements.readable(group, value, "the value")
+    source = elements.readable(group, value, "the root's value", "an array to fill out")
     if target is not None:
         elements.check_out(target, source.shape, source.dtype)
         source = elements.safe_source(group, source, target)
@@ -69,6 +66,10 @@ def _is_array(value: Any) -> bool:
     """Bytes, and arrays with a mask or with references, are objects."""
     if isinstance(value, np.ndarray):
         return not (value.dtype.hasobject or hasattr(value, "mask"))
+    # An object that makes up its attributes, such as a dict of options, seems to be any array.
+    kind = type(value)
+    if hasattr(kind, "__getattr__") and not any(hasattr(kind, name) for name in _PROTOCOLS):
+        return False
     plain_bytes = isinstance(value, bytes | bytearray)
     return not plain_bytes and operands.local_side(value, "the value") is not None
 
