@@ -476,6 +476,13 @@ def test_objects_may_hold_large_arrays(team):
     assert function() == 7
 
 
+@pytest.mark.ranks(most=2)
+def test_a_large_array_may_have_a_dtype_that_is_pickled_by_value(team):
+    dtype = np.dtype("f8", metadata={"unit": lambda: "m"})
+    for array in team.allgather(np.ones(40_000, dtype)):
+        assert array.all() and array.dtype.metadata["unit"]() == "m"
+
+
 def test_the_teams_own_arrays_stay_such_inside_objects(team):
     for rank, (array,) in enumerate(team.allgather([own(team, [team.rank] * 3)])):
         assert_new(team, array, np.full(3, rank))

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from rmacore._errors import checks
-from rmacore._team.calls import loads
+from rmacore._team.calls import dumps, loads
 from rmacore._team.collectives import elements
 from rmacore._team.collectives.elements import Elements
 from rmacore._team.collectives.runner import Runner
@@ -81,7 +81,7 @@ def pickled(group: Group, obj: object) -> tuple[list[Elements], bytes]:
         pickler = kind(stream := io.BytesIO(), pickle.HIGHEST_PROTOCOL)
         pickler.group, pickler.arrays, pickler.stubs = group, [], []
         pickler.dump(obj)
-        head = _WITH_ARRAYS + pickle.dumps(pickler.stubs) if pickler.stubs else b""
+        head = _WITH_ARRAYS + dumps(pickler.stubs) if pickler.stubs else b""
         return pickler.arrays, head + stream.getvalue()
 
     try:
