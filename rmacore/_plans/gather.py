@@ -36,7 +36,8 @@ def scatter(team: Team, whole: Any, layout: Layout, root: int = 0) -> Any:
     """Collective. This rank's part of the root's array, as a new ``team.xp`` array.
 
     ``whole`` has the shape ``layout.shape``, with any further axes after those. The other ranks'
-    is ignored. A wrong argument on one rank raises on all.
+    is ignored. If the layout has no axes, a rank that owns nothing gets None. A wrong argument on
+    one rank raises on all.
     """
     require_team(team, "scatter")
     return team._group.communicate(_move, team._runner, _SCATTER, _check_whole, whole, layout, root)
@@ -126,7 +127,9 @@ class _Pattern:
         self.facts = layout._fingerprint, root
         self.elements = math.prod(layout.shape)
         self.part_shape = layout.local_shape(rank)
-        self.result_shape: tuple[int, ...] | None = self.part_shape
+        self.is_empty = layout._owned(rank) is None
+        # Where a layout has no axes, no shape is that of an empty part.
+        self.result_shape = None if self.is_empty and not layout.shape else self.part_shape
         if gathers:
             self.result_shape = layout.shape if root in (None, rank) else None
 
@@ -158,7 +161,7 @@ def _check_whole(group: Group, whole: Any, layout: Any, root: Any) -> _Checked:
 def _check_part(group: Group, part: Any, layout: Any, root: Any) -> _Checked:
     pattern = _checked_pattern(group, layout, root, True)
     shape = pattern.part_shape
-    if part is None and 0 not in shape:
+    if part is None and not pattern.is_empty:
         raise ValueError(f"part is None, but rank {group.rank} has a part of shape {shape}")
     source = None if part is None else elements.readable(group, part, "part")
     # Any empty array stands for an empty part, unless nothing else can give the dtype.

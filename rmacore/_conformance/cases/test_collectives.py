@@ -368,6 +368,13 @@ def test_scatter_and_gather_follow_a_layout(team, rng, trailing):
         assert_new(team, rma.gather(team, part, layout, root=None), whole)
 
 
+def test_a_layout_with_no_axes_has_a_part_on_its_owner_alone(team):
+    layout = rma.Block((), ())
+    part = rma.scatter(team, np.arange(3), layout, team.size - 1)
+    assert (part is None) == (team.rank != 0)
+    assert_new(team, rma.gather(team, part, layout, None), np.arange(3))
+
+
 def test_gather_takes_the_inside_of_a_padded_window(team, rng):
     layout = rma.Block((5, 2 * team.size), (1, team.size))
     for _ in range(2):
