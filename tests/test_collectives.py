@@ -132,3 +132,11 @@ def test_a_plugin_is_handed_only_the_reductions_of_api_version_1():
         return handed
 
     assert run(main, 2) == [{(Reduction, op) for op in ("sum", "min", "max")}] * 2
+
+
+def test_windows_are_reduced_with_no_staging_though_one_is_empty():
+    def main(team):
+        windows = [team.window(length, "f4") for length in (9, 0)]
+        return rma.plan_allreduce(team, windows).explain()
+
+    assert all("scratch: 0 bytes" in text for text in run(main, 2))

@@ -49,6 +49,8 @@ def plan_allreduce(
         return {"op": op, "the number of arrays": len(pairs), **each}
 
     pairs = group.together(_CALL, lambda: _checked(team, array, op, out), facts)
+    # An empty array lies in no window, and must not keep the others from the mapped way.
+    pairs = [pair for pair in pairs if pair[0].nbytes]
     sides = [side.local() for pair in pairs for side in pair]
     places = _places_on_every_rank(team, sides)
     # Where all ranks can reach each other's arrays, each of those is a buffer.

@@ -533,6 +533,7 @@ def test_plan_allreduce_reduces_a_list_of_arrays_in_place(team, rng, kind, op):
     arrays = windows if in_windows else [own(team, read(window)) for window in windows]
     plan = rma.plan_allreduce(team, arrays, op)
     assert isinstance(plan, rma.Schedule)
+    rma.plan_allreduce(team, arrays[1], op).run()  # The empty one alone.
     for _ in range(3):
         wholes = [values(rng, (team.size, *shape), dtype) for shape, dtype in kinds]
         for array, parts in zip(arrays, wholes, strict=True):
