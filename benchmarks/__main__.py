@@ -21,8 +21,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import blocks_planning, collectives_planning, planning, programs, report, scale
+from benchmarks.case import Setting
 from benchmarks.catalogue import all_cases
-from benchmarks.contenders import contenders
+from benchmarks.contenders import Contender, contenders
 from benchmarks.measure import Arena, Effort
 from benchmarks.results import Result
 
@@ -53,7 +54,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--only", action="append", metavar="PATTERN", help="such as halo, halo/16 or '*/face-*'")
     add("--list", action="store_true", help="name the cases, and run none")
     add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages")
-    add("--two-hosts", action="store_true", help="between two network namespaces; needs root")
+    where = parser.add_mutually_exclusive_group().add_argument
+    where("--fast-link", action="store_true", help="only mpi:messages on one host")
+    where("--two-hosts", action="store_true", help="between two network namespaces; needs root")
     add("--quick", action="store_true", help="a smoke test on small data: ignore its figures")
     add("--rounds", type=int, help="samples of each method (default: 5 to 15, in about 2.5 s)")
     add("--json", type=Path, metavar="FILE", help="write every sample here")
@@ -88,27 +91,32 @@ def main() -> int:
         patterns = options.only or ["*"]
         return any(fnmatch.fnmatch(n, p) for p in patterns for n in (name, name.partition("/")[0]))
 
-    cases = [
-        c for c in all_cases(quick) if chosen(c.name) and (c.must_on_two_hosts or not two_hosts)
-    ]
-    wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and not two_hosts]
-    plans = [name for name in _PLANNING if chosen(name) and not two_hosts]
+    given = {"MPICH": options.mpich, "Open MPI": options.openmpi}
+    mpis = {name: python for name, python in given.items() if python}
+    backends = options.backends or ("mpi,mpi:rma,mpi:messages" if two_hosts else "shm,mpi")
+    entered = contenders(mpis, options.torch, backends.split(","), two_hosts)
+    settings: dict[Setting, list[Contender]] = {}
+    if not options.fast_link:
+        settings["two hosts" if two_hosts else "mapped"] = entered
+    if not two_hosts and (mpis or options.fast_link or options.list):
+        settings["fast link"] = contenders(mpis, None, ["mpi:messages"], two_hosts=False)
+    named = [case for case in all_cases(quick) if chosen(case.name)]
+    cases = [(case, setting) for setting in settings for case in named if case.runs_in(setting)]
+    wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and "mapped" in settings]
+    plans = [name for name in _PLANNING if chosen(name) and "mapped" in settings]
     if options.list:
-        lines = [f"{c.name:24}{c.title}" for c in cases] + [f"{p.name:24}{p.title}" for p in wholes]
+        lines = [f"{case.name:32}{setting:11}{case.title}" for case, setting in cases]
+        lines += [f"{program.name:43}{program.title}" for program in wholes]
         print(*lines, *plans, sep="\n")
         return 0
     if not (cases or wholes or plans):
         parser.error("no case matches --only: --list names them")
-    given = {"MPICH": options.mpich, "Open MPI": options.openmpi}
-    mpis = {name: python for name, python in given.items() if python}
-    if two_hosts and not mpis:
-        parser.error("--two-hosts needs --mpich or --openmpi")
+    if "mapped" not in settings and not mpis:
+        parser.error("--fast-link and --two-hosts need --mpich or --openmpi")
     if options.rounds is not None and options.rounds < 1:
         parser.error("--rounds must be at least 1")
     if options.plots:
         from benchmarks import plots  # Before the long wait, in case Matplotlib is missing.
-    backends = options.backends or ("mpi,mpi:rma,mpi:messages" if two_hosts else "shm,mpi")
-    entered = contenders(mpis, options.torch, backends.split(","), two_hosts)
     rounds, budget = options.rounds or (1 if quick else 15), math.inf if options.rounds else 2.5
     effort = Effort(quick, rounds, 0.001 if quick else 0.02, budget)
 
@@ -126,15 +134,17 @@ def main() -> int:
 
     # A time limit from outside must end the ranks too.
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(128 + number))
-    with closing(Arena(entered, effort, two_hosts)) as arena:
-        for case in cases:
-            show(arena.measure(case, partial(_progress, place(case.name))))
+    with closing(Arena(effort)) as arena:
+        for case, setting in cases:
+            progress = partial(_progress, place(case.name))
+            show(arena.measure(case, setting, settings[setting], progress))
     for program in wholes:
         show(programs.measure(program, entered, effort, partial(_progress, place(program.name))))
     tables = {name: _PLANNING[name](quick) for name in plans}
     for name, rows in tables.items():
         print(name, report.table(rows), sep="\n\n", end="\n\n")
-    print(report.summary(results))
+    # The whole programs came last, and belong with the mapped cases.
+    print(report.summary(sorted(results, key=lambda result: result.setting != "mapped")))
     if quick:
         print("\nThis was a smoke test, with one short sample on small data: ignore its figures.")
 

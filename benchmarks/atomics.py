@@ -26,6 +26,8 @@ def cases(quick: bool) -> list[Case]:
             mpi4py=_mpi4py_hash,
             must=1,
             goal=3,
+            must_on_fast_link=1,
+            must_on_two_hosts=1,
         ),
         *(
             Case(
@@ -51,13 +53,13 @@ def cases(quick: bool) -> list[Case]:
 def _open_windows(stack: ExitStack, comm: Any, shape: tuple[int, ...], dtype: str) -> list[Any]:
     """Each kind of window, open to all: its name, itself, this rank's part, and the peer's."""
     plain, own = peers.window(stack, comm, shape, dtype)
-    shared, parts = peers.shared_window(stack, comm, shape, dtype)
     plain.Lock_all()
     stack.callback(plain.Unlock_all)
-    return [
-        ("", plain, own, None),
-        (", shared window", shared, parts[comm.rank], parts[1 - comm.rank]),
-    ]
+    kinds: list[Any] = [("", plain, own, None)]
+    if shared_memory.is_possible(comm):
+        shared, parts = peers.shared_window(stack, comm, shape, dtype)
+        kinds.append((", shared window", shared, parts[comm.rank], parts[1 - comm.rank]))
+    return kinds
 
 
 def _synchronizing(comm: Any, window: Any) -> Work:

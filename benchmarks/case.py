@@ -6,13 +6,15 @@ import timeit
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 NumPyArray: TypeAlias = NDArray[Any]
 Work: TypeAlias = Callable[[], object]
+Setting: TypeAlias = Literal["mapped", "fast link", "two hosts"]
+"""The fast link is ``mpi:messages`` on one host, where MPI's messages are as quick as a fabric."""
 
 
 @dataclass(frozen=True)
@@ -54,11 +56,23 @@ class Case:
     ranks: int = 2
     """More than two are confined to two cores."""
     shm_only: bool = False
+    mapped: bool = True
+    """Whether it runs between mapped ranks, besides any link that it has a target for."""
     must: float | None = None
     """The least that the best peer's time may be, divided by rmacore's."""
     goal: float | None = None
+    must_on_fast_link: float | None = None
     must_on_two_hosts: float | None = None
-    """The same between two hosts. A case without it does not run there."""
+    """The same on a link, against the same MPI library. A case without it does not run there."""
+
+    def runs_in(self, setting: Setting) -> bool:
+        return self.mapped if setting == "mapped" else self.get_targets(setting)[0] is not None
+
+    def get_targets(self, setting: Setting) -> tuple[float | None, float | None]:
+        """What it must reach, and its goal."""
+        if setting == "mapped":
+            return self.must, self.goal
+        return self.must_on_fast_link if setting == "fast link" else self.must_on_two_hosts, None
 
 
 def looped(work: Work, *more: Work) -> Callable[[int], None]:

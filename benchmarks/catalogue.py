@@ -7,6 +7,7 @@ from benchmarks import (
     costs,
     halo,
     latency,
+    link,
     patterns,
     reshard,
     routers,
@@ -15,5 +16,5 @@ from benchmarks.case import Case
 
 
 def all_cases(quick: bool) -> list[Case]:
-    modules = latency, halo, reshard, blocks, routers, patterns, collectives, atomics, costs
+    modules = latency, link, halo, reshard, blocks, routers, patterns, collectives, atomics, costs
     return [case for module in modules for case in module.cases(quick)]

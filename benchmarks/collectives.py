@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -28,6 +29,7 @@ def cases(quick: bool) -> list[Case]:
     sizes = {"64KiB": 64 * _KIB, "8MiB": 256 * _KIB if quick else 8 * _MIB}
     between = {"4KiB": 4 * _KIB, "32KiB": 32 * _KIB, "33KiB": 33 * _KIB, "1MiB": _MIB}
     between = {} if quick else between | {"64MiB": 64 * _MIB}
+    small, large = _sized("allreduce", sizes, _allreduce, _mpi4py_allreduce, must=1.2, goal=2)
     return [
         Case(
             name="collective/barrier",
@@ -36,6 +38,8 @@ def cases(quick: bool) -> list[Case]:
             mpi4py=_mpi4py_barrier,
             must=1,
             goal=2,
+            must_on_fast_link=0.8,
+            must_on_two_hosts=0.9,
         ),
         Case(
             name="collective/number",
@@ -44,6 +48,8 @@ def cases(quick: bool) -> list[Case]:
             mpi4py=_mpi4py_number,
             must=1,
             goal=2,
+            must_on_fast_link=1,
+            must_on_two_hosts=0.9,
         ),
         Case(
             name="collective/array",
@@ -51,7 +57,8 @@ def cases(quick: bool) -> list[Case]:
             rmacore=partial(_rmacore, partial(np.full, _LENGTH, dtype="f8")),
             mpi4py=partial(_mpi4py_buffers, _LENGTH),
         ),
-        *_sized("allreduce", sizes, _allreduce, _mpi4py_allreduce, must=1.2, goal=2),
+        small,
+        replace(large, must_on_fast_link=0.9, must_on_two_hosts=0.9),
         *_sized("allreduce", between, _allreduce, _mpi4py_allreduce),
         *_sized("plan_allreduce", {"8MiB": sizes["8MiB"]}, _plan, _mpi4py_plan, must=0.9, goal=1.2),
         *_sized("broadcast", sizes, _broadcast, _mpi4py_broadcast, must=1, goal=2),
@@ -80,11 +87,13 @@ def _meeting(barrier: Work) -> Method:
 
 def _mpi4py_barrier(comm: Any, stack: ExitStack) -> dict[str, Method]:
     request = peers.freed(stack, comm.Barrier_init())
-    return {
+    methods = {
         "Barrier": _meeting(comm.Barrier),
         "persistent Barrier": _meeting(in_turn([request.Start, request.Wait])),
-        "Allocate_shared": _meeting(_polled_barrier(comm, stack)),
     }
+    if shared_memory.is_possible(comm):
+        methods["Allocate_shared"] = _meeting(_polled_barrier(comm, stack))
+    return methods
 
 
 def _polled_barrier(comm: Any, stack: ExitStack) -> Work:
@@ -121,9 +130,16 @@ def _mpi4py_buffers(length: int, comm: Any, stack: ExitStack) -> dict[str, Metho
 
 
 def _mpi4py_number(comm: Any, stack: ExitStack) -> dict[str, Method]:
+    number = comm.rank + 1.0
+    methods = {
+        "allreduce": _returning(partial(comm.allreduce, number)),
+        **_mpi4py_buffers(1, comm, stack),
+    }
+    if not shared_memory.is_possible(comm):
+        return methods
     _, parts = peers.shared_window(stack, comm, [16], "f8")
     first, second, own = parts[0].data, parts[1].data, parts[comm.rank].data
-    turns, number = itertools.cycle([0, 8]), comm.rank + 1.0
+    turns = itertools.cycle([0, 8])
 
     def shared() -> Any:
         own[turn := next(turns)] = number
@@ -131,11 +147,7 @@ def _mpi4py_number(comm: Any, stack: ExitStack) -> dict[str, Method]:
         return first[turn] + second[turn]
 
     barrier = _polled_barrier(comm, stack)
-    return {
-        "allreduce": _returning(partial(comm.allreduce, number)),
-        **_mpi4py_buffers(1, comm, stack),
-        "Allocate_shared": _returning(shared),
-    }
+    return methods | {"Allocate_shared": _returning(shared)}
 
 
 # Arrays. Rank ``r`` fills its own with ``r + 1``.

@@ -22,12 +22,13 @@ def cases(quick: bool) -> list[Case]:
         Case(
             name="latency/8B",
             title="8 bytes and a flag, one way",
-            rmacore=_rmacore,
+            rmacore=put_and_wait,
             mpi4py=_mpi4py,
             limit=_in_c,
             must=3,
             goal=6,
-            must_on_two_hosts=1 / 1.6,
+            must_on_fast_link=0.75,
+            must_on_two_hosts=1,
         )
     ]
 
@@ -36,7 +37,7 @@ def _method(run: Callable[[int], None], rank: int, inbox: NumPyArray) -> Method:
     return Method(run, lambda: inbox.fill(-1 if rank else 10), lambda: inbox[0] == 12 - rank, 2)
 
 
-def _rmacore(team: Any, stack: ExitStack) -> dict[str, Method]:
+def put_and_wait(team: Any, stack: ExitStack) -> dict[str, Method]:
     window, arrived = stack.enter_context(team.window(1, "f8")), stack.enter_context(team.flag())
     region, inbox, source = window.at(1 - team.rank), window.local, np.zeros(1)
     # A memoryview is indexed in half of NumPy's time.

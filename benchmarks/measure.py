@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from benchmarks.case import Case
+from benchmarks.case import Case, Setting
 from benchmarks.contenders import Contender
 from benchmarks.jobs import Job, JobFailed
 from benchmarks.results import Result, Role, Timing
@@ -62,20 +62,25 @@ class _Entrant:
 class Arena:
     """The jobs of all contenders, each started when a case first needs it."""
 
-    def __init__(self, contenders: Sequence[Contender], effort: Effort, two_hosts: bool) -> None:
-        self.contenders, self.effort, self.two_hosts = contenders, effort, two_hosts
+    def __init__(self, effort: Effort) -> None:
+        self.effort = effort
         self.jobs: dict[tuple[Contender, int], Job] = {}
         self.versions: set[str] = set()
-        self._has_shm = any(contender.backend == "shm" for contender in contenders)
 
-    def measure(self, case: Case, progress: Callable[[str], None]) -> Result:
-        targets = (case.must_on_two_hosts, None) if self.two_hosts else (case.must, case.goal)
-        result = Result(case.name, case.title, *targets)
-        jobs = [self._job(c, case.ranks) for c in self.contenders if any(_setups(case, c))]
+    def measure(
+        self,
+        case: Case,
+        setting: Setting,
+        contenders: Sequence[Contender],
+        progress: Callable[[str], None],
+    ) -> Result:
+        result = Result(case.name, case.title, *case.get_targets(setting), setting=setting)
+        jobs = [self._job(c, case.ranks) for c in contenders if _setups(case, c, setting)]
+        has_shm = any(contender.backend == "shm" for contender in contenders)
         entrants: list[_Entrant] = []
         for job in jobs:
             progress(f"setting up {job.contender.name}")
-            entrants += self._enter(case, job, result)
+            entrants += self._enter(case, job, result, has_shm)
         for entrant in entrants:
             progress(f"checking {entrant.timing.contender}: {entrant.timing.method}")
             entrant.check()
@@ -112,33 +117,34 @@ class Arena:
             job = self.jobs[contender, ranks] = Job(contender, ranks, self.effort.quick)
         return job
 
-    def _enter(self, case: Case, job: Job, result: Result) -> Iterator[_Entrant]:
+    def _enter(self, case: Case, job: Job, result: Result, has_shm: bool) -> Iterator[_Entrant]:
         # Ranks that share cores start out of step by whole time slices.
         turn = self.effort.turn * (4 if case.ranks > 2 else 1)
-        for setup, role in _setups(case, job.contender):
+        mpi = "" if result.setting == "mapped" else job.contender.mpi
+        for setup, role in _setups(case, job.contender, result.setting):
             name = setup if setup in ("baseline", "limit") else job.contender.name
             try:
-                methods = job.ask("prepare", case.name, setup)[0]
+                methods = job.ask("prepare", case.name, setup, result.setting)[0]
             except JobFailed as error:
                 result.timings.append(Timing(name, "setting up", role, error=str(error)))
                 return
             for method, notes in methods.items():
-                result.timings.append(Timing(name, method, role, notes=notes))
+                result.timings.append(Timing(name, method, role, notes=notes, mpi=mpi))
                 yield _Entrant(job, result.timings[-1], turn)
                 if role == "rmacore":
-                    if job.contender.mpi and self._has_shm:
+                    if job.contender.mpi and has_shm:
                         break  # On one host MPI's ranks are mapped too, so shm's variants do.
                     role = "variant"
 
 
 def _hopeless(entrant: _Entrant, result: Result, factor: float) -> bool:
-    timing, leader = entrant.timing, result.best("peer")
+    timing, leader = entrant.timing, result.best("peer", entrant.timing.mpi)
     if timing.role != "peer" or timing.error or leader is None:
         return False
     return min(timing.seconds) > factor * leader.median
 
 
-def _setups(case: Case, contender: Contender) -> list[tuple[str, Role]]:
+def _setups(case: Case, contender: Contender, setting: Setting) -> list[tuple[str, Role]]:
     """The fields of the case that this contender runs."""
     setups: list[tuple[str, Role]] = [(contender.library, "peer")]
     if contender.backend == "shm":
@@ -146,5 +152,6 @@ def _setups(case: Case, contender: Contender) -> list[tuple[str, Role]]:
     elif case.shm_only:
         setups = []
     elif contender.library == "rmacore":
-        setups = [("rmacore", "variant" if ":" in contender.backend else "rmacore")]
+        is_variant = ":" in contender.backend and setting != "fast link"
+        setups = [("rmacore", "variant" if is_variant else "rmacore")]
     return [(setup, role) for setup, role in setups if getattr(case, setup)]

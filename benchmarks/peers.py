@@ -13,6 +13,9 @@ from benchmarks.case import NumPyArray, Work, fastest
 
 Handle = TypeVar("Handle")
 
+may_share_memory = True
+"""False while a case is set up on the fast link, which a peer may not go around."""
+
 
 def freed(stack: ExitStack, handle: Handle) -> Handle:
     """An MPI object, to be freed with the stack."""
@@ -34,6 +37,10 @@ def window(stack: ExitStack, comm: Any, shape: Sequence[int], dtype: Any) -> tup
     """A window that MPI allocates, which is its fastest kind, and an array over it."""
     from mpi4py import MPI
 
+    if not may_share_memory:
+        # Within a host, the libraries would map what they allocate into every rank.
+        array = np.zeros(shape, dtype)
+        return freed(stack, MPI.Win.Create(array, comm=comm)), array
     nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
     made = freed(stack, MPI.Win.Allocate(nbytes, comm=comm))
     return made, np.asarray(made.tomemory())[:nbytes].view(dtype).reshape(shape)

@@ -16,11 +16,13 @@ _FAMILIES = {"pattern": "patterns", "cost": "costs", "collective": "costs", "pro
 
 
 def draw(results: Sequence[Result], folder: Path, prefix: str) -> None:
-    """Writes ``speed.svg``, ``patterns.svg``, ``costs.svg`` and ``programs.svg``, if measured."""
+    """Writes an SVG file for each family that was measured, and one for the fast link."""
     families: dict[str, list[Result]] = {}
     for result in results:
         if result.best("peer") and result.measured("rmacore"):
             family = _FAMILIES.get(result.name.partition("/")[0], "speed")
+            if result.setting == "fast link":
+                family = "fast-link"
             families.setdefault(family, []).append(result)
     folder.mkdir(parents=True, exist_ok=True)
     # Text stays text, and nothing in the file changes unless a figure does.

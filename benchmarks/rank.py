@@ -13,7 +13,8 @@ from multiprocessing.connection import Client
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from benchmarks.case import Method
+from benchmarks import peers
+from benchmarks.case import Method, Setting
 from benchmarks.catalogue import all_cases
 
 
@@ -69,8 +70,9 @@ class Orders:
         self.stack = ExitStack()
         self.methods: dict[str, Method] = {}
 
-    def prepare(self, case: str, setup: str) -> dict[str, dict[str, object]]:
+    def prepare(self, case: str, setup: str, setting: Setting) -> dict[str, dict[str, object]]:
         """Sets up a case's methods, and returns the notes of each."""
+        peers.may_share_memory = setting != "fast link"
         made = getattr(self.cases[case], setup)(self.world.handle, self.stack)
         self.methods.update(made)
         # Between hosts, a rank that is still setting up may need this one to be inside MPI.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -30,7 +31,8 @@ def in_full(result: Result) -> str:
                 " ".join([result.verdict(timing), _against_shm(result, timing), *notes]).strip(),
             ]
         )
-    lines = [f"{result.name}: {result.title}. Target: {_target(result) or 'none'}"]
+    where = "" if result.setting == "mapped" else f", {result.setting}"
+    lines = [f"{result.name}{where}: {result.title}. Target: {_target(result) or 'none'}"]
     lines += ["  ".join(row).rstrip() for row in _aligned(rows)]
     for timing in result.timings:
         if timing.error:
@@ -41,19 +43,29 @@ def in_full(result: Result) -> str:
 
 def summary(results: Sequence[Result]) -> str:
     """A row a case: rmacore's time and its speed over the best peer's, with the quartiles."""
+    settings = itertools.groupby(results, lambda result: result.setting)
+    return "\n\n".join(f"{name.capitalize()}\n\n{_summary([*some])}" for name, some in settings)
+
+
+def _summary(results: Sequence[Result]) -> str:
     names = dict.fromkeys(t.contender for result in results for t in result.measured("rmacore"))
+    libraries = dict.fromkeys(t.mpi for result in results for t in result.measured("peer"))
     rows = []
     for result in results:
-        peer, limit = result.best("peer"), result.best("limit")
         row = {"Case": result.title, "Target": _target(result), **dict.fromkeys(names, "")}
         for timing in result.measured("rmacore"):
             missed = "**missed**" if result.verdict(timing) == "MISSED" else ""
             parts = duration(timing.median), _ratio(result, timing), missed
             row[timing.contender] = ", ".join(filter(None, parts))
-        row["Best peer"] = (
-            f"{duration(peer.median)}, {peer.contender}: {peer.method}" if peer else ""
-        )
-        rows.append({**row, "Limit": duration(limit.median) if limit else ""})
+        for mpi in libraries:
+            peer = result.best("peer", mpi)
+            who = peer and (peer.method if mpi else f"{peer.contender}: {peer.method}")
+            heading = f"Best peer on {mpi}" if mpi else "Best peer"
+            row[heading] = f"{duration(peer.median)}, {who}" if peer else ""
+        if result.setting == "mapped":
+            limit = result.best("limit")
+            row["Limit"] = duration(limit.median) if limit else ""
+        rows.append(row)
     return table(rows)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any
 
@@ -31,10 +31,21 @@ def cases(quick: bool) -> list[Case]:
         title, problem = f"Slab to slab, {n}³ complex", Problem((n, n, n), "c16")
         return case(name, title, problem, must=1.25, goal=2, must_on_two_hosts=1 / 1.1)
 
+    small = slabs("slab/64", 16 if quick else 64)
+    own = replace(
+        small,
+        name="slab/64-own",
+        title=f"{small.title}, from own arrays",
+        rmacore=partial(_own_arrays, Problem((16 if quick else 64,) * 3, "c16")),
+        mapped=False,
+        must_on_fast_link=0.9,
+        must_on_two_hosts=0.9,
+    )
     n = 200 if quick else 4000
     matrix = Problem((n, n), "f8", transposed=True)
     return [
-        slabs("slab/64", 16 if quick else 64),
+        small,
+        own,
         slabs("slab/256", 32 if quick else 256),
         case("transpose/4000", f"Transpose, {n}² float64", matrix, must=2, goal=3),
     ]
@@ -119,8 +130,12 @@ def planned(problem: Problem, team: Any, stack: ExitStack, *, windows: bool) -> 
 def _rmacore(problem: Problem, team: Any, stack: ExitStack) -> dict[str, Method]:
     return {
         "plan_reshard": planned(problem, team, stack, windows=True),
-        "plan_reshard, own arrays": planned(problem, team, stack, windows=False),
+        **_own_arrays(problem, team, stack),
     }
+
+
+def _own_arrays(problem: Problem, team: Any, stack: ExitStack) -> dict[str, Method]:
+    return {"plan_reshard, own arrays": planned(problem, team, stack, windows=False)}
 
 
 def _overlapped(comm: Any, stack: ExitStack, send: Any, receive: Any, meanwhile: Work) -> Work:

@@ -8,6 +8,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from benchmarks.case import Setting
+
 Role = Literal["rmacore", "variant", "peer", "limit"]
 """Targets apply to ``rmacore``. A ``variant`` is another way to use it."""
 
@@ -30,6 +32,8 @@ class Timing:
     seconds: list[float] = field(default_factory=list)
     notes: dict[str, object] = field(default_factory=dict)
     error: str | None = None
+    mpi: str = ""
+    """The library, if it is compared only with the peers on that one."""
 
     @property
     def median(self) -> float:
@@ -46,16 +50,18 @@ class Result:
     goal: float | None = None
     within: float | None = None
     timings: list[Timing] = field(default_factory=list)
+    setting: Setting = "mapped"
 
     def measured(self, *roles: Role) -> list[Timing]:
         return [t for t in self.timings if t.role in roles and t.seconds and not t.error]
 
-    def best(self, role: Role) -> Timing | None:
-        return min(self.measured(role), key=lambda timing: timing.median, default=None)
+    def best(self, role: Role, mpi: str = "") -> Timing | None:
+        rivals = (timing for timing in self.measured(role) if mpi in ("", timing.mpi))
+        return min(rivals, key=lambda timing: timing.median, default=None)
 
     def ratio(self, timing: Timing) -> Spread | None:
         """The best peer's time over this one's, round by round, so that slow spells cancel."""
-        peer = self.best("peer")
+        peer = self.best("peer", timing.mpi)
         if peer is None:
             return None
         ratios = [theirs / ours for theirs, ours in zip(peer.seconds, timing.seconds, strict=False)]

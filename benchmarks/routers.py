@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import shared_memory
 from benchmarks.case import Case, Method, NumPyArray, Work, looped, one_copy
 from benchmarks.peers import freed, shared_window
 
@@ -124,9 +125,6 @@ def particles_by_mpi(each: int, comm: Any, stack: ExitStack) -> dict[str, Method
     x, v, owners, append = own.x, own.v, own.owners, loops.append
     outgoing, incoming = np.zeros((2, 2 * each, 6))
     status, double = MPI.Status(), MPI.DOUBLE
-    window, parts = shared_window(stack, comm, (2, 2 * each + 1, 6), "f8")
-    # Two buffers in turn, so that one barrier a step is enough. A last row holds the count.
-    turns = itertools.cycle(list(zip(parts[peer], parts[rank], strict=True)))
 
     def in_two_passes(out: NumPyArray) -> int:
         loops.push(x, v, own.count, owners)
@@ -149,7 +147,12 @@ def particles_by_mpi(each: int, comm: Any, stack: ExitStack) -> dict[str, Method
         own.count = append(x, v, own.count - left, mine, int(mine[-1, 0]))
 
     packings = {"push, pack": in_two_passes, "push and pack in one loop": in_one_pass}
-    ways = {"Sendrecv": by_sendrecv, "shared window": by_window}
+    ways = {"Sendrecv": by_sendrecv}
+    if shared_memory.is_possible(comm):
+        window, parts = shared_window(stack, comm, (2, 2 * each + 1, 6), "f8")
+        # Two buffers in turn, so that one barrier a step is enough. A last row holds the count.
+        turns = itertools.cycle(list(zip(parts[peer], parts[rank], strict=True)))
+        ways["shared window"] = by_window
     return {
         f"{packing}, {way}": own.method(partial(step, pack))
         for packing, pack in packings.items()
@@ -249,6 +252,8 @@ def cases(quick: bool) -> list[Case]:
         mpi4py=partial(particles_by_mpi, each),
         must=1,
         goal=1.5,
+        must_on_fast_link=1,
+        must_on_two_hosts=1,
     )
     tokens = [
         Case(

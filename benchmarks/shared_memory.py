@@ -13,9 +13,11 @@ from benchmarks.case import Work, in_turn
 
 
 def is_possible(comm: Any) -> bool:
-    """Collective. Whether all ranks are on one host."""
+    """Collective. Whether all ranks are on one host, and may use that."""
     from mpi4py import MPI
 
+    if not peers.may_share_memory:
+        return False
     node = comm.Split_type(MPI.COMM_TYPE_SHARED)
     together = node.size == comm.size
     node.Free()

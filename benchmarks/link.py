@@ -1,0 +1,259 @@
+"""Cases that are only about the link between nodes. Some of the other modules' run on it too."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from benchmarks import latency, peers
+from benchmarks.case import Case, Method, NumPyArray, Work, in_turn, looped
+from benchmarks.touching import reading, rewriting
+
+_SIDE, _ROWS = 64, 32
+_COLUMN = 1024
+
+
+def cases(quick: bool) -> list[Case]:
+    def sized(name: str, nbytes: int, on_fast_link: float) -> Case:
+        return Case(
+            name=f"latency/{name}",
+            title=f"{name[:-3]} {name[-3:]} and a flag, one way",
+            rmacore=partial(_put, nbytes // 8),
+            mpi4py=partial(_mpi4py_send, nbytes // 8),
+            mapped=False,
+            must_on_fast_link=on_fast_link,
+            must_on_two_hosts=0.9,
+        )
+
+    return [
+        sized("64KiB", 64 << 10, 0.8),
+        sized("8MiB", 256 << 10 if quick else 8 << 20, 0.9),
+        Case(
+            name="latency/idle-link",
+            title="8 bytes and a flag in a node, with an idle link open, against none open",
+            rmacore=_beside_idle_link,
+            baseline=latency.put_and_wait,
+            must=1 / 2,
+        ),
+        Case(
+            name="jacobi/64",
+            title=f"A Jacobi step on {_SIDE}², with its convergence test",
+            rmacore=_jacobi,
+            mpi4py=_mpi4py_jacobi,
+            mapped=False,
+            must_on_fast_link=1,
+            must_on_two_hosts=1,
+        ),
+        Case(
+            name="halo/columns-rma",
+            title=f"Two columns of {_COLUMN:,} float64 as a halo, on a team of `mpi:rma`",
+            rmacore=_columns,
+            mpi4py=_mpi4py_columns,
+            mapped=False,
+            must_on_fast_link=1 / 3,
+        ),
+    ]
+
+
+def _beside_idle_link(team: Any, stack: ExitStack) -> dict[str, Method]:
+    import rmacore as rma
+
+    if team.backend != "mpi":
+        return {}
+    stack.enter_context(rma.init("mpi:messages"))
+    return latency.put_and_wait(team, stack)
+
+
+# An array there and back. The sender writes it, and the receiver reads it.
+
+
+def _round_trip(
+    rank: int, source: NumPyArray, inbox: NumPyArray, send: list[Work], receive: list[Work]
+) -> Method:
+    def reset() -> None:
+        source[:], inbox[:] = np.arange(source.size) + rank, -1
+
+    def check() -> bool:
+        return np.array_equal(inbox, np.arange(inbox.size) + 1 - rank)
+
+    out, back = [rewriting(source), *send], [*receive, reading(inbox)]
+    return Method(looped(*(back + out if rank else out + back)), reset, check, divisor=2)
+
+
+def _put(length: int, team: Any, stack: ExitStack) -> dict[str, Method]:
+    window = stack.enter_context(team.window(length, "f8"))
+    arrived, source, counts = stack.enter_context(team.flag()), np.zeros(length), itertools.count(1)
+    send = partial(window.at(1 - team.rank).put, source, flag=arrived)
+
+    def receive() -> None:
+        arrived.wait(next(counts))
+
+    return {"put and wait": _round_trip(team.rank, source, window.local, [send], [receive])}
+
+
+def _mpi4py_send(length: int, comm: Any, stack: ExitStack) -> dict[str, Method]:
+    peer, source, inbox = 1 - comm.rank, np.zeros(length), np.zeros(length)
+    send = peers.freed(stack, comm.Send_init(source, peer))
+    receive = peers.freed(stack, comm.Recv_init(inbox, peer))
+    window, exposed = peers.window(stack, comm, (length,), "f8")
+    window.Fence()
+    trip = partial(_round_trip, comm.rank, source)
+    return {
+        "persistent send": trip(inbox, [send.Start, send.Wait], [receive.Start, receive.Wait]),
+        "Send and Recv": trip(
+            inbox, [partial(comm.Send, source, peer)], [partial(comm.Recv, inbox, peer)]
+        ),
+        "Put and Fence": trip(
+            exposed, [partial(window.Put, source, peer), window.Fence], [window.Fence]
+        ),
+    }
+
+
+# Jacobi, on two slabs of rows. A step sweeps, swaps the halo, and sums the squared changes.
+
+
+@functools.cache
+def _compile_sweep() -> Any:
+    from numba import njit
+
+    @njit(fastmath=True)
+    def sweep(new: Any, old: Any) -> float:
+        squares = 0.0
+        for i in range(1, _ROWS + 1):
+            for j in range(1, _SIDE + 1):
+                new[i, j] = 0.25 * (old[i - 1, j] + old[i + 1, j] + old[i, j - 1] + old[i, j + 1])
+                squares += (new[i, j] - old[i, j]) ** 2
+        return squares
+
+    return sweep
+
+
+def _solving(rank: int, fields: list[NumPyArray], finishes: list[Callable[[float], Any]]) -> Method:
+    """``finishes[i]`` fills the ghosts of ``fields[i]``, and sums a number over the ranks."""
+    sweep, rows = _compile_sweep(), slice(rank * _ROWS, (rank + 1) * _ROWS + 2)
+    before = np.random.default_rng(0).random((_SIDE + 2, _SIDE + 2))
+    after = before.copy()
+    around = before[:-2, 1:-1] + before[2:, 1:-1] + before[1:-1, :-2] + before[1:-1, 2:]
+    after[1:-1, 1:-1] = around / 4
+    turns = [(fields[1], fields[0], finishes[1]), (fields[0], fields[1], finishes[0])]
+    residual = 0.0
+
+    def run(times: int) -> None:
+        nonlocal residual
+        for new, old, finish in itertools.islice(itertools.cycle(turns), times):
+            if (residual := finish(sweep(new, old))) < 0:
+                break
+
+    def reset() -> None:
+        fields[0][...] = fields[1][...] = before[rows]
+
+    def check() -> bool:
+        wanted = ((after - before) ** 2).sum()
+        return np.allclose(fields[1], after[rows]) and bool(np.isclose(residual, wanted))
+
+    return Method(run, reset, check)
+
+
+def _jacobi(team: Any, stack: ExitStack) -> dict[str, Method]:
+    import rmacore as rma
+
+    layout, allreduce = rma.Block((_SIDE, _SIDE), (2, 1)), team.allreduce
+    fields = [stack.enter_context(team.window((_ROWS + 2, _SIDE + 2), "f8")).local for _ in "ab"]
+    halos = [stack.enter_context(rma.plan_halo(team, u, layout, corners=False)) for u in fields]
+
+    def overlapped(halo: Any, own: float) -> Any:
+        halo.start()
+        total = allreduce(own)
+        halo.wait()
+        return total
+
+    def one_by_one(halo: Any, own: float) -> Any:
+        halo.run()
+        return allreduce(own)
+
+    ways = {"allreduce while the halo travels": overlapped, "halo, then allreduce": one_by_one}
+    return {
+        name: _solving(team.rank, fields, [partial(way, halo) for halo in halos])
+        for name, way in ways.items()
+    }
+
+
+def _mpi4py_jacobi(comm: Any, stack: ExitStack) -> dict[str, Method]:
+    from mpi4py import MPI
+
+    peer, fields = 1 - comm.rank, [np.zeros((_ROWS + 2, _SIDE + 2)) for _ in "ab"]
+    edge, ghost = (1, 0) if comm.rank else (-2, -1)
+    mine, total = np.zeros(1).data, np.zeros(1).data
+    start_all, wait_all = MPI.Prequest.Startall, MPI.Request.Waitall
+    summing = peers.freed(stack, comm.Allreduce_init(mine, total))
+    allreduce = partial(comm.Allreduce, mine, total)
+
+    def ways(u: NumPyArray) -> dict[str, Work]:
+        out, back = u[edge, 1:-1], u[ghost, 1:-1]
+        made = comm.Recv_init(back, peer), comm.Send_init(out, peer)
+        halo = [peers.freed(stack, request) for request in made]
+        start, wait = partial(start_all, halo), partial(wait_all, halo)
+        together = [partial(call, [*halo, summing]) for call in (start_all, wait_all)]
+        return {
+            "Sendrecv, Allreduce": in_turn(
+                [partial(comm.Sendrecv, out, peer, 0, back, peer, 0), allreduce]
+            ),
+            "persistent halo around Allreduce": in_turn([start, allreduce, wait]),
+            "all persistent, together": in_turn(together),
+        }
+
+    def finish(work: Work, own: float) -> Any:
+        mine[0] = own  # type: ignore[call-overload]
+        work()
+        return total[0]
+
+    each = list(map(ways, fields))
+    return {
+        name: _solving(comm.rank, fields, [partial(finish, way[name]) for way in each])
+        for name in each[0]
+    }
+
+
+# The two edge columns of a square, around a ring.
+
+
+def _swapping_columns(rank: int, u: NumPyArray, work: Work) -> Method:
+    def values(owner: int) -> NumPyArray:
+        return np.arange(2.0 * _COLUMN).reshape(-1, 2) + owner / 2
+
+    def reset() -> None:
+        u.fill(-1)
+        u[:, [1, -2]] = values(rank)
+
+    write, read = rewriting(u, [np.s_[:, [1, -2]]]), reading(u, [np.s_[:, [0, -1]]])
+    return Method(
+        looped(write, work, read), reset, lambda: np.array_equal(u[:, [-1, 0]], values(1 - rank))
+    )
+
+
+def _columns(team: Any, stack: ExitStack) -> dict[str, Method]:
+    import rmacore as rma
+
+    team = stack.enter_context(rma.init("mpi:rma"))
+    u = team.window((_COLUMN, _COLUMN + 2), "f8").local
+    halo = rma.plan_halo(team, u, rma.Block((_COLUMN, 2 * _COLUMN), (1, 2)), (0, 1), periodic=True)
+    return {"plan_halo": _swapping_columns(team.rank, u, halo.run)}
+
+
+def _mpi4py_columns(comm: Any, stack: ExitStack) -> dict[str, Method]:
+    peer, u = 1 - comm.rank, np.zeros((_COLUMN, _COLUMN + 2))
+    out, back = np.zeros((2, 2, _COLUMN))
+    steps = [
+        peers.copier(out[0], u[:, 1]),
+        peers.copier(out[1], u[:, -2]),
+        partial(comm.Sendrecv, out, peer, 0, back, peer, 0),
+        peers.copier(u[:, -1], back[0]),
+        peers.copier(u[:, 0], back[1]),
+    ]
+    return {"NumPy packing, Sendrecv": _swapping_columns(comm.rank, u, in_turn(steps))}
