@@ -264,8 +264,7 @@ def libraries(session: nox.Session, library: str) -> None:
         said = session.run(*around, programs / "rmacore", "backends", silent=True, external=True)
         remedy = re.search(r"run `(ln -s.*?)`", str(said)) or session.error(said)
         around += ["bash", "-c", f'{remedy[1]}; exec "$@"', "bash"]
-    # These two builds of Open MPI crash or hang in their own atomics: see docs/backends/mpi.md.
-    for backend in ["mpi", "mpi:messages"] if "openmpi" in library else MPI_BACKENDS:
+    for backend in MPI_BACKENDS:
         suite = [programs / "rmacore", "conformance", backend, "-q", "--quick", *session.posargs]
         session.run(*around, *suite, env=variables, external=True)
 

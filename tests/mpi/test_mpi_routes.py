@@ -2,6 +2,7 @@
 
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -54,6 +55,50 @@ def test_running_out_of_windows_is_an_error_and_plans_and_flags_need_none():
             comm.Free()
 
     rma.run(main, 2, backend="mpi:rma", timeout=30)
+
+
+def test_the_one_sided_route_with_a_library_that_is_short_of_something():
+    def main(team):
+        from mpi4py import MPI
+
+        from rmacore_mpi import _atomics, _windows
+
+        with mock.patch.object(_atomics, "_has_sound_atomics", return_value=False):
+            pair = team.split(0)
+        words, arrived = pair.window(3, "i8"), pair.flag()
+        theirs = words.at(1 - pair.rank)
+        for count in range(1, 30):
+            theirs[0].put(count, flag=arrived)
+            arrived.wait(count)
+            assert words.local[0] >= count
+            words.at(0)[1].fetch_add(2)
+            assert theirs[2].compare_swap(count - 1, count) == count - 1
+        pair.barrier()
+        assert words.at(0)[1].read_value() == 2 * 2 * 29
+
+        with mock.patch.object(_windows, "MPI", mock.Mock(wraps=MPI)) as library:
+            library.Exception, library.ERR_NO_MEM = MPI.Exception, MPI.ERR_NO_MEM
+            for code, error in (MPI.ERR_WIN, rma.BackendUnavailable), (MPI.ERR_NO_MEM, MemoryError):
+                library.Win.Create.side_effect = MPI.Exception(code)
+                with pytest.raises(error, match="mpi:messages"):
+                    team.window(1, "i8")
+            assert team.split(team.rank).window(1, "i8").at(0)[0].fetch_add(1) == 0
+
+    rma.run(main, 2, backend="mpi:rma", timeout=30)
+
+
+def test_small_schedules_on_the_one_sided_route_outlast_their_run_numbers():
+    def main(team):
+        window = team.window((4, 2), "i8")
+        pairs = [(window.local[:, 0], window.at(1)[:, 1])] if team.rank == 0 else []
+        plan = rma.plan_exchange(team, pairs, op="sum")
+        assert "packed and got" in plan.explain()
+        for number in range(300):
+            window.local[:, 0] = number
+            plan.run()
+        return window.local[:, 1].tolist()
+
+    assert rma.run(main, 2, backend="mpi:rma", timeout=30) == [[0] * 4, [sum(range(300))] * 4]
 
 
 @pytest.mark.parametrize("call", ["run", "wait"])

@@ -1,13 +1,8 @@
 """The route of ``mpi:rma``: data moves by passive-target one-sided calls alone.
 
 Long runs are put and got in place. Short ones are packed into a message, which is put into the
-target's inbox for it to apply.
-
-One mechanism updates each word. MPI does sums of 32- and 64-bit integers, since those must be
-atomic with ``fetch_add``. The owner's CPU does all other reductions, which MPI lacks or gives
-another meaning (NaN in a minimum). A counter has one word for each mechanism.
-
-An atomic on many elements is a message too, which the owner applies by MPI's atomics on itself.
+target's inbox for it to apply. So are flags, reductions and atomics, unless ``_atomics.py``
+leaves them to MPI.
 """
 
 from __future__ import annotations
@@ -16,19 +11,16 @@ import mmap
 import time
 from collections import defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
-from functools import partial
 
 import numpy as np
 from mpi4py import MPI
 
 from rmacore import toolkit
-from rmacore.api import Counter, Local, Put, Reduction, Remote, Segment, Word
+from rmacore.api import Counter, Form, Local, Put, Reduction, Remote, Segment, Word
 from rmacore.toolkit._cluster import wire
-from rmacore.toolkit._cluster.route import NETWORK_WORD, AtomicOp, Route
+from rmacore.toolkit._cluster.route import AtomicOp, Route
 from rmacore.toolkit._cluster.wire import HEADER, NO_SLOT, WRITE, Message
-from rmacore.toolkit._common import swap_by_comparing
-from rmacore.toolkit._memory import LINE, FetchOp, element_offsets
-from rmacore.toolkit._reference.piecewise import elements
+from rmacore.toolkit._memory import round_up
 from rmacore.toolkit._tasks import Work, interrupted, keep_for_ever
 from rmacore_mpi import _exit, _windows
 
@@ -47,9 +39,8 @@ _SMALL = 4096
 _OUTSTANDING = 16
 _PACKED_PIECES = 4
 
-_UNSIGNED = {4: MPI.UINT32_T, 8: MPI.UINT64_T}
-_OPS = {"add": MPI.SUM, "swap": MPI.REPLACE, "read": MPI.NO_OP}
-_EVERY_BYTE = memoryview(bytes(range(256)))
+UNSIGNED = {4: MPI.UINT32_T, 8: MPI.UINT64_T}
+EVERY_BYTE = memoryview(bytes(range(256)))
 _INBOX = -1
 
 
@@ -65,17 +56,18 @@ class OneSided(Route):
     The inbox has four parts, each with a place for every peer: a byte that the peer advances
     after putting a message, one for applying a message of ours, one for a nudge, and the message.
     Single bytes, because the standard lets a plain load watch for a change and no more.
+    The byte before the messages is never written, and is there to be knocked on.
     """
 
     description = "MPI one-sided calls"
-    owns_words = True
+    owns_words = False
 
     def __init__(self, comm: MPI.Intracomm) -> None:
         self._comm = comm
         self._size = size = comm.Get_size()
         room = min(max((4 << 20) // size // 64 * 64, 4 << 10), 512 << 10)
         super().__init__(comm.Get_rank(), room)
-        self._first_message = -(-3 * size // 64) * 64
+        self._first_message = round_up(3 * size + 1)
         self._message_bytes = HEADER.size + room
         memory = mmap.mmap(-1, self._first_message + size * self._message_bytes, mmap.MAP_PRIVATE)
         self._inbox = np.frombuffer(memory, np.uint8)
@@ -91,17 +83,18 @@ class OneSided(Route):
         self._written: dict[int, dict[int, int]] = {}
         self._requests: defaultdict[int, deque[MPI.Request]] = defaultdict(deque)
         self._answers: deque[MPI.Request] = deque()
-        self._confirmed: dict[tuple[int, int], int] = {}
 
     def expose(self, segment: Segment) -> None:
         # Libraries have mishandled empty windows. Every segment has a line behind it.
         memory = toolkit.view(segment.address, max(segment.nbytes, 8))
         self._windows[segment.key] = _windows.expose(self._comm, memory)
 
+    def get_window(self, segment: Segment) -> MPI.Win:
+        return self._windows[segment.key]
+
     def detach(self, segment: Segment) -> None:
         for written in self._written.values():
             written.pop(segment.key, None)
-        self._confirmed.clear()
         if segment.key in self._windows:
             _windows.withdraw(self._windows.pop(segment.key))
         super().detach(segment)
@@ -132,84 +125,8 @@ class OneSided(Route):
         self._apply(sender, Message(*HEADER.unpack_from(buffer.data)[2:]), buffer, buffer)
         inbox.Sync()
         self._applied[sender] = turn = (self._applied[sender] + 1) % 256
-        answer = _EVERY_BYTE[turn : turn + 1]
+        answer = EVERY_BYTE[turn : turn + 1]
         self._answers.append(inbox.Rput(answer, sender, self._size + self._rank))
-
-    def leaves_to_network(self, reduction: Reduction | None) -> bool:
-        if reduction is None or reduction.op != "sum":
-            return False
-        return reduction.dtype.kind in "iu" and reduction.dtype.itemsize in _UNSIGNED
-
-    def deliver(
-        self, source: Local, target: Local, segment: Segment, reduction: Reduction | None
-    ) -> None:
-        if reduction is None or not self.leaves_to_network(reduction):
-            toolkit.copy(source, target, reduction)
-            return
-        width = reduction.dtype.itemsize
-        window = self._windows[segment.key]
-        for some, offsets in elements(source, target, width):
-            values = np.empty(offsets.size, f"u{width}")
-            toolkit.copy(some, toolkit.local_bytes(values))
-            places = offsets + (target.address - segment.address)
-            # MPI forbids a datatype that names an element twice.
-            places, which = np.unique(places, return_inverse=True)
-            sums = np.zeros(places.size, values.dtype)
-            np.add.at(sums, which, values)
-            scattered = _UNSIGNED[width].Create_hindexed_block(1, places.tolist()).Commit()
-            window.Accumulate([sums, _UNSIGNED[width]], self._rank, (0, 1, scattered), MPI.SUM)
-            window.Flush(self._rank)
-            scattered.Free()
-
-    def update_elements(
-        self,
-        target: Local,
-        segment: Segment,
-        width: int,
-        op: FetchOp,
-        values: Local,
-        expected: Local | None,
-    ) -> None:
-        window, rank = self._windows[segment.key], self._rank
-        given, wanted = (
-            np.frombuffer(wire.memory_of(run) or b"", f"u{width}")
-            for run in (values, expected or values)
-        )
-        numbers = np.zeros((3, 1), given.dtype)
-        new, compared, old = ([number, _UNSIGNED[width]] for number in numbers)
-
-        def update(offset: int, operand: int, guess: int) -> int:
-            numbers[0, 0], numbers[1, 0] = operand, guess
-            if op == "add":
-                window.Fetch_and_op(new, old, rank, offset, MPI.SUM)
-            else:
-                window.Compare_and_swap(new, compared, old, rank, offset)
-            window.Flush(rank)
-            return int(numbers[2, 0])
-
-        window.Sync()
-        offsets = element_offsets(target, width) + (target.address - segment.address)
-        for index, offset in enumerate(offsets.tolist()):
-            attempt = partial(update, offset, given[index])
-            given[index] = swap_by_comparing(attempt) if op == "swap" else attempt(wanted[index])
-        window.Sync()
-
-    def read_own(self, segment: Segment, offset: int) -> int:
-        # A plain load may not be compared with a bound, but it can tell that nothing changed.
-        value = toolkit.load(segment.address + offset)
-        if self._confirmed.get((segment.key, offset)) != value:
-            window, result = self._windows[segment.key], np.zeros(1, np.uint64)
-            window.Fetch_and_op(result.copy(), result, self._rank, offset, MPI.NO_OP)
-            window.Flush(self._rank)
-            window.Sync()
-            if len(self._confirmed) > 4096:
-                self._confirmed.clear()
-            value = self._confirmed[segment.key, offset] = int(result[0])
-        return value
-
-    def count(self, slot: int) -> int:
-        by_mpi = self.read_own(self.counters, LINE * slot + NETWORK_WORD)
-        return (super().count(slot) + by_mpi) % 2**64
 
     # As an origin
 
@@ -294,37 +211,32 @@ class OneSided(Route):
                 toolkit.copy(toolkit.local_bytes(answer), place)
 
     def signal(self, counter: Counter, amount: int) -> Work[None]:
-        word = Word(self.counters, counter.rank, LINE * counter.slot + NETWORK_WORD)
-        # Fetching, because the old value's return proves that the new one is in place.
-        yield from self.atomic(word, 8, "add", amount, 0)
+        return self._send(counter.rank, Message(WRITE, slot=counter.slot, amount=amount), None)
 
     def atomic(
         self, word: Word, width: int, op: AtomicOp, operand: int, expected: int
     ) -> Work[int]:
-        rank, window = word.rank, self._windows[word.segment.key]
-        if rank in self._written:
-            yield from self.complete(rank)
-        elif rank != self._rank:
-            yield self._knock(rank, _INBOX, 0).Test
-        window.Sync()
-        numbers = np.array([[n % 256**width] for n in (operand, expected, 0)], f"u{width}")
-        new, wanted, old = ([number, _UNSIGNED[width]] for number in numbers)
-        if op == "cas":
-            window.Compare_and_swap(new, wanted, old, rank, word.offset)
-            yield self._knock(rank, _INBOX, 0).Test
-            window.Flush(rank)
-        else:
-            yield window.Rget_accumulate(new, old, rank, word.offset, _OPS[op]).Test
-        window.Sync()
-        return int(numbers[2, 0])
+        numbers = np.array([[n % 256**width] for n in (operand, expected)], f"u{width}")
+        value, wanted = map(toolkit.local_bytes, numbers)
+        place = Remote(Form.run(width, word.offset), word.segment, word.rank)
+        # A read has the operand 0.
+        yield from self.fetch_elements(
+            place, width, "add" if op == "read" else op, value, wanted if op == "cas" else None
+        )
+        return int(numbers[0, 0])
 
     def complete(self, rank: int) -> Work[None]:
-        written = self._written.get(rank, {})
-        yield from self._read_back(rank, written)
+        written, requests = self._written.get(rank, {}), self._requests[rank]
+        if written:
+            requests.append(self._knock(rank))
+        yield from self._make_room(rank, 0)
         for key in written:
             self._windows[key].Flush(rank)
-        # MPICH's flush can return before a small put has landed. A get behind it cannot.
-        yield from self._read_back(rank, written)
+        # MPICH's flush can return before a small put has landed. A get behind it cannot, and by
+        # the standard the put is over, so the two do not conflict.
+        for key, offset in written.items():
+            requests.append(self._windows[key].Rget(bytearray(1), rank, offset))
+        yield from self._make_room(rank, 0)
         self._written.pop(rank, None)
 
     def incomplete(self) -> Iterable[int]:
@@ -340,7 +252,7 @@ class OneSided(Route):
         self._write(encoded.data, rank, _INBOX, self._own_message, None)
         yield from self.complete(rank)
         self._sent[rank] = turn = (self._sent[rank] + 1) % 256
-        yield self._windows[_INBOX].Rput(_EVERY_BYTE[turn : turn + 1], rank, self._rank).Test
+        yield self._windows[_INBOX].Rput(EVERY_BYTE[turn : turn + 1], rank, self._rank).Test
         yield lambda: self._answered[rank] == turn
 
     def _write(
@@ -351,7 +263,7 @@ class OneSided(Route):
         if reduction is None:
             request = window.Rput(data, rank, offset)
         else:
-            integers = [data, _UNSIGNED[reduction.dtype.itemsize]]
+            integers = [data, UNSIGNED[reduction.dtype.itemsize]]
             request = window.Raccumulate(integers, rank, offset, MPI.SUM)
         # mpi4py's request keeps ``data`` alive.
         self._requests[rank].append(request)
@@ -362,19 +274,14 @@ class OneSided(Route):
         if self._bytes_moved[rank] >= _NUDGE_BYTES:
             self._bytes_moved[rank] = 0
             self._nudges_sent[rank] = turn = (self._nudges_sent[rank] + 1) % 256
-            nudge, place = _EVERY_BYTE[turn : turn + 1], 2 * self._size + self._rank
+            nudge, place = EVERY_BYTE[turn : turn + 1], 2 * self._size + self._rank
             self._requests[rank].append(self._windows[_INBOX].Rput(nudge, rank, place))
             self.awake_until = time.monotonic() + _AWAKE_SECONDS
 
-    def _knock(self, rank: int, key: int, offset: int) -> MPI.Request:
+    def _knock(self, rank: int) -> MPI.Request:
         """Gets a byte. Flushes and Open MPI's atomics block until their target enters MPI, so
         they follow a knock, which can time out and lets this rank serve others meanwhile."""
-        return self._windows[key].Rget(bytearray(1), rank, offset)
-
-    def _read_back(self, rank: int, written: dict[int, int]) -> Work[None]:
-        requests = self._requests[rank]
-        requests.extend(self._knock(rank, key, offset) for key, offset in written.items())
-        yield from self._make_room(rank, 0)
+        return self._windows[_INBOX].Rget(bytearray(1), rank, self._first_message - 1)
 
     def _make_room(self, rank: int, most: int) -> Work[None]:
         requests = self._requests[rank]

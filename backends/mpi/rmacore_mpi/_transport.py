@@ -16,9 +16,11 @@ from rmacore.toolkit._cluster.transport import ClusterTransport
 from rmacore.toolkit._schedule.executor import ServedRun
 from rmacore.toolkit._tasks import LOCK
 from rmacore_mpi import _exit, _pipes
+from rmacore_mpi._atomics import open_one_sided
 from rmacore_mpi._link import MpiLink
 from rmacore_mpi._onesided import OneSided
 from rmacore_mpi._options import MpiOptions
+from rmacore_mpi._pulls import plan_pulls
 from rmacore_mpi._runs import MessageRun
 
 _transports: weakref.WeakSet[MpiTransport] = weakref.WeakSet()
@@ -40,10 +42,11 @@ class MpiTransport(ClusterTransport):
         _exit.opened(self._close_for_finalize)
 
     def open(self) -> None:
-        if self.options.route == "rma":
+        # One rank needs no route, and Open MPI 4 would make it no window.
+        if self.options.route == "rma" and self.size > 1:
             self.barrier()
             with LOCK:
-                self._progress.route = OneSided(self.link.comm)
+                self._progress.route = open_one_sided(self.link.comm)
         super().open()
 
     def barrier(self) -> None:
@@ -83,8 +86,9 @@ class MpiTransport(ClusterTransport):
         self, exchange: api.Exchange, budget: int, report: Callable[[], None]
     ) -> ServedRun:
         """By persistent messages, unless some rank has too many peers to give each a buffer."""
-        if self.options.route == "rma":
-            return super()._plan_between_nodes(exchange, budget, report)
+        if isinstance(route := self._progress.route, OneSided):
+            run = plan_pulls(self, route, exchange, budget, report)
+            return run or super()._plan_between_nodes(exchange, budget, report)
 
         def choose(own: Round) -> None:
             with naming_rank(self.rank):

@@ -10,7 +10,8 @@ from rmacore.api import BackendUnavailable
 def expose(comm: MPI.Intracomm, memory: memoryview) -> MPI.Win:
     """Collective and blocking. A window on ``memory``, open to passive-target access.
 
-    Raises ``MemoryError``, on every rank, if the library has room for no more.
+    Raises ``MemoryError``, on every rank, if the library has room for no more, and
+    ``BackendUnavailable`` if it fails for another reason, such as a network that it cannot use.
     """
     try:
         # MPICH crashes in MPI_Win_create when it has no context left, but a duplicate just fails.
@@ -23,9 +24,10 @@ def expose(comm: MPI.Intracomm, memory: memoryview) -> MPI.Win:
     try:
         window = MPI.Win.Create(memory, 1, comm=comm)
     except MPI.Exception as error:
-        raise MemoryError(
+        kind = MemoryError if error.Get_error_class() == MPI.ERR_NO_MEM else BackendUnavailable
+        raise kind(
             f"MPI could not make a window of {len(memory)} bytes ({error}): "
-            "mpi:messages needs no MPI window"
+            "use plain mpi or mpi:messages, which need no MPI window"
         ) from error
     if window.model != MPI.WIN_UNIFIED:
         window.Free()
