@@ -93,3 +93,7 @@ class PeerFinished(PeerError, MismatchError):
 
 class EarlyTimeout(PeerError, WaitTimeout):
     """A wait that needs a finished peer, and whose program may well expect it to expire."""
+
+
+class FailedRead(PeerError):
+    """A peer's memory could not be read, so that the run can never end."""

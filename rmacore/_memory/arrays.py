@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import operator
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rmacore._errors import RmaError
 from rmacore._memory import dlpack
+from rmacore._memory.watch import Watch, watch_of
 from rmacore._native import core
 
 # Bits of ``ndarray.flags.num``.
@@ -22,6 +24,8 @@ class Held(NamedTuple):
 
     source: Any
     keepalive: Any
+    watch: Watch | None = None
+    """Set if holding those two does not keep the memory where it is."""
 
 
 class Array(NamedTuple):
@@ -64,6 +68,26 @@ def describe(obj: Any) -> Array | None:
         if array is None:
             raise TypeError(f"cannot use this {type(obj).__name__} in place: {error}") from error
         return array
+
+
+def watching(array: Array, find: Callable[[], Any]) -> Array:
+    """``array``, which describes a detached tensor, watched as the tensor that ``find()`` gives."""
+    return array._replace(owner=array.owner._replace(watch=Watch(find)))
+
+
+def pinned(owner: Any) -> Any:
+    """An array's owner, which also keeps a tensor's memory through a ``tensor.data = new``.
+
+    Raises ``RmaError`` if that memory has moved or been freed since it was described.
+    """
+    if type(owner) is not Held or owner.watch is None:
+        return owner
+    if (pin := owner.watch.pin()) is None:
+        raise RmaError(
+            f"the memory of this {type(owner.source).__name__} has moved or been freed since "
+            "rmacore was given it: make the region or the call again"
+        )
+    return Held(owner.source, (owner.keepalive, pin), owner.watch)
 
 
 def refuse_masks(values: Any) -> None:
@@ -113,9 +137,12 @@ def _from_dlpack(obj: Any) -> Array:
         raise BufferError("it has no memory of its own (of a DTensor, pass to_local())")
     if writable is None:
         other = None if on_device else _from_host_protocols(obj)
-        writable = other is None or other.writable
+        # JAX's arrays are immutable, but say so only through a buffer, which not all have.
+        writable = other.writable if other else not hasattr(obj, "is_deleted")
     strides = strides or _row_major(shape, dtype)
-    return Array(address, shape, strides, dtype, writable, on_device, Held(obj, capsule))
+    return Array(
+        address, shape, strides, dtype, writable, on_device, Held(obj, capsule, watch_of(obj))
+    )
 
 
 def _from_cuda_interface(obj: Any) -> Array | None:
@@ -131,7 +158,15 @@ def _from_cuda_interface(obj: Any) -> Array | None:
     address, read_only = interface["data"]
     shape = tuple(map(operator.index, interface["shape"]))
     strides = tuple(map(operator.index, interface.get("strides") or _row_major(shape, dtype)))
-    return Array(address or 0, shape, strides, _plain(dtype), not read_only, True, Held(obj, None))
+    return Array(
+        address or 0,
+        shape,
+        strides,
+        _plain(dtype),
+        not read_only,
+        True,
+        Held(obj, None, watch_of(obj)),
+    )
 
 
 def _from_host_protocols(obj: Any) -> Array | None:
@@ -140,13 +175,13 @@ def _from_host_protocols(obj: Any) -> Array | None:
     else:
         try:
             buffer = memoryview(obj)
-        except TypeError:
+        except (TypeError, BufferError):  # The latter for a dtype that buffers cannot state.
             return None
         try:
             array = np.asarray(buffer)
         except (ValueError, BufferError) as error:
             raise TypeError(f"cannot use this {type(obj).__name__} in place: {error}") from error
-    return _from_ndarray(array, Held(obj, array))
+    return _from_ndarray(array, Held(obj, array, watch_of(obj)))
 
 
 def _interface(obj: Any, name: str) -> Mapping[str, Any] | None:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, cast
 
 from rmacore._memory import overlap
 from rmacore._planners.collectives.reductions import RUN, add_allreduce, add_mapped_allreduce
 from rmacore._planners.collectives.steps import CollectivePlan
+from rmacore._plans.binding import Argument, Parts, bindable
 from rmacore._plans.collective import collective_schedule
-from rmacore._plans.parts import named
+from rmacore._plans.parts import HeldPart, named
 from rmacore._team.collectives import elements, ops
 from rmacore._team.collectives.elements import OtherArray, as_local
 from rmacore._team.collectives.runner import nodes_of
@@ -41,16 +43,34 @@ def plan_allreduce(
             another array.
         MismatchError: the ranks disagree on ``op``, a shape or a dtype.
     """
-    group = team._group
+    group, is_in_place = team._group, out is None
+    read_array = partial(_parts, team, "array", written=is_in_place)
+    read_out = partial(_parts, team, "out", written=True)
 
-    def facts(pairs: Sequence[tuple[OtherArray, OtherArray]]) -> dict[str, object]:
-        kinds = (elements.described(source.shape, source.dtype) for source, _ in pairs)
+    def checked() -> list[Argument]:
+        ops.op_or_mean(op)
+        sources, targets = read_array(array), [] if is_in_place else read_out(out)
+        _check(team, op, sources, targets)
+        return [
+            Argument("array", array, sources, is_in_place, read_array),
+            Argument("out", out, targets, True, None if is_in_place else read_out),
+        ]
+
+    def facts(arguments: Sequence[Argument]) -> dict[str, object]:
+        sources = [source for source, _ in _pairs(arguments[0].parts, [])]
+        kinds = (elements.described(source.shape, source.dtype) for source in sources)
         each = {f"array {number}": kind for number, kind in enumerate(kinds)}
-        return {"op": op, "the number of arrays": len(pairs), **each}
+        return {"op": op, "the number of arrays": len(sources), **each}
 
-    pairs = group.together(_CALL, lambda: _checked(team, array, op, out), facts)
+    arguments = group.together(_CALL, checked, facts)
+    return bindable(team, arguments, partial(_schedule, team, op), partial(_check, team, op))
+
+
+def _schedule(team: Team, op: ops.OpOrMean, sources: Parts, targets: Parts) -> Schedule:
+    """Collective."""
+    group = team._group
     # An empty array lies in no window, and must not keep the others from the mapped way.
-    pairs = [pair for pair in pairs if pair[0].nbytes]
+    pairs = [pair for pair in _pairs(sources, targets) if pair[0].nbytes]
     sides = [side.local() for pair in pairs for side in pair]
     places = _places_on_every_rank(team, sides)
     # Where all ranks can reach each other's arrays, each of those is a buffer.
@@ -90,20 +110,27 @@ def plan_allreduce(
     return collective_schedule(team, "allreduce", plan, buffers, reductions, arrays)
 
 
-def _checked(team: Team, array: Any, op: Any, out: Any) -> list[tuple[OtherArray, OtherArray]]:
+def _parts(team: Team, what: str, given: Any, *, written: bool) -> Parts:
+    """Their arrays are ``OtherArray``s, since any region of this rank may be reduced."""
+    return [
+        HeldPart(name, cast(Any, elements.in_place(team._group, each, name, written=written)), None)
+        for name, each in named(given, what)
+    ]
+
+
+def _pairs(sources: Any, targets: Any) -> list[tuple[OtherArray, OtherArray]]:
     """Each source, with its target."""
-    ops.op_or_mean(op)
-    given = named(array, "array")
-    wanted = given if out is None else named(out, "out")
-    if len(given) != len(wanted):
-        raise ValueError(f"out must have one array for each of {len(given)}, not {len(wanted)}")
-    pairs, read, written = [], [], []
-    for (name, each), (out_name, each_out) in zip(given, wanted, strict=True):
-        source = elements.in_place(team._group, each, name, written=False)
-        target = elements.in_place(team._group, each_out, out_name, written=True)
+    both = zip(sources, targets or sources, strict=True)
+    return [(source.array, target.array) for source, target in both]
+
+
+def _check(team: Team, op: ops.OpOrMean, sources: Parts, targets: Parts) -> None:
+    if targets and len(sources) != len(targets):
+        raise ValueError(f"out must have one array for each of {len(sources)}, not {len(targets)}")
+    read, written = [], []
+    for source, target in _pairs(sources, targets):
         ops.check_plannable(team._group, op, source.dtype)
         elements.check_out(target, source.shape, source.dtype)
-        pairs.append((source, target))
         written.append(target.local())
         if not elements.is_same(source.local(), written[-1]):
             read.append(source.local())
@@ -112,7 +139,6 @@ def _checked(team: Team, array: Any, op: Any, out: Any) -> list[tuple[OtherArray
             "arrays of this allreduce overlap in memory, but a target must share none with another "
             "array, unless it is its own source"
         )
-    return pairs
 
 
 def _places_on_every_rank(team: Team, sides: Sequence[Any]) -> list[list[Remote]]:

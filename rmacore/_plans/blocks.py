@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
+
 from rmacore._errors import PeerError
 from rmacore._memory.forms import Form
 from rmacore._planners.blocks.actions import Action, Allgather, Conversation, Load
@@ -20,7 +22,8 @@ from rmacore._planners.blocks.routing import (
     arrive_packed,
 )
 from rmacore._planners.blocks.shuffle import Rotation, Slide, plan_shuffle
-from rmacore._plans.blocks_arguments import Arguments, Column, check_arguments
+from rmacore._plans.binding import Argument, Parts, bindable
+from rmacore._plans.blocks_arguments import Arguments, Column, check_arguments, columns_of
 from rmacore._plans.blocks_connect import connect
 from rmacore._plans.blocks_faults import diagnose
 from rmacore._plans.blocks_schedule import BlockSchedule
@@ -83,10 +86,22 @@ def plan_blocks(
         ),
         Arguments.shared,
     )
+    # Only a map that is wrong needs its ranks and indices, so later plans do without them.
+    kept = arguments._replace(parts=[], columns=[], ranks=np.empty(0, np.int64), indices=None)
+    first = [arguments]
+
+    def plan(parts: Parts) -> BlockSchedule:
+        return _schedule(team, first.pop() if first else kept._replace(columns=columns_of(parts)))
+
+    return bindable(team, [Argument("blocks", blocks, arguments.parts, written=True)], plan)
+
+
+def _schedule(team: Team, arguments: Arguments) -> BlockSchedule:
+    """Collective."""
     intake, loads = _announce(team, arguments)
     sends = {to: slots.size for to, slots in arguments.departures.slots.items() if to != team.rank}
     receives = {sender: finals.size for sender, finals in intake.arrivals.finals.items()}
-    if planner == "cyclic":
+    if arguments.planner == "cyclic":
         actions = _drive(team, plan_cyclic(team.rank, loads, sends, arguments.edge_chunk))
     else:
         actions = _drive(team, plan_balanced(team.rank, loads, sends, receives))

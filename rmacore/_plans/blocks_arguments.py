@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +14,7 @@ from rmacore._memory.arrays import Array, host_integers
 from rmacore._memory.forms import Form, Int64s
 from rmacore._planners.blocks.routing import MOST_SLOTS, Departures, depart
 from rmacore._plans.legs import plan_array
+from rmacore._plans.parts import HeldPart
 from rmacore._team.team import Team
 from rmacore.api import Local
 
@@ -40,6 +41,7 @@ class Column(NamedTuple):
 class Arguments(NamedTuple):
     kinds: list[tuple[tuple[int, ...], np.dtype[Any]]]
     """The block shape and the dtype of each array."""
+    parts: list[HeldPart]
     columns: list[Column]
     """The arrays whose blocks are not empty."""
     capacity: int
@@ -89,8 +91,9 @@ def check_arguments(
     if edge_chunk < 1:
         raise ValueError(f"edge_chunk is {edge_chunk} on rank {rank}: it must be at least 1")
 
-    columns = _columns(team, blocks)
-    capacity = columns[0].array.shape[0] if columns else 0
+    parts = _parts(team, blocks)
+    columns = columns_of(parts)
+    capacity = parts[0].array.shape[0] if parts else 0
     if capacity > MOST_SLOTS:
         raise ValueError(
             f"rank {rank} has {capacity} slots, and {MOST_SLOTS} is the most: use larger blocks"
@@ -112,40 +115,57 @@ def check_arguments(
             )
     budget = _budget(scratch, sum(column.block.nbytes for column in columns), capacity, rank)
     departures = depart(rank, team.size, ranks, indices)
-    kinds = [(column.array.shape[1:], column.array.dtype) for column in columns]
-    columns = [column for column in columns if column.block.nbytes]
+    kinds = [(part.array.shape[1:], part.array.dtype) for part in parts]
     return Arguments(
-        kinds, columns, capacity, ranks, indices, departures, budget, planner, order, edge_chunk
+        kinds,
+        parts,
+        columns,
+        capacity,
+        ranks,
+        indices,
+        departures,
+        budget,
+        planner,
+        order,
+        edge_chunk,
     )
 
 
-def _columns(team: Team, blocks: Any) -> list[Column]:
+def columns_of(parts: Sequence[HeldPart | None]) -> list[Column]:
+    """Of the arrays whose blocks are not empty."""
+    columns = []
+    for array in (part.array for part in parts if part):
+        block = element_form(array.dtype)
+        for times, step in zip(array.shape[:0:-1], array.strides[:0:-1], strict=True):
+            block = block.repeated(times, step)
+        columns.append(Column(array, block))
+    return [column for column in columns if column.block.nbytes]
+
+
+def _parts(team: Team, blocks: Any) -> list[HeldPart]:
     is_list = isinstance(blocks, list | tuple)
     given = blocks if is_list else [blocks]
     if all(each is None for each in given):
         return []
-    columns = []
+    parts = []
     for number, each in enumerate(given):
         what = f"blocks{f'[{number}]' if is_list else ''} on rank {team.rank}"
         array = plan_array(team, each, what, writable=True)
         if not array.shape:
             raise ValueError(f"{what} has no axis: its first one must count the slots")
-        block = element_form(array.dtype)
-        for times, step in zip(array.shape[:0:-1], array.strides[:0:-1], strict=True):
-            block = block.repeated(times, step)
-        columns.append(Column(array, block))
-    lengths = [column.array.shape[0] for column in columns]
+        parts.append(HeldPart(what, array, None))
+    lengths = [part.array.shape[0] for part in parts]
     if len(set(lengths)) > 1:
         raise ValueError(
             f"the arrays of rank {team.rank} travel together, so they need the same number of "
             f"slots, but they have {lengths}"
         )
-    if overlap.clash([], [column.whole for column in columns]):
+    if overlap.clash([], [column.whole for column in columns_of(parts)]):
         raise ValueError(
             f"blocks overlap in memory on rank {team.rank}: no byte may be in two of the arrays, "
             "or twice in one"
         )
-    return columns
+    return parts
 
 
 def _budget(scratch: int | None, block_bytes: int, capacity: int, rank: int) -> int:

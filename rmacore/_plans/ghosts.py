@@ -8,6 +8,7 @@ from numpy.typing import ArrayLike
 
 from rmacore._planners.ghosts import MeshRows
 from rmacore._planners.picks import Traffic
+from rmacore._plans.binding import Argument, bindable
 from rmacore._plans.parts import (
     Flow,
     HeldPart,
@@ -64,4 +65,8 @@ def plan_ghosts(
     originals = team._together("plan_ghosts", lambda: rows.originals(requests))
     traffic = Traffic(rows.ghosts, originals) if reverse else Traffic(originals, rows.ghosts)
     name = f"ghosts ({reverse} into owners)" if reverse else "ghosts"
-    return flow_schedule(team, name, [Flow(part, part, traffic) for part in parts], reverse)
+    return bindable(
+        team,
+        [Argument("array", array, parts, written=True)],
+        lambda parts: flow_schedule(team, name, [Flow(p, p, traffic) for p in parts], reverse),
+    )

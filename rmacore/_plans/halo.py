@@ -10,6 +10,7 @@ import numpy as np
 from rmacore._layouts import Block
 from rmacore._layouts.arguments import Integers, integer_per_axis, is_sequence, one_per_axis
 from rmacore._planners.halo import halo_traffic
+from rmacore._plans.binding import Argument, bindable
 from rmacore._plans.parts import (
     Flow,
     check_ranks,
@@ -74,7 +75,11 @@ def plan_halo(
 
     (widths, wraps, with_corners, parts), _ = team._group.agree("plan_halo", check)
     traffic = halo_traffic(layout, team.rank, widths, wraps, with_corners)
-    return flow_schedule(team, "halo", [Flow(part, part, traffic) for part in parts])
+    return bindable(
+        team,
+        [Argument("array", array, parts, written=True)],
+        lambda parts: flow_schedule(team, "halo", [Flow(part, part, traffic) for part in parts]),
+    )
 
 
 def _truth(value: object, what: str) -> bool:

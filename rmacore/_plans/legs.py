@@ -12,7 +12,7 @@ import numpy as np
 from rmacore import api
 from rmacore._errors import MismatchError, checks
 from rmacore._memory import overlap
-from rmacore._memory.arrays import Array
+from rmacore._memory.arrays import Array, describe
 from rmacore._team.regions import operands
 from rmacore._team.regions.selection import Selection
 from rmacore._team.schedules import Schedule
@@ -30,6 +30,8 @@ Orders = Mapping[int, Sequence[int]]
 
 def plan_array(team: Team, obj: Any, what: str, *, writable: bool) -> Array:
     """A window, a view of one, a sliced region of this rank or an own array, as an ``Array``."""
+    if (array := _contiguous_ndarray(obj)) and (array.writable or not writable):
+        return array
     side = operands.local_side(obj, what)
     if side is None:
         raise TypeError(f"{what} must be a window or an array, not {type(obj).__name__}")
@@ -49,6 +51,11 @@ def plan_array(team: Team, obj: Any, what: str, *, writable: bool) -> Array:
         place.on_device,
         place.owner,
     )
+
+
+def _contiguous_ndarray(obj: Any) -> Array | None:
+    """A contiguous NumPy array needs no further checks, which would be most of a ``bind``."""
+    return describe(obj) if type(obj) is np.ndarray and obj.flags.forc else None
 
 
 def exchange_schedule(

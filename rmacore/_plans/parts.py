@@ -12,7 +12,6 @@ from rmacore._datatypes.elements import element_form
 from rmacore._layouts import Layout
 from rmacore._memory import overlap
 from rmacore._memory.arrays import Array
-from rmacore._memory.forms import Form
 from rmacore._planners.picks import Traffic, Transfer
 from rmacore._plans.legs import Orders, exchange_schedule, plan_array
 from rmacore._team.schedules import Schedule
@@ -159,8 +158,13 @@ def _memory_order(array: Array) -> Sequence[int] | None:
 
 
 def _bounds(array: Array) -> tuple[int, int]:
-    form = Form.strided(array.shape, array.strides, array.dtype.itemsize)
-    return array.address + form.low, array.address + form.high
+    low, high = array.address, array.address + array.dtype.itemsize
+    for length, stride in zip(array.shape, array.strides, strict=True):
+        if stride < 0:
+            low += (length - 1) * stride
+        else:
+            high += (length - 1) * stride
+    return (array.address, array.address) if 0 in array.shape else (low, high)
 
 
 def _share_memory(one: Array, other: Array) -> bool:

@@ -16,6 +16,7 @@ from rmacore._planners.collectives.copies import Parcel, add_pairwise
 from rmacore._planners.collectives.steps import CollectivePlan
 from rmacore._planners.picks import Transfer, forms_by_peer
 from rmacore._planners.reshard import reshard_traffic
+from rmacore._plans.binding import Argument, Parts, bindable
 from rmacore._plans.collective import collective_schedule
 from rmacore._plans.parts import (
     Flow,
@@ -110,9 +111,26 @@ def plan_reshard(
         return [] if source is None and target is None else flows
 
     flows = team._together("plan_reshard", checked_flows, _flow_facts)
-    if op and any(isinstance(layout, Boxes) for layout in old):
-        return _reducing_schedule(team, flows, others, op)
-    return flow_schedule(team, "reshard", flows)
+    traffics, other_traffics = ([flow.traffic for flow in each] for each in (flows, others))
+
+    def plan(sources: Parts, targets: Parts) -> Schedule:
+        firsts = list(map(Flow, sources, targets, traffics))
+        if op and any(isinstance(layout, Boxes) for layout in old):
+            rest = list(map(Flow, sources, targets, other_traffics))
+            return _reducing_schedule(team, firsts, rest, op)
+        return flow_schedule(team, "reshard", firsts)
+
+    def check(sources: Parts, targets: Parts) -> None:
+        if op:
+            for pair in zip(sources, targets, strict=True):
+                _check_reducible(team, *pair, op)
+        refuse_overlap(targets=targets, sources=sources)
+
+    arguments = [
+        Argument("source", source, [flow.source for flow in flows], written=False),
+        Argument("target", target, [flow.target for flow in flows], written=True),
+    ]
+    return bindable(team, arguments, plan, check)
 
 
 def _check_reducible(

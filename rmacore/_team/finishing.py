@@ -5,7 +5,8 @@ Nothing here runs before a wait has lasted a fifth of a second. Ranks then swap 
 - A rank that has finished, and has heard of no other, tells every rank and becomes the coordinator.
   That ends the collective calls which it did not make. Until one does, a rank that waits to close
   a team of some of these ranks coordinates.
-- A wait for a known rank asks it, and is refused if that rank has finished or dropped the schedule.
+- A wait for a known rank asks it, and is refused if that rank has finished or dropped the schedule,
+  or is in a ``bind`` that it cannot leave before the wait ends.
 - The coordinator probes every rank, again and again. A rank answers only while it is blocked, and
   from the second probe on only once all that it has sent has arrived. If two such probes find all
   ranks in the same waits with no work done between, then none can go on, and all are told so.
@@ -23,11 +24,11 @@ import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from time import monotonic
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from rmacore._errors import EarlyTimeout, PeerError, RmaError
+from rmacore._errors import EarlyTimeout, MismatchError, PeerError, RmaError
 from rmacore._team.blocked import (
     SHORT_TIMEOUT,
     activity,
@@ -37,14 +38,22 @@ from rmacore._team.blocked import (
 )
 from rmacore._team.calls import CollectiveCalls
 from rmacore.toolkit._reference.notices import NOTICE_BYTES, Notices
-from rmacore.toolkit._waiting import DRAINING, LongWait, long_waits, reviewers
+from rmacore.toolkit._waiting import (
+    DRAINING,
+    LONG_SECONDS,
+    REVIEW_SECONDS,
+    LongWait,
+    long_waits,
+    reviewers,
+    threads_that_may_signal,
+)
 
 # In a large team, higher ranks wait up to this much longer to coordinate, so that few try at once.
 _STAGGER_SECONDS, _LARGE_TEAM = 0.4, 256
 _FIRST_THOROUGH_PROBE = 2
 _LISTED_RANKS = 7
 _FINISHED = "has finished and is closing the team"
-_FIELDS = struct.Struct("=15q")
+_FIELDS = struct.Struct("=11q7i4x")
 
 
 class _State(enum.IntFlag):
@@ -67,6 +76,12 @@ class _RankNotice(NamedTuple):
     asks: int = 0
     """One more than the serial of the schedule for which it waits, or 1 for any other wait."""
     refuses: int = 0
+    cannot_serve: int = 0
+    """The question that it cannot meet while it is in ``bind``."""
+    binds: int = 0
+    """One more than the serial of the schedule that it binds."""
+    binding_call: int = 0
+    """The number of that collective call."""
     probe: int = 0
     answers: int = 0
     state: int = 0
@@ -95,6 +110,24 @@ def _checksum(fields: bytes) -> bytes:
     return struct.pack("=II", zlib.crc32(fields), 1)
 
 
+class InBind(NamedTuple):
+    """A rank's ``bind``, while it waits there for the others."""
+
+    serial: int
+    call: int
+    is_between_runs: Callable[[int], bool]
+    """Whether the rank has done its part in all runs so far of the schedule with that serial."""
+
+    @staticmethod
+    def refuse(run: Any, rank: int, peer: int) -> MismatchError:
+        """The error of a run that needs a peer inside ``bind``. A ``bind`` may now give it up."""
+        run._has_met_bind = True
+        return MismatchError(
+            f"rank {peer} is in bind, while rank {rank} waits for it in {run}: bind is "
+            "collective, so every rank must call it before it runs"
+        )
+
+
 class Monitor:
     """One rank's part in that, for one team.
 
@@ -114,6 +147,9 @@ class Monitor:
         self.stall_seconds = stall_seconds()
         self.has_lent_addresses = False
         """Whether a kernel may have the address of a word, and so may end a wait at any time."""
+        self.binding: InBind | None = None
+        self.polled: weakref.WeakSet[LongWait] = weakref.WeakSet()
+        """The waits that block no thread, for runs that are tested again and again."""
         self._finished = 0
         self._finished_at = math.inf
         self._heard: dict[int, _RankNotice] = {}
@@ -144,14 +180,33 @@ class Monitor:
         self._read(notices.received())
         for wait in () if self._finished else waits:
             self._check_collective(wait)
-        self._ask([wait for wait in waits if wait.loop is notices.loop])
+        self._ask([wait for wait in waits if wait.loop is notices.loop], list(self.polled))
         for rank, notice in self._heard.items():
             self._refuse(notices, rank, notice.asks)
+            self._tell_of_bind(notices, rank, notice.asks)
             self._answer(notices, rank, notice)
         self._coordinate()
         for rank in list(self._unsent):
             if notices.send(rank, self._said[rank].encode()):
                 self._unsent.discard(rank)
+
+    def poll(self, what: object, wait: LongWait | None) -> LongWait | None:
+        """Reviews a wait that blocks no thread, for as long as the caller holds what is returned.
+
+        It is called after each test that finds the wait unmet, and raises if it cannot end.
+        """
+        if not self._notices:
+            return None
+        if not wait:
+            return LongWait(self._notices.loop, what, monotonic(), math.inf, -1, is_reported=True)
+        now = monotonic()
+        if now - wait.began > LONG_SECONDS and now - wait.reviewed > REVIEW_SECONDS:
+            wait.reviewed = now
+            self.polled.add(wait)
+            _review(wait)
+        if wait.error:
+            raise wait.error
+        return wait
 
     def _read(self, received: Mapping[int, bytes]) -> None:
         for rank, data in received.items():
@@ -174,9 +229,9 @@ class Monitor:
                     self._end(wait, rank, _FINISHED)
                     return
 
-    def _ask(self, waits: Sequence[LongWait]) -> None:
+    def _ask(self, waits: Sequence[LongWait], polled: Sequence[LongWait]) -> None:
         asked = {self._team.rank}
-        for wait in sorted(waits, key=lambda wait: wait.began):
+        for wait in sorted([*waits, *polled], key=lambda wait: (wait in polled, wait.began)):
             question = 1 + getattr(wait.what, "_serial", 0)
             for rank in sorted(set(awaited_ranks(wait)) - asked):
                 asked.add(rank)
@@ -186,6 +241,13 @@ class Monitor:
                     self._end(
                         wait, rank, _FINISHED if notice.finished else "has dropped the schedule"
                     )
+                elif (
+                    notice.cannot_serve == question and notice.binding_call > self._team.calls_begun
+                ):
+                    # For another schedule's run, something else here may yet join that bind.
+                    is_alone = wait not in polled and threads_that_may_signal() == {wait.thread}
+                    if notice.binds == question or is_alone:
+                        wait.error = wait.error or InBind.refuse(wait.what, self._team.rank, rank)
 
     def _refuse(self, notices: Notices, rank: int, question: int) -> None:
         is_new = question and question != self._said.get(rank, _RankNotice()).refuses
@@ -195,6 +257,21 @@ class Monitor:
             and notices.settle(rank)
         ):
             self._say(rank, refuses=question)
+
+    def _tell_of_bind(self, notices: Notices, rank: int, question: int) -> None:
+        binding, said = self.binding, self._said.get(rank, _RankNotice())
+        if (
+            not binding
+            or question <= 1
+            or (said.cannot_serve, said.binding_call) == (question, binding.call)
+        ):
+            return
+        # Another thread may yet start another schedule.
+        is_stuck = question == 1 + binding.serial or len(threads_that_may_signal()) == 1
+        if is_stuck and binding.is_between_runs(question - 1) and notices.settle(rank):
+            self._say(
+                rank, cannot_serve=question, binds=1 + binding.serial, binding_call=binding.call
+            )
 
     def _end(self, wait: LongWait, rank: int, why: str) -> None:
         text = f"rank {rank} {why}, while rank {self._team.rank} still waits for {wait.what}"

@@ -13,7 +13,7 @@ from typing import Self, TypeVar
 from rmacore import api
 from rmacore._errors import ClosedError, MismatchError, PeerError
 from rmacore._team.calls import CollectiveCalls
-from rmacore._team.finishing import Monitor
+from rmacore._team.finishing import InBind, Monitor
 from rmacore.toolkit._agreement import CLOSING, Round
 from rmacore.toolkit._node.board import this_process
 from rmacore.toolkit._shortcuts import shortcut
@@ -117,6 +117,10 @@ class Member(Closable):
         """Whether it is running, and has yet to do all of its part."""
         return False
 
+    def _is_queued(self) -> bool:
+        """Whether a stream may yet run it."""
+        return False
+
     def _let_go(self) -> bool:
         """Drops the application's arrays, unless it is in use. A finaliser may call it."""
         return False
@@ -188,10 +192,10 @@ class Group(CollectiveCalls):
         for member in [*self.dropped, *(member for member, _ in list(self.given_up.values()))]:
             if member._serial == serial and member._has_let_go():
                 return True
-        return finished and not any(
-            member._serial == serial and member._is_under_way()
-            for member in [*self.members, *self.dropped]
-        )
+        members = [each for each in [*self.members, *self.dropped] if each._serial == serial]
+        if any(member._was_cut_short() for member in members):
+            return True
+        return finished and not any(member._is_under_way() for member in members)
 
     def agree(
         self, call: str, work: Callable[[Round], T], *, exchanging: bool = False
@@ -220,6 +224,24 @@ class Group(CollectiveCalls):
             return result, team
 
         return self.communicate(agree_and_free)
+
+    def agree_to_bind(self, call: str, serial: int, work: Callable[[Round], T]) -> tuple[T, Round]:
+        """The round of ``bind``. Meanwhile, runs that wait for this rank in vain are told so."""
+        note = shortcut(self.transport, "_note_binding")
+        try:
+            self.monitor.binding = InBind(serial, self.calls_begun + 1, self._is_between_runs)
+            if note:
+                note(self.monitor.binding)
+            return self.communicate(lambda: self.agreement.agree(call, work, exchanging=True))
+        finally:
+            self.monitor.binding = None
+            if note:
+                note(None)
+
+    def _is_between_runs(self, serial: int) -> bool:
+        return self._is_done_with(serial, True) and not any(
+            member._serial == serial and member._is_queued() for member in list(self.members)
+        )
 
     def _free_given_up(self, given_up: dict[str, bool], team: Round) -> None:
         everyone = [given_up]
@@ -265,7 +287,7 @@ class Group(CollectiveCalls):
             if queued:
                 return
             unfreed, self._unfreed = self._unfreed, []
-            self._stop(call, unfreed, False)
+            self.stop_together(call, unfreed, False)
             for closed, _ in unfreed:
                 self.communicate(closed._free)
         except PeerError:
@@ -301,7 +323,7 @@ class Group(CollectiveCalls):
             self.monitor.stop()
             members += (member for member, _ in self.given_up.values())
             leftovers = self._unfreed + [(member, running) for member in reversed(members)]
-            self._stop(CLOSING, leftovers, True)
+            self.stop_together(CLOSING, leftovers, True)
             # A rank may have left a window by an exception, so none is freed collectively here.
             for member, _ in leftovers:
                 member._release()
@@ -342,7 +364,7 @@ class Group(CollectiveCalls):
         self.streams.clear()
         self._unfreed.clear()
 
-    def _stop(self, call: str, members: list[tuple[Member, bool]], meet: bool) -> None:
+    def stop_together(self, call: str, members: list[tuple[Member, bool]], meet: bool) -> None:
         """Stops what was running on any rank, and waits until every rank has done so."""
         stopping = [member for member, running in members if running]
         for member in stopping:

@@ -5,14 +5,28 @@ from __future__ import annotations
 import copy
 import enum
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Protocol, Self
 
 from rmacore import api
-from rmacore._errors import ClosedError, PeerError, RmaError, WaitTimeout, checks
+from rmacore._errors import (
+    ClosedError,
+    DeadlockError,
+    FailedRead,
+    MismatchError,
+    PeerError,
+    RmaError,
+    WaitTimeout,
+    checks,
+)
 from rmacore._layouts.pictures import traffic_svg
+from rmacore._memory.arrays import Held
+from rmacore._memory.watch import Watch
 from rmacore._team.group import Member
-from rmacore._team.streams import operations
+from rmacore._team.streams import Stream, check_in_turn, operations
 from rmacore._team.team import Team
+from rmacore._team.windows import Window
+from rmacore.toolkit._agreement import Round, require_agreement
+from rmacore.toolkit._waiting import LongWait
 
 
 class _RunState(enum.Enum):
@@ -24,6 +38,14 @@ class _RunState(enum.Enum):
 
 
 _IDLE, _STARTED, _BUSY, _UNFINISHED, _INTERRUPTED = _RunState
+
+
+class Binder(Protocol):
+    """What knows a schedule's arrays as its planning call took them: see ``_plans/binding.py``."""
+
+    def bind(
+        self, schedule: Schedule, args: Sequence[Any], named: Mapping[str, Any], /
+    ) -> None: ...
 
 
 class Schedule(Member):
@@ -63,6 +85,17 @@ class Schedule(Member):
         places = (team._locate(side) if isinstance(side, api.Local) else side for side in arrays)
         self._windows = {team._windows.windows[place.segment.key] for place in places if place}
         self._is_let_go = False
+        self._binding: Binder | None = None
+        self._watches = _watches_of(arrays)
+        """The tensors whose memory may move, by the names that errors give them."""
+        self._pins: Sequence[object] = ()
+        self._runs = 0
+        """Those started since it was planned."""
+        self._has_ended = False
+        """Whether ``test`` has seen the end of the started run."""
+        self._polled: LongWait | None = None
+        self._queued_on: dict[Stream, int] = {}
+        """For each stream, how many of its calls there are up to this schedule's last."""
         self._enrol(team._group, f"schedule {serial} ({name})")
 
     def run(self, *, timeout: float | None = None, stream: Any = None) -> None:
@@ -70,16 +103,22 @@ class Schedule(Member):
         limit = self._group.timeout if timeout is None else checks.timeout(timeout, 0)
         direct = stream is None and not (self._streamed or self._closed_because)
         if self._state is _IDLE and direct and self._runs_in_one_call:
+            if self._watches:
+                self._pins = self._pinned()
             self._state = _BUSY
             try:
+                self._runs += 1
                 self._run.run(limit)
-            except (WaitTimeout, PeerError, ClosedError):
+            except FailedRead as error:
+                self._break(error)
+                raise
+            except (WaitTimeout, PeerError, ClosedError, MismatchError):
                 self._state = _UNFINISHED
                 raise
             except BaseException as error:
                 self._recover(error)
                 raise
-            self._state = _IDLE
+            self._state, self._pins = _IDLE, ()
             return
         if self._state is not _UNFINISHED:
             self.start(stream=stream)
@@ -88,16 +127,21 @@ class Schedule(Member):
     def start(self, *, stream: Any = None) -> None:
         """Says that this rank's sources are ready and its targets may be overwritten.
 
-        It does not wait for a peer. Leave both alone until ``wait`` returns.
+        It does not wait for a peer. Leave both alone until ``wait`` returns. Raises ``RmaError``,
+        on this rank alone, if a tensor's memory has moved or been freed: see ``bind``.
         """
         self._check_usable()
         if self._state is not _IDLE:
             how = "was interrupted" if self._state is _INTERRUPTED else "is already started"
             raise RmaError(f"{self._label} {how}: wait() for it first")
-        ops = operations(self._group, stream)
-        self._streamed = self._streamed or stream is not None
+        if self._watches:
+            self._pins = self._pinned()
+            if stream is not None:
+                check_in_turn(self._group, stream, self._pinned)
+        ops = self._operations(stream)
         self._state = _BUSY
         try:
+            self._runs += 1
             if self._streamed:
                 ops.start(self._run)
             else:
@@ -116,6 +160,39 @@ class Schedule(Member):
         Raises ``WaitTimeout``, after which it may be tried again, or ``PeerError``.
         """
         self._finish(checks.timeout(timeout, self._group.timeout), stream, _STARTED)
+
+    def test(self) -> bool:
+        """Serves the started run. True means that ``wait``, still to be called, will not block.
+
+        It raises what ``wait`` would, but for ``WaitTimeout``.
+        """
+        self._check_usable()
+        if not self._has_ended:
+            state, polled = self._state, self._polled
+            try:
+                self._finish(0, None, state)
+            except WaitTimeout as error:
+                if isinstance(error, PeerError | DeadlockError):
+                    raise
+            else:
+                self._state, self._has_ended = _STARTED if state is _IDLE else state, True
+                return True
+            self._polled = self._group.monitor.poll(getattr(self._run, "_inner", self._run), polled)
+        return self._has_ended
+
+    def bind(self, *arrays: Any, **named: Any) -> Self:
+        """Points the plan at other arrays of the same shapes and dtypes. Collective, between runs.
+
+        They are given as they were to the planning call: ``halo.bind(u)``, or
+        ``reshard.bind(source, target)``. An omitted argument keeps its arrays, and follows a
+        tensor whose memory has moved. A wrong argument on one rank raises on all, and changes
+        nothing. It returns the schedule, which must not come from ``plan_exchange``.
+        """
+        self._check_open()
+        if not self._binding:
+            raise TypeError(f"{self._label} has no arrays to bind: plan it again")
+        self._group.in_step(self._binding.bind, self, arrays, named)
+        return self
 
     def explain(self) -> str:
         """A text for people: this rank's peers, bytes, routes and scratch."""
@@ -149,14 +226,22 @@ class Schedule(Member):
         # Only the backend knows whether a queued wait has failed, and so may be tried again.
         if self._state is _IDLE and not self._streamed:
             raise RmaError(f"{self._label} is not started: call start() first, or run()")
-        ops = operations(self._group, stream)
-        self._streamed = self._streamed or stream is not None
-        self._state = _BUSY
+        if self._has_ended:
+            operations(self._group, stream)
+            self._state, self._has_ended = _IDLE, False
+            return
+        if self._watches and self._state is not _IDLE:
+            self._check_run_kept_its_memory()
+        ops = self._operations(stream)
+        self._state, self._polled = _BUSY, None
         try:
             if self._streamed:
                 ops.finish(self._run, limit)
             else:
                 self._run.finish(limit)
+        except FailedRead as error:
+            self._break(error)
+            raise
         except RmaError as error:
             not_started = self._streamed and type(error) is RmaError
             self._state = _IDLE if not_started else if_expired
@@ -168,6 +253,80 @@ class Schedule(Member):
                 self._break(error)
             raise
         self._state = _IDLE
+        if stream is None:
+            self._pins = ()
+
+    def _operations(self, stream: Any) -> api.Operations:
+        ops = operations(self._group, stream)
+        self._streamed = self._streamed or stream is not None
+        if isinstance(stream, Stream):
+            if stream not in self._queued_on:
+                self._queued_on = {
+                    s: n for s, n in self._queued_on.items() if not s._closed_because
+                }
+            self._queued_on[stream] = stream._queued
+        return ops
+
+    # Memory that moves
+
+    def _pinned(self) -> list[object]:
+        """What keeps the tensors' memory during a run. Raises if any has moved."""
+        pins = [watch.pin() for _, watch in self._watches]
+        for (name, _), pin in zip(self._watches, pins, strict=True):
+            if pin is None:
+                remedy = (
+                    "call bind on every rank" if self._binding else "plan again, as it has no bind"
+                )
+                raise RmaError(
+                    f"the memory of {name} has moved or been freed since {self._label} was given "
+                    f"it on rank {self._group.rank}: {remedy}"
+                )
+        return pins
+
+    def _check_run_kept_its_memory(self) -> None:
+        try:
+            self._pinned()
+        except RmaError as error:
+            self._break(error)
+            raise
+
+    def _check_between_runs(self, own: Round) -> None:
+        """This rank's part in the round of ``bind``, which gives up a run that cannot end."""
+        is_over = getattr(self._run, "_is_over", None)
+        is_started = self._state is not _IDLE or bool(self._streamed and is_over and not is_over())
+        may_give_up = self._state is not _BUSY and hasattr(self._run, "_has_met_bind")
+        own.marks["cut short"] = self._stopped or (is_started and may_give_up)
+        if self._is_queued():
+            raise RmaError(f"{self._label} is queued on a stream: synchronize() before bind")
+        if is_started and not own.marks["cut short"]:
+            raise RmaError(f"{self._label} is started: wait() for it before bind")
+        # A stream may have skipped some runs.
+        own.hints["the runs"] = None if self._streamed else self._runs
+
+    def _require_equal_runs(self) -> None:
+        """Collective. Otherwise what one rank has sent would meet another's new arrays, or none."""
+        runs = self._group.gather(None if self._streamed else self._runs)
+        facts = [{} if n is None else {"the runs so far": n} for n in runs]
+        require_agreement(f"bind of {self._label}", facts)
+
+    def _use_windows(self, windows: set[Window]) -> None:
+        for window in self._windows - windows:
+            window._users.pop(self, None)
+        for window in windows - self._windows:
+            window._users[self] = None
+        self._arrays, self._pins, self._windows = (), (), windows
+
+    def _take_over(self, planned: Schedule, call: str, is_cut_short: bool) -> None:
+        """Collective. Frees this schedule's run, and goes on with that of ``planned``."""
+        self._group.stop_together(call, [(self, is_cut_short)], False)
+        self._group.communicate(self._free)
+        names = {"_identity": self._identity, "_label": self._label}
+        vars(self).update(vars(planned) | names)
+        planned._use_windows(set())
+        planned._leave()
+        self._rejoin()
+
+    # Failing and ending
 
     def _recover(self, error: BaseException) -> None:
         """Finds out whether ``wait`` can resume a run in one call that ``error`` cut short.
@@ -200,7 +359,13 @@ class Schedule(Member):
             raise copy.copy(self._broken_by)
 
     def _is_running(self) -> bool:
-        return self._state is not _IDLE and not self._stopped
+        return self._state is not _IDLE and not (self._stopped or self._has_ended)
+
+    def _is_queued(self) -> bool:
+        return any(
+            stream._drained < count and stream._is_under_way() and not stream._closed_because
+            for stream, count in self._queued_on.items()
+        )
 
     def _is_under_way(self) -> bool:
         return self._is_running() and not getattr(self._run, "_is_over", bool)()
@@ -227,6 +392,7 @@ class Schedule(Member):
                 return False
             getattr(self._run, "_drop_arrays", tuple)()
         self._is_let_go = True
+        self._binding, self._watches, self._pins = None, [], ()
         if self._stopped or hasattr(self._run, "_drop_arrays"):
             self._arrays = ()
         return True
@@ -251,6 +417,7 @@ class Schedule(Member):
         for window in self._windows:
             window._users.pop(self, None)
         self._arrays, self._cleanup, self._windows = (), None, set()
+        self._binding, self._watches, self._pins = None, [], ()
 
     def _release(self) -> None:
         self._free()
@@ -262,3 +429,9 @@ class Schedule(Member):
             f"<rmacore.Schedule: {self._name} on rank {self._group.rank}, "
             f"{sum(self._sent.values())} bytes out, {sum(self._received.values())} in, {state}>"
         )
+
+
+def _watches_of(arrays: Sequence[api.Local | api.Remote]) -> list[tuple[str, Watch]]:
+    owners = (side.owner for side in arrays if isinstance(side, api.Local))
+    held = {each.watch: each.source for each in owners if type(each) is Held and each.watch}
+    return [(f"a tensor of shape {tuple(source.shape)}", watch) for watch, source in held.items()]

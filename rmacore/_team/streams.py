@@ -152,11 +152,16 @@ def expect_generation(
         if group.transport.generation(counter) != generation:
             raise error
 
-    queue = operations(group, stream)
-    if on_device := getattr(queue, "_expect_generation", None):
+    if on_device := getattr(operations(group, stream), "_expect_generation", None):
         on_device(counter, generation, error)
-    elif group.transport.capabilities.host_memory:
-        cast(api.Queue, queue).launch(check, ())
+    else:
+        check_in_turn(group, stream, check)
+
+
+def check_in_turn(group: Group, stream: object, check: Callable[[], object]) -> None:
+    """Fails a host stream if ``check`` raises when it gets here. A GPU cannot call it."""
+    if group.transport.capabilities.host_memory:
+        cast(api.Queue, operations(group, stream)).launch(check, ())
 
 
 def warn_of_skipped_work(group: Group, stacklevel: int = 3) -> None:

@@ -173,6 +173,14 @@ class WindowIndex:
             if segment.nbytes:
                 self._starts.remove((segment.address, segment.key))
 
+    def containing(self, address: int) -> Segment | None:
+        """The segment of this rank that has that byte."""
+        if after := bisect.bisect(self._starts, (address, math.inf)):
+            segment = self.segments[self._starts[after - 1][1]]
+            if address < segment.address + segment.nbytes:
+                return segment
+        return None
+
     def locate(self, side: Local, rank: int) -> Remote | None:
         """The same bytes as a place in a window of this rank, if they are in one."""
         low, high = side.address + side.form.low, side.address + side.form.high

@@ -27,7 +27,7 @@ _QUICK_POLLS = range(32)
 _POLLS_PER_YIELD = 4
 _WAITS_PER_SERVICE = 32
 # From this age on, a wait is looked at this often for a reason why it cannot end.
-_LONG_SECONDS, _REVIEW_SECONDS = 0.2, 0.03
+LONG_SECONDS, REVIEW_SECONDS = 0.2, 0.03
 
 Idle = Callable[[Ready, float], bool | None]
 """Serves its own team, and passes up to so many seconds. True if it found the wait to be over."""
@@ -147,7 +147,7 @@ class WaitLoop:
                     ACTIVITY.work += 1
                 pause = self._pause(now - busy, began + timeout - now)
                 try:
-                    if now - began > _LONG_SECONDS:
+                    if now - began > LONG_SECONDS:
                         if not wait:
                             wait = LongWait(self, what, began, timeout, threading.get_ident())
                             outer, long_waits[wait.thread] = long_waits.get(wait.thread), wait
@@ -180,7 +180,7 @@ class WaitLoop:
 
 
 def _review(wait: LongWait, now: float) -> None:
-    if now - wait.reviewed > _REVIEW_SECONDS:
+    if now - wait.reviewed > REVIEW_SECONDS:
         wait.reviewed = now
         for reviewer in reviewers:
             reviewer(wait)

@@ -40,6 +40,8 @@ class TeamMember:
         self.channels: dict[tuple[Hashable, int, bool], SimChannel] = {}
         self.dropped: set[int] = set()
         """The serials of the schedules that it will not run again."""
+        self.binding: Any = None
+        """Set while it is in the first round of a ``bind``."""
         self.joined = self.closed = False
         self._freed: deque[int] = deque()
 
@@ -101,6 +103,10 @@ class SharedTeam:
             self._rendezvous = Rendezvous()
             self.wake()
         return rendezvous
+
+    def ranks_in_bind(self) -> set[int]:
+        """Those that wait there for the others."""
+        return {rank for rank in self._rendezvous.entries if self.members[rank].binding}
 
     def lose(self, rank: int, how: str) -> None:
         """Records that a rank is gone, after delivering all that was sent."""

@@ -84,6 +84,8 @@ class SimTransport(BytesByTransfer, toolkit.BaseTransport):
     def _meet(self, entry: Any) -> list[Any]:
         with self.process.call(steady=True) as actor:
             rendezvous = self._team.attend(self.rank, entry, actor.strand.stamp())
+            if self._member.binding:
+                self._team.wake()
 
             def describe() -> str:
                 ranks = (
@@ -123,11 +125,33 @@ class SimTransport(BytesByTransfer, toolkit.BaseTransport):
         with self.process.call() as actor:
             if isinstance(what, SimRun):
                 ready = partial(self._is_over_unless_dropped, what, ready)
+                is_alone = bool(timeout) and not (actor.is_stream or actor.is_guest)
+                ready = partial(self._is_over_unless_in_bind, what, ready, is_alone)
             return self._block(actor, ready, self._new_wait(what.__str__, timeout))
 
     def note_dropped(self, serial: int) -> None:
         self._member.dropped.add(serial)
         self._team.wake()
+
+    @instead_of()
+    def _note_binding(self, binding: object) -> None:
+        self._member.binding = binding
+
+    def _is_over_unless_in_bind(
+        self, run: SimRun, ready: Callable[[], bool], is_alone: bool
+    ) -> bool:
+        """Unless ``is_alone``, this rank may yet join the ``bind`` of another schedule."""
+        members, stuck = self._team.members, set()
+        for rank in () if self._member.binding else self._team.ranks_in_bind():
+            serial, _, is_between_runs = members[rank].binding
+            if (is_alone or serial == run._serial) and is_between_runs(run._serial):
+                members[rank].drain()
+                stuck.add(rank)
+        if ready():
+            return True
+        if stuck and (needed := stuck.intersection(run._awaited_ranks())):
+            raise members[min(needed)].binding.refuse(run, self.rank, min(needed))
+        return False
 
     def _is_over_unless_dropped(self, run: SimRun, ready: Callable[[], bool]) -> bool:
         members = self._team.members

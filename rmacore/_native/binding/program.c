@@ -125,6 +125,13 @@ static PyObject *program_blocked(PyObject *self, PyObject *unused)
     return rows;
 }
 
+static PyObject *program_failed_row(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    const Step *failed = program_of(self)->failed;
+    return failed ? PyLong_FromLongLong(failed - first_step(self)) : Py_NewRef(Py_None);
+}
+
 static PyObject *program_stop(PyObject *self, PyObject *unused)
 {
     (void)unused;
@@ -139,6 +146,7 @@ static PyMethodDef methods[] = {
     {"moved", program_moved, METH_NOARGS, NULL},
     {"is_done", program_is_done, METH_NOARGS, NULL},
     {"blocked", program_blocked, METH_NOARGS, NULL},
+    {"failed_row", program_failed_row, METH_NOARGS, NULL},
     {"stop", program_stop, METH_NOARGS, NULL},
     {0},
 };

@@ -47,7 +47,7 @@ static int64_t bytes_to_copy(const Transfer *transfer)
     return room < 0 ? 0 : min64(room, transfer->nbytes);
 }
 
-static Outcome copy(const Program *program, Lane *lane, const Step *step, int64_t *moved)
+static Outcome copy(Program *program, Lane *lane, const Step *step, int64_t *moved)
 {
     Transfer transfer = step->transfer;
     if (step->kind != STEP_ALTERNATE) {
@@ -58,10 +58,15 @@ static Outcome copy(const Program *program, Lane *lane, const Step *step, int64_
         transfer.target.base += step->target_advance;
     }
     int64_t total = bytes_to_copy(&transfer), nbytes = min64(total - lane->copied, TURN_BYTES);
-    if (step->kind != STEP_READ)
+    if (step->kind != STEP_READ) {
         transfer_part(&transfer, lane->copied, nbytes);
-    else if (!transfer_part_from(step->reach, &transfer, lane->copied, nbytes))
+    } else if (program->failed ||
+               !transfer_part_from(step->reach, &transfer, lane->copied, nbytes)) {
+        /* It is not tried again: the peer may by then have something else at that address. */
+        if (!program->failed)
+            program->failed = step;
         return BLOCKED;
+    }
     *moved += nbytes;
     lane->copied += nbytes;
     if (lane->copied < total)

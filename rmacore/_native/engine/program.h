@@ -12,7 +12,7 @@ enum {
      * ranks may claim. The counter counts the pieces done. */
     STEP_SHARE,
     STEP_STEAL, /* the same, left to the other rank until this one has nothing else to do */
-    STEP_READ,   /* the transfer, from the process `reach`; it stays blocked while that fails */
+    STEP_READ,   /* the transfer, from the process `reach`; if that fails, it never ends */
     STEP_REPEAT, /* goes back `period` steps, until they have been taken `reach` times */
     STEP_ALTERNATE, /* a copy whose ends lie their advances further on in every second run */
 };
@@ -41,6 +41,7 @@ typedef struct Program {
     Doorbell *bell; /* of this rank */
     uint64_t runs;  /* started so far */
     _Atomic int64_t lanes_left, moved;
+    const Step *_Atomic failed; /* a read that did */
     atomic_flag busy;
     atomic_bool listed;
     struct Program *next_listed;

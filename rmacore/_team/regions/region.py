@@ -7,6 +7,8 @@ the backend.
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -14,14 +16,16 @@ import numpy as np
 from rmacore import toolkit
 from rmacore._errors import checks
 from rmacore._memory import overlap
+from rmacore._memory.arrays import pinned
 from rmacore._team.flags import Flag, counter_of
+from rmacore._team.group import Group
 from rmacore._team.regions import operands, reductions
 from rmacore._team.regions.atomics import AtomicOperations
 from rmacore._team.regions.operands import packed_bytes
 from rmacore._team.regions.scalars import converted
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.words import WordOperations
-from rmacore._team.streams import operations
+from rmacore._team.streams import check_in_turn, operations
 from rmacore.api import Counter, Local, Operations, Reduction
 from rmacore.toolkit._memory import NonAtomicReduction
 
@@ -135,6 +139,8 @@ class Region(AtomicOperations, WordOperations):
             copy_here(data, storage.local(form), reduction)
             return
         operands.check_reachable(storage.group, data)
+        if stream is not None or done:
+            data = _held_until_used(storage.group, data, stream)
         ops = operations(storage.group, stream)
         if storage.here and overlap.may_overlap(data, storage.local(form)):
             data = self._copy_aside(ops, data)
@@ -153,6 +159,8 @@ class Region(AtomicOperations, WordOperations):
             copy_here(storage.local(selection.form), target)
             return
         operands.check_reachable(storage.group, target)
+        if stream is not None or done:
+            target = _held_until_used(storage.group, target, stream)
         ops = operations(storage.group, stream)
         if storage.here and overlap.may_overlap(target, storage.local(selection.form)):
             ops.copy(self._copy_aside(ops, storage.local(selection.form)), target)
@@ -212,6 +220,16 @@ class Region(AtomicOperations, WordOperations):
 # Python's own complaints about arguments should name the method that was called.
 for _name in "put", "get", "accumulate", "fetch_add", "swap", "compare_swap":
     getattr(Region, f"_{_name}").__qualname__ = f"Region.{_name}"
+
+
+def _held_until_used(group: Group, side: Local, stream: Any) -> Local:
+    """For a transfer that outlasts its call. A tensor's memory may move before its turn comes."""
+    owner = pinned(side.owner)
+    if owner is side.owner:
+        return side
+    if stream is not None:
+        check_in_turn(group, stream, partial(pinned, owner))
+    return replace(side, owner=owner)
 
 
 def local(array: Any) -> Region:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from rmacore._errors import ClosedError
-from rmacore._memory.arrays import Array
+from rmacore._memory.arrays import Array, Held, pinned
 from rmacore._memory.forms import Form
 from rmacore._native import core
 from rmacore._team.group import Group
@@ -35,9 +35,13 @@ class ArrayStorage(Storage):
     def __init__(self, array: Array) -> None:
         self._array = array
         self.here, self.writable = True, array.writable
-        self.mapped_address = 0 if array.on_device else array.address
+        # The native operations would not notice that a tensor's memory has moved.
+        self._may_move = type(array.owner) is Held and array.owner.watch is not None
+        self.mapped_address = 0 if array.on_device or self._may_move else array.address
 
     def local(self, form: Form) -> Local:
+        if self._may_move:
+            pinned(self._array.owner)
         return Local(form, self._array.address, self._array.owner, self._array.on_device)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import time
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, cast
 
 import numpy as np
 
 from rmacore import api
+from rmacore._errors import FailedRead
 from rmacore._native import core
 from rmacore.api import Await, ClosedError, Copy, Counter, Local, Reduction, Repeat, Signal, Step
 from rmacore.toolkit._memory import transfer_arguments
@@ -21,7 +22,7 @@ from rmacore.toolkit._schedule.lowering import Lowered
 
 # A row is a Step of _native/engine/program.h.
 _AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
-_ROW_WORDS, _REDUCTION_WORD = 16, 13
+_ROW_WORDS, _TARGET_WORD, _SOURCE_WORD, _REDUCTION_WORD = 16, 6, 9, 13
 _CACHED_COPY = -1
 _NO_TRANSFER = (0,) * 8
 # Added to a counter, it leaves it below every count, since counters are compared cyclically.
@@ -47,7 +48,10 @@ class _Table:
         self.rows: list[tuple[int, ...]] = []
         self.lane_ends: list[int] = []
         self.awaited: dict[int, int] = {}
+        """The rank that a row waits for, or reads from."""
         self.referenced: dict[int, Any] = {id(transport.memory_owner): transport.memory_owner}
+        self.owners: dict[int, Any] = defaultdict(dict)
+        """What keeps the memory at each base address of this process valid."""
         lanes = defaultdict(list)
         for step in steps:
             if not isinstance(step, Repeat) or (step.times and step.steps):
@@ -74,6 +78,7 @@ class _Table:
                 self._row(_COPY, None, transfer=self._transfer(source, target))
         elif isinstance(step, Read):
             process, source = step.readable.process, step.readable.source
+            self.awaited[len(self.rows)] = step.leg.peer
             self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
         elif isinstance(step, Alternate):
             transfer = self._transfer(step.source, step.target)
@@ -108,8 +113,9 @@ class _Table:
     def _transfer(
         self, source: Local, target: Local, reduction: Reduction | None = None
     ) -> tuple[int, ...]:
-        for kept in source.owner, target.owner, source.form.code, target.form.code:
-            self.referenced[id(kept)] = kept
+        for side in source, target:
+            self.referenced[id(side.form.code)] = side.form.code
+            self.owners[side.address][id(side.owner)] = side.owner
         words = transfer_arguments(source, target, reduction)
         return tuple(core.address_of(w) if isinstance(w, np.ndarray) else w for w in words)
 
@@ -130,7 +136,9 @@ class NativeRun(ServedRun):
         self._peers = table.awaited
         self._doorbell = memory.doorbell(transport.rank)
         self._rows = rows = np.array(table.rows, np.int64)
-        referenced = list(table.referenced.values())
+        self._owners = table.owners
+        self._base_words: dict[tuple[int | None, int], list[int]] | None = None
+        referenced = list(table.referenced.values()), self._owners
         self._program = core.Program(rows, table.lane_ends, self._doorbell, referenced)
         self._closed = False
 
@@ -143,11 +151,34 @@ class NativeRun(ServedRun):
         reductions = self._rows.reshape(-1, _ROW_WORDS)[:, _REDUCTION_WORD]
         reductions[reductions == 0] = _CACHED_COPY
 
+    def _reached_ranks(self) -> set[int]:
+        """The peers whose arrays its steps may touch, or whose steps may touch this rank's."""
+        return {*self._peers.values()} - {self._transport.rank}
+
+    def _move_bases(
+        self, bases: Mapping[tuple[int | None, int], int], owners: Mapping[int, object]
+    ) -> None:
+        """Replaces base addresses between runs, and their owners. The keys are those planned.
+
+        A key of ``bases`` begins with the rank whose process is read there, or None for this one.
+        """
+        words = self._rows.reshape(-1).data
+        if self._base_words is None:
+            self._base_words = defaultdict(list)
+            for row, first in enumerate(range(0, len(words), _ROW_WORDS)):
+                process = self._peers[row] if words[first] == _READ else None
+                for whose, word in (None, first + _TARGET_WORD), (process, first + _SOURCE_WORD):
+                    self._base_words[whose, words[word]].append(word)
+        for planned, base in bases.items():
+            for word in self._base_words.get(planned, ()):
+                words[word] = base
+        self._owners.update(owners)
+
     def start(self) -> None:
         self._program.start()
 
     def advance(self) -> bool:
-        return self._program.wait(0)
+        return self._wait(0)
 
     def run(self, timeout: float) -> None:
         began = time.monotonic()
@@ -170,6 +201,7 @@ class NativeRun(ServedRun):
 
     def _drop_arrays(self) -> None:
         self._program = core.Program(np.empty(0, np.int64), [], self._doorbell, None)
+        self._owners = {}
 
     def close(self, abandoned: bool) -> None:
         self._closed = True
@@ -180,11 +212,24 @@ class NativeRun(ServedRun):
         self._drop_arrays()
         super().close(abandoned)
 
+    def _wait(self, seconds: float) -> bool:
+        if self._program.wait(seconds):
+            return True
+        if (row := self._program.failed_row()) is not None:
+            self._transport.progress(0)  # It says so if the peer has died.
+            peer = self._peers[row]
+            raise FailedRead(
+                f"rank {self._transport.rank} cannot read the source of rank {peer} in {self}: "
+                "that rank has ended, or freed the array's memory during the run",
+                peer,
+            )
+        return False
+
     def _finish_slowly(self, timeout: float, began: float) -> None:
         def left() -> float:
             return max(began + timeout - time.monotonic(), 0)
 
-        if not self._transport.block(lambda: self._program.wait(left()), left(), self):
+        if not self._transport.block(lambda: self._wait(left()), left(), self):
             raise self._expired(timeout)
         if self._closed:
             raise ClosedError(f"{self} was closed during the wait for it")

@@ -6,6 +6,7 @@ receiver, how it will take every leg, and where its counters and its staging are
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from rmacore._memory.arrays import Array
 from rmacore._native import core
 from rmacore.api import Form, Leg, Local, MismatchError, Reduction, Remote, Segment
 
@@ -97,6 +99,13 @@ def matched(leg: Leg, theirs: Offer | None, rank: int, segment: Callable[[int], 
             here.form, here.address, here.owner, here.on_device, readable=theirs.readable, **span
         )
     return Leg(leg.peer, here, there, leg.exposed, leg.reduction or theirs.reduction)
+
+
+def is_readable(array: Array) -> bool:
+    """Whether a leg of it might be offered to be read, and the system could read it."""
+    if array.on_device or math.prod(array.shape) * array.dtype.itemsize < _LEAST_READ_BYTES:
+        return False
+    return core.read_word_of(os.getpid(), array.address) is not None
 
 
 def _is_worth_reading(side: Local) -> bool:
