@@ -65,7 +65,7 @@ def test_the_one_sided_route_with_a_library_that_is_short_of_something():
 
         with mock.patch.object(_atomics, "_has_sound_atomics", return_value=False):
             pair = team.split(0)
-        words, arrived = pair.window(3, "i8"), pair.flag()
+        words, arrived = pair.window(3, "u8"), pair.flag()
         theirs = words.at(1 - pair.rank)
         for count in range(1, 30):
             theirs[0].put(count, flag=arrived)
