@@ -3,10 +3,11 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from rmacore._memory.arrays import Array
 from rmacore._memory.forms import Form, Runs, Stride
 from rmacore._native import core
 
@@ -70,6 +71,67 @@ def clash(read: Sequence[Buffer], written: Sequence[Buffer], shared: bool = Fals
             if core.meets_marks(side.address, side.form.code, 0, bits, low, shift, False, True):
                 return side
     return None
+
+
+class _Footprint(NamedTuple):
+    """Where an array's bytes may be, once offsets are taken modulo its longer strides."""
+
+    low: int
+    high: int
+    number: int
+    axes: list[Stride]
+    """Those that are left, by ascending step."""
+
+
+def interleaved_groups(arrays: Sequence[Array]) -> Iterator[list[int]]:
+    """The numbers of the arrays, in ascending order, in groups outside which none shares a byte.
+
+    Views that cut one array along any of its axes, as its columns do, are in no group.
+    """
+    pending: list[list[_Footprint]] = [[], []]
+    for number, array in enumerate(arrays):
+        if 0 not in array.shape:
+            axes = [Stride(*axis) for axis in zip(array.shape, array.strides, strict=True)]
+            low = array.address + sum(min(step * (times - 1), 0) for times, step in axes)
+            axes = sorted((Stride(n, abs(step)) for n, step in axes if n > 1), key=lambda a: a.step)
+            high = low + array.dtype.itemsize + sum(step * (times - 1) for times, step in axes)
+            pending[array.on_device].append(_Footprint(low, high, number, axes))
+    while pending:
+        for cluster in _touching(pending.pop()):
+            if folded := _folded(cluster):
+                pending.append(folded)
+            else:
+                yield sorted(each.number for each in cluster)
+
+
+def _touching(footprints: list[_Footprint]) -> Iterator[list[_Footprint]]:
+    """Groups of two or more whose bounds hang together."""
+    footprints.sort()
+    first = end = 0
+    for place, each in enumerate(footprints):
+        if each.low >= end:
+            if place - first > 1:
+                yield footprints[first:place]
+            first = place
+        end = max(end, each.high)
+    if footprints[first + 1 :]:
+        yield footprints[first:]
+
+
+def _folded(cluster: list[_Footprint]) -> list[_Footprint] | None:
+    """The same, modulo the longest stride. None if there is none, or any would wrap around."""
+    period = max((each.axes[-1].step for each in cluster if each.axes), default=0)
+    if not period:
+        return None
+    folded = []
+    for low, high, number, axes in cluster:
+        start, length = (low - cluster[0].low) % period, high - low
+        if axes and axes[-1].step == period:
+            length, axes = length - period * (axes[-1].times - 1), axes[:-1]
+        if start + length > period:
+            return None
+        folded.append(_Footprint(start, start + length, number, axes))
+    return folded
 
 
 def grain_of(form: Form) -> int:

@@ -13,12 +13,16 @@ from rmacore import api
 from rmacore._errors import MismatchError, checks
 from rmacore._memory import overlap
 from rmacore._memory.arrays import Array, describe
+from rmacore._team.collectives.wiring import run_on_host
 from rmacore._team.regions import operands
 from rmacore._team.regions.selection import Selection
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
 from rmacore.api import Exchange, Leg, Local, Reduction
 from rmacore.toolkit._agreement import Round, agreed
+from rmacore.toolkit._memory import Converted
+from rmacore.toolkit._schedule.casting import with_local_casts
+from rmacore.toolkit._schedule.lowering import lower_exchange
 from rmacore.toolkit._schedule.negotiation import Offer, matched, offer
 from rmacore.toolkit._shortcuts import is_extended
 
@@ -83,6 +87,7 @@ def exchange_schedule(
         outgoing = sends(known) if callable(sends) else sends
         if check_overlap:
             _refuse_overlap(team, name, outgoing, receives, op is not None)
+        own.marks["casts"] = any(isinstance(side, Converted) for _, side in (*outgoing, *receives))
         reductions = _reductions(receives, op, dtypes)
         offers.clear()
         legs[0][:] = _offered(team, outgoing, [None] * len(outgoing), offers, 0)
@@ -103,7 +108,7 @@ def exchange_schedule(
 
     # Offers can be wrong only in naming a window that some rank has left by an exception.
     exchange = team._together(name, match) if "the windows" in everyone.differing else match()
-    run = team._group.communicate(_planned, team._transport, exchange)
+    run = team._group.communicate(_planned, team._transport, exchange, everyone.marks["casts"])
     legs_used = [*exchange.sends, *exchange.receives]
     return Schedule(
         team,
@@ -115,7 +120,11 @@ def exchange_schedule(
     )
 
 
-def _planned(transport: api.Transport, exchange: Exchange) -> api.Run:
+def _planned(transport: api.Transport, exchange: Exchange, casts: int) -> api.Run:
+    if casts and not is_extended(transport):
+        lowered = lower_exchange(transport, exchange, compact=True)
+        steps = with_local_casts(lowered.steps, lambda segment, rank: None)
+        return run_on_host(transport, exchange.name, steps, lowered)
     try:
         return transport.plan_exchange(exchange)
     except (TypeError, ValueError, NotImplementedError) as error:
@@ -147,7 +156,8 @@ def _offered(
     may_be_read = not direction and getattr(team._transport, "reads_processes", False)
     for (peer, side), reduction in zip(sides, reductions, strict=True):
         if side.nbytes:
-            place = team._locate(side)
+            # A peer cannot write or read elements that are cast at this end.
+            place = None if isinstance(side, Converted) else team._locate(side)
             leg = Leg(peer, side, None, place is not None, reduction)
             ends = offers.setdefault(peer, ([], []))[direction]
             ends.append(offer(leg, place, may_be_read and peer != team.rank))

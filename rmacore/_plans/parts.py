@@ -3,23 +3,20 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from rmacore._datatypes.elements import element_form
 from rmacore._layouts import Layout
-from rmacore._memory import overlap
 from rmacore._memory.arrays import Array
 from rmacore._planners.picks import Traffic, Transfer
+from rmacore._plans.aliases import sharing_pair
+from rmacore._plans.casts import received_from, sent_as
 from rmacore._plans.legs import Orders, exchange_schedule, plan_array
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
 from rmacore.api import Local
-
-# Telling whether strided arrays overlap is NP-complete; views made by indexing need far less.
-_MOST_OVERLAP_WORK: Any = 1_000_000
 
 
 class HeldPart(NamedTuple):
@@ -37,6 +34,10 @@ class Flow(NamedTuple):
     source: HeldPart | None
     target: HeldPart | None
     traffic: Traffic
+    source_dtype: np.dtype[Any] | None = None
+    """That of the peers' sources, if the target's may differ."""
+    target_dtypes: Mapping[int, np.dtype[Any]] = {}
+    """Those of the peers' targets that may differ from the source's."""
 
 
 def check_ranks(team: Team, layout: Layout, what: str) -> None:
@@ -102,18 +103,13 @@ def refuse_overlap(
     *, targets: Iterable[HeldPart | None], sources: Iterable[HeldPart | None] = ()
 ) -> None:
     """Raises ``ValueError`` if a target shares memory with a source or another target."""
-    marked = [(part, True) for part in targets] + [(part, False) for part in sources]
-    spread = [(_bounds(part.array), part, is_target) for part, is_target in marked if part]
-    reaching: list[tuple[int, HeldPart, bool]] = []
-    for (low, high), part, is_target in sorted(spread, key=lambda entry: entry[0]):
-        reaching = [entry for entry in reaching if entry[0] > low]
-        for _, other, other_is_target in reaching:
-            if (is_target or other_is_target) and _share_memory(other.array, part.array):
-                raise ValueError(
-                    f"{other.name} and {part.name} overlap in memory, but an array that a "
-                    "schedule writes must share none with its other arrays"
-                )
-        reaching.append((high, part, is_target))
+    written = [part for part in targets if part]
+    parts = written + [part for part in sources if part]
+    if pair := sharing_pair([part.array for part in parts], len(written)):
+        raise ValueError(
+            f"{parts[pair[0]].name} and {parts[pair[1]].name} overlap in memory, but an array "
+            "that a schedule writes must share none with its other arrays"
+        )
 
 
 def flow_schedule(team: Team, name: str, flows: Sequence[Flow], op: str | None = None) -> Schedule:
@@ -123,21 +119,23 @@ def flow_schedule(team: Team, name: str, flows: Sequence[Flow], op: str | None =
     own_orders = {
         number: order
         for number, flow in enumerate(flows)
-        if flow.target and (order := _memory_order(flow.target.array))
+        if flow.target and (order := memory_order(flow.target.array))
     }
     receives: list[tuple[int, Local]] = []
     dtypes: list[np.dtype[Any]] = []
-    for number, (_, target, traffic) in enumerate(flows):
-        if target:
-            receives += (_leg(target.array, t, own_orders.get(number)) for t in traffic.receives)
-            dtypes += [target.array.dtype] * len(traffic.receives)
+    for number, flow in enumerate(flows):
+        if flow.target:
+            array, transfers = flow.target.array, flow.traffic.receives
+            order, theirs = own_orders.get(number), flow.source_dtype
+            receives += (receive_leg(array, each, order, theirs) for each in transfers)
+            dtypes += [array.dtype] * len(transfers)
 
     def sends(orders: Mapping[int, Orders]) -> list[tuple[int, Local]]:
         return [
-            _leg(source.array, transfer, orders[transfer.peer].get(number))
-            for number, (source, _, traffic) in enumerate(flows)
+            send_leg(source.array, each, orders[each.peer].get(number), theirs.get(each.peer))
+            for number, (source, _, traffic, _, theirs) in enumerate(flows)
             if source
-            for transfer in traffic.sends
+            for each in traffic.sends
         ]
 
     return exchange_schedule(
@@ -145,45 +143,28 @@ def flow_schedule(team: Team, name: str, flows: Sequence[Flow], op: str | None =
     )
 
 
-def _leg(array: Array, transfer: Transfer, order: Sequence[int] | None) -> tuple[int, Local]:
+def send_leg(
+    array: Array, transfer: Transfer, order: Sequence[int] | None, theirs: np.dtype[Any] | None
+) -> tuple[int, Local]:
+    """``theirs`` is the dtype at the other end, if that may differ."""
+    side = _side(array, transfer, order)
+    return transfer.peer, side if theirs is None else sent_as(side, array.dtype, theirs)
+
+
+def receive_leg(
+    array: Array, transfer: Transfer, order: Sequence[int] | None, theirs: np.dtype[Any] | None
+) -> tuple[int, Local]:
+    side = _side(array, transfer, order)
+    return transfer.peer, side if theirs is None else received_from(side, array.dtype, theirs)
+
+
+def _side(array: Array, transfer: Transfer, order: Sequence[int] | None) -> Local:
     form = transfer.form(element_form(array.dtype), array.shape, array.strides, order)
-    return transfer.peer, Local(form, array.address, array.owner, array.on_device)
+    return Local(form, array.address, array.owner, array.on_device)
 
 
-def _memory_order(array: Array) -> Sequence[int] | None:
+def memory_order(array: Array) -> Sequence[int] | None:
     """The axes from the longest stride to the shortest, or None if that is row-major order."""
     order = sorted(range(len(array.shape)), key=lambda axis: -abs(array.strides[axis]))
     walked = [axis for axis in order if array.shape[axis] > 1]
     return None if walked == sorted(walked) else order
-
-
-def _bounds(array: Array) -> tuple[int, int]:
-    low, high = array.address, array.address + array.dtype.itemsize
-    for length, stride in zip(array.shape, array.strides, strict=True):
-        if stride < 0:
-            low += (length - 1) * stride
-        else:
-            high += (length - 1) * stride
-    return (array.address, array.address) if 0 in array.shape else (low, high)
-
-
-def _share_memory(one: Array, other: Array) -> bool:
-    if one.on_device != other.on_device or 0 in one.shape or 0 in other.shape:
-        return False
-    # NumPy clears interleaved views by their strides; only what it cannot goes byte by byte.
-    if not np.may_share_memory(_outline(one), _outline(other), max_work=_MOST_OVERLAP_WORK):
-        return False
-    (_, first), (_, second) = (_leg(array, Transfer(0, ()), None) for array in (one, other))
-    return overlap.clash([first], [second]) is not None
-
-
-def _outline(array: Array) -> Any:
-    """A NumPy array at the same addresses. It must not be read, since they may be a GPU's."""
-    interface = {
-        "version": 3,
-        "data": (array.address, True),
-        "shape": array.shape,
-        "strides": array.strides,
-        "typestr": f"|V{array.dtype.itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface))

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 import hashlib
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any
+
+import numpy as np
 
 from rmacore._datatypes.elements import element_form
 from rmacore._errors import checks
 from rmacore._layouts import Boxes, Layout
 from rmacore._memory.arrays import Array
+from rmacore._memory.casts import check_receivable
 from rmacore._memory.forms import Form
 from rmacore._planners.collectives.copies import Parcel, add_pairwise
 from rmacore._planners.collectives.steps import CollectivePlan
 from rmacore._planners.picks import Transfer, forms_by_peer
 from rmacore._planners.reshard import reshard_traffic
 from rmacore._plans.binding import Argument, Parts, bindable
+from rmacore._plans.casts import checked_cast
 from rmacore._plans.collective import collective_schedule
 from rmacore._plans.parts import (
     Flow,
@@ -33,6 +39,10 @@ from rmacore._team.regions.operands import reduction_into
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
 from rmacore.api import Local, Reduction
+from rmacore.toolkit._agreement import Round
+
+_Dtypes = dict[int, np.dtype[Any]]
+"""By the number of the array."""
 
 
 @collective
@@ -44,6 +54,7 @@ def plan_reshard(
     target_layout: Layout | Sequence[Layout],
     *,
     op: checks.Op | None = None,
+    cast: bool = False,
 ) -> Schedule:
     """Plans the copying of a global array from one layout to another. Collective; moves nothing.
 
@@ -58,10 +69,12 @@ def plan_reshard(
             list too.
         op: overwrites the target with the reduction of all the ranks that hold an element, as in
             a reduce or a reduce-scatter. Every run gives the same bits.
+        cast: lets this rank's targets have another real floating type than the sources. The bits
+            are those of ``astype``, and the narrower type travels. It does not go with ``op``.
 
     Raises:
-        TypeError: on every rank, if on any a source and its target differ in dtype, or an
-            argument has the wrong type.
+        TypeError: on every rank, if on any a source and its target differ in dtype without
+            ``cast``, or an argument has the wrong type.
         ValueError: on every rank, if on any a shape is wrong, a target shares memory with
             another array, or no source holds an element of a target.
         MismatchError: the ranks disagree on a dtype or a layout.
@@ -70,6 +83,8 @@ def plan_reshard(
     def checked_layouts() -> tuple[list[Layout], list[Layout]]:
         if op is not None:
             checks.op(op)
+        if checked_cast(cast) and op is not None:
+            raise ValueError("op= does not go with cast=True: reduce first, and cast the result")
         return (
             _layouts(team, source_layout, "source_layout"),
             _layouts(team, target_layout, "target_layout"),
@@ -102,7 +117,7 @@ def plan_reshard(
             giving = _part(team, *sources[number], before, writable=False)
             taking = _part(team, *targets[number], after, writable=True)
             if giving and taking:
-                _check_alike(giving, taking)
+                _check_alike(giving, taking, cast)
             flows.append(Flow(giving, taking, traffic(before, after, team.rank)))
             if op:
                 _check_reducible(team, giving, taking, op)
@@ -110,11 +125,24 @@ def plan_reshard(
         refuse_overlap(targets=(f.target for f in flows), sources=(f.source for f in flows))
         return [] if source is None and target is None else flows
 
-    flows = team._together("plan_reshard", checked_flows, _flow_facts)
-    traffics, other_traffics = ([flow.traffic for flow in each] for each in (flows, others))
+    def stated_flows(own: Round) -> list[Flow]:
+        own.marks["cast"] = bool(cast)
+        flows = checked_flows()
+        own.facts.append(_flow_facts(flows, cast))
+        return flows
+
+    flows, everyone = team._group.agree("plan_reshard", stated_flows)
+    if everyone.marks["cast"]:
+        flows = _with_peers_dtypes(team, flows)
+    # What `plan` keeps must hold no array.
+    bare = [flow._replace(source=None, target=None) for flow in flows]
+    other_traffics = [flow.traffic for flow in others]
 
     def plan(sources: Parts, targets: Parts) -> Schedule:
-        firsts = list(map(Flow, sources, targets, traffics))
+        firsts = [
+            flow._replace(source=s, target=t)
+            for flow, s, t in zip(bare, sources, targets, strict=True)
+        ]
         if op and any(isinstance(layout, Boxes) for layout in old):
             rest = list(map(Flow, sources, targets, other_traffics))
             return _reducing_schedule(team, firsts, rest, op)
@@ -131,6 +159,30 @@ def plan_reshard(
         Argument("target", target, [flow.target for flow in flows], written=True),
     ]
     return bindable(team, arguments, plan, check)
+
+
+def _with_peers_dtypes(team: Team, flows: Sequence[Flow]) -> list[Flow]:
+    """Collective. Each end of a transfer learns the other's dtype."""
+
+    messages: dict[int, tuple[_Dtypes, _Dtypes]] = defaultdict(lambda: ({}, {}))
+    for number, flow in enumerate(flows):
+        for end, (part, transfers) in enumerate(zip(flow[:2], flow.traffic, strict=True)):
+            if part:
+                for transfer in transfers:
+                    messages[transfer.peer][end][number] = part.array.dtype
+    own = {team.rank: messages.pop(team.rank, ({}, {}))}
+    told = team._group.swap("plan_reshard", lambda _: messages)[0] | own
+
+    def completed(number: int, flow: Flow) -> Flow:
+        sources, targets = flow.traffic.receives, flow.traffic.sends
+        source_dtype = told[sources[0].peer][0][number] if sources else None
+        if flow.target and source_dtype is not None:
+            where = f"{flow.target.name} of rank {team.rank}"
+            check_receivable(source_dtype, flow.target.array.dtype, True, "the source", where)
+        target_dtypes = {each.peer: told[each.peer][1][number] for each in targets}
+        return flow._replace(source_dtype=source_dtype, target_dtypes=target_dtypes)
+
+    return team._together("plan_reshard", lambda: list(starmap(completed, enumerate(flows))))
 
 
 def _check_reducible(
@@ -221,12 +273,8 @@ def _part(team: Team, name: str, given: Any, layout: Layout, *, writable: bool) 
     return held_part(team, name, given, shape, empty=empty, writable=writable)
 
 
-def _check_alike(source: HeldPart, target: HeldPart) -> None:
-    if source.array.dtype != target.array.dtype:
-        raise TypeError(
-            f"{source.name} has dtype {source.array.dtype} and {target.name} has "
-            f"{target.array.dtype}, but a reshard converts nothing"
-        )
+def _check_alike(source: HeldPart, target: HeldPart, cast: bool) -> None:
+    check_receivable(source.array.dtype, target.array.dtype, cast, source.name, target.name)
     if None not in (source.trailing, target.trailing) and source.trailing != target.trailing:
         raise ValueError(
             f"{source.name} and {target.name} must have the same axes after the layout's, "
@@ -234,6 +282,9 @@ def _check_alike(source: HeldPart, target: HeldPart) -> None:
         )
 
 
-def _flow_facts(flows: Sequence[Flow]) -> dict[str, object]:
+def _flow_facts(flows: Sequence[Flow], cast: bool) -> dict[str, object]:
     sources, targets = [flow.source for flow in flows], [flow.target for flow in flows]
-    return element_facts(sources) | element_facts(targets)
+    of_targets = element_facts(targets).items()
+    return element_facts(sources) | {
+        key: fact for key, fact in of_targets if not (cast and isinstance(fact, np.dtype))
+    }

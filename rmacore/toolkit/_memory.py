@@ -2,11 +2,13 @@
 
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from rmacore._memory.casts import Cast as Cast
 from rmacore._native import core
 from rmacore.api import Form, Local, Reduction, Remote, Runs, Segment
 from rmacore.toolkit._capacity import require_memory
@@ -64,6 +66,41 @@ class NonAtomicReduction(Reduction):
     __hash__ = Reduction.__hash__
 
 
+@dataclass(slots=True)
+class Converted(Local):
+    """The end of a transfer at which elements are cast. The other end has the narrower type.
+
+    ``form`` is that of the stored elements, but ``start`` and ``nbytes`` count the bytes that
+    travel, so steps cut it like any other. A released plugin is never handed one.
+    """
+
+    cast: Cast = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        if self.nbytes < 0:
+            self.nbytes = self.form.nbytes // self.scale - self.start
+
+    @property
+    def scale(self) -> int:
+        """The stored bytes for each one that travels."""
+        return max(self.cast.source.itemsize, self.cast.target.itemsize) // self.cast.unit
+
+
+def stored(side: Local) -> Local:
+    """The bytes in memory that a side reads or writes."""
+    if not isinstance(side, Converted):
+        return side
+    start, nbytes = side.start * side.scale, side.nbytes * side.scale
+    return Local(side.form, side.address, side.owner, side.on_device, start=start, nbytes=nbytes)
+
+
+def cast_of(source: Local, target: Local) -> Cast | None:
+    """The cast that a copy makes, if any."""
+    if isinstance(source, Converted):
+        return source.cast
+    return target.cast if isinstance(target, Converted) else None
+
+
 @functools.lru_cache(maxsize=128)
 def reduction_code(reduction: Reduction | None) -> int:
     """The engine's number for a reduction. Raises ``TypeError`` if it has none."""
@@ -89,10 +126,11 @@ def reduction_code(reduction: Reduction | None) -> int:
 def transfer_arguments(source: Local, target: Local, reduction: Reduction | None) -> Any:
     if source.on_device or target.on_device:
         raise TypeError("this array is in GPU memory, which only the 'device' backend can reach")
+    cast = cast_of(source, target)
     return (
         *(target.address, target.form.code, target.start),
         *(source.address, source.form.code, source.start),
-        *(source.nbytes, reduction_code(reduction)),
+        *(source.nbytes, cast.code if cast else reduction_code(reduction)),
     )
 
 

@@ -14,7 +14,7 @@ from cuda.bindings import nvrtc
 
 from rmacore import api
 
-_FILES = ("_primitives.cuh", "_copy.cuh", "_reduce.cuh", "_words.cuh", "_fetch.cuh")
+_FILES = ("_primitives.cuh", "_copy.cuh", "_reduce.cuh", "_cast.cuh", "_words.cuh", "_fetch.cuh")
 
 
 def kernel_source() -> str:

@@ -27,6 +27,7 @@ _KERNELS = {
     "copy": 109,
     "copy_batch": 4,
     "reduce": 109,
+    "cast": 114,
     "signal": 20,
     "wait": 44,
     "update": 7,

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from rmacore import api
+from rmacore.toolkit._memory import stored
 from rmacore_device._gpu import Gpu
 from rmacore_device._tiling import WIDEST
 from rmacore_device._transfers import GpuTransfer
@@ -16,10 +17,10 @@ class Mirrors:
     """A GPU copy of each range of host memory that the transfers touch."""
 
     def __init__(self, gpu: Gpu, transfers: Sequence[GpuTransfer]) -> None:
-        read = [each.source for each in transfers]
+        read = [stored(each.source) for each in transfers]
         read += [each.target for each in transfers if each.reduction]
         read = [side for side in read if not side.on_device]
-        written = [each.target for each in transfers if not each.target.on_device]
+        written = [stored(each.target) for each in transfers if not each.target.on_device]
         spans: list[list[int]] = []
         for low, high in sorted(map(_span, read + written)):
             if spans and low < spans[-1][1]:

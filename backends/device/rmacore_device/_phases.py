@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -47,13 +48,14 @@ class Count(NamedTuple):
 class Phase:
     waits: list[Count] = field(default_factory=list)
     groups: list[list[GpuTransfer]] = field(default_factory=list)
-    """Each is one launch: independent copies, or a single reduction."""
+    """Each is one launch: independent copies, or a single reduction or cast."""
     signals: list[int] = field(default_factory=list)
 
     def add(self, transfers: Sequence[GpuTransfer]) -> None:
         """Adds transfers of which no copy depends on another. Reductions keep their order."""
-        if copies := [each for each in transfers if not each.reduction]:
+        if copies := [each for each in transfers if each.is_copy]:
             self.groups.append(copies)
+        self.groups += [[each] for each in transfers if each.cast]
         for each in transfers:
             if each.reduction:
                 self.groups += [[one_pass] for one_pass in _transfers.repeatable(each)]
@@ -94,7 +96,7 @@ def _append(phase: Phase, transfer: GpuTransfer) -> None:
 
 
 def _independent(one: GpuTransfer, other: GpuTransfer) -> bool:
-    if one.reduction or other.reduction:
+    if not (one.is_copy and other.is_copy):
         return False
     pairs = (one.target, other.target), (one.target, other.source), (one.source, other.target)
     return all(
@@ -119,23 +121,24 @@ def load(
     ]
     transfers = [each for groups in shaped for group in groups for each in group]
     forms = list(dict.fromkeys(side.form for each in transfers for side in each[:2]))
-    code_bytes = sum(form.code.nbytes for form in forms)
+    casts = list(dict.fromkeys(each.cast for each in transfers if each.cast))
+    constants = [*(form.code for form in forms), *(cast.table.view(np.int64) for cast in casts)]
+    code_bytes = sum(words.nbytes for words in constants)
     piece = rank.gpu.memory.take(code_bytes + 8 * _transfers.TRANSFER_WORDS * len(transfers))
-    codes: dict[api.Form, int] = {}
-    address = piece.address
-    for form in forms:
-        codes[form] = address
-        address += form.code.nbytes
+    *places, address = accumulate((words.nbytes for words in constants), initial=piece.address)
+    codes = dict(zip(forms, places, strict=False))
+    cast_tables = dict(zip(casts, places[len(forms) :], strict=True))
     tables: list[int] = []
 
     def launch(group: list[GpuTransfer]) -> Launch:
         if len(group) == 1:
-            return _transfers.single(group[0], codes.__getitem__)
+            cast = group[0].cast
+            return _transfers.single(group[0], codes.__getitem__, cast_tables[cast] if cast else 0)
         batch, table = _transfers.batch(group, codes, address + 8 * len(tables))
         tables.extend(table)
         return batch
 
     launches = [[launch(group) for group in groups] for groups in shaped]
-    words = np.concatenate([*(form.code for form in forms), np.array(tables, np.int64)])
+    words = np.concatenate([*constants, np.array(tables, np.int64)])
     mover.move(toolkit.local_bytes(words), on_gpu(piece, words.nbytes))
     return launches, piece

@@ -1,4 +1,4 @@
-"""Turns transfers into launches of the copy, reduce and fetch kernels."""
+"""Turns transfers into launches of the copy, reduce, cast and fetch kernels."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmacore import api
-from rmacore.toolkit._memory import element_offsets
+from rmacore.toolkit._memory import Cast, cast_of, element_offsets, stored
 from rmacore_device._gpu import Launch
 from rmacore_device._tiling import arranged, width
 
@@ -29,13 +29,21 @@ _MOST_PASSES = 64
 
 
 class GpuTransfer(NamedTuple):
-    """A copy or a reduction between two places that the GPU can reach."""
+    """A copy, a cast or a reduction between two places that the GPU can reach."""
 
     source: api.Local
     target: api.Local
     reduction: api.Reduction | None = None
     serial: bool = False
     """Whether one thread does it all, in order."""
+
+    @property
+    def cast(self) -> Cast | None:
+        return cast_of(self.source, self.target)
+
+    @property
+    def is_copy(self) -> bool:
+        return not (self.reduction or self.cast)
 
 
 def element(reduction: api.Reduction) -> np.dtype[np.generic]:
@@ -62,22 +70,33 @@ def parts(transfer: GpuTransfer) -> list[GpuTransfer]:
         return (
             list(repeatable(transfer)) if element(transfer.reduction).itemsize > 8 else [transfer]
         )
+    if transfer.cast:
+        return [transfer]
     return [GpuTransfer(*pair) for pair in arranged(transfer.source, transfer.target)]
 
 
-def single(transfer: GpuTransfer, code_at: Callable[[api.Form], int]) -> Launch:
-    """A launch of one transfer. ``code_at`` says where a code too long to go along is."""
+def single(transfer: GpuTransfer, code_at: Callable[[api.Form], int], table_at: int = 0) -> Launch:
+    """A launch of one transfer. ``code_at`` says where a code too long to go along is.
+
+    A cast's table is at ``table_at``.
+    """
     codes = [side.form.code for side in transfer[:2]]
     places = [
         code_at(side.form) if code.size > INLINE_WORDS else 0
         for side, code in zip(transfer[:2], codes, strict=True)
     ]
+    after = []
     if reduction := transfer.reduction:
         dtype = element(reduction)
         kernel, unit, tile = "reduce", dtype.itemsize, _THREADS
         # Threads may meet in a repeated target, even if no other rank does.
         atomic = reduction._is_atomic or not _nested(transfer.target.form)
         words = [_OPS.index(reduction.op), _TYPES.index(_name(dtype)), int(atomic)]
+    elif cast := transfer.cast:
+        kernel, unit, tile = "cast", cast.source.itemsize, _THREADS
+        transfer = GpuTransfer(stored(transfer.source), stored(transfer.target))
+        words = [0, 0, 0]
+        after = [cast.method, cast.first, unit, cast.target.itemsize, table_at]
     else:
         kernel, unit, tile = "copy", width(transfer.source, transfer.target), _TILE
         words = [0, 0, 0]
@@ -85,6 +104,7 @@ def single(transfer: GpuTransfer, code_at: Callable[[api.Form], int]) -> Launch:
     for place, code in zip(places, codes, strict=True):
         inline = [] if place else code.tolist()
         words += inline + [0] * (INLINE_WORDS - len(inline))
+    words += after
     if transfer.serial:
         return Launch(kernel, words)
     return Launch(kernel, words, -(-transfer.source.nbytes // (unit * tile)), _THREADS)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from mpi4py import MPI
@@ -13,6 +14,7 @@ from rmacore import api
 from rmacore.toolkit._agreement import Agreement, Round, bare_record, naming_rank, take_together
 from rmacore.toolkit._cluster.topology import Topology
 from rmacore.toolkit._cluster.transport import ClusterTransport
+from rmacore.toolkit._memory import Converted
 from rmacore.toolkit._schedule.executor import ServedRun
 from rmacore.toolkit._tasks import LOCK
 from rmacore_mpi import _exit, _pipes
@@ -94,10 +96,13 @@ class MpiTransport(ClusterTransport):
             with naming_rank(self.rank):
                 report()
             own.marks["halvings"] = 0 if self.options.staging else _pipes.halvings(exchange, budget)
+            own.marks["casts"] = any(
+                isinstance(leg.here, Converted) for leg in chain(*exchange[1:])
+            )
 
         _, team = Agreement(self).agree("sizing messages", choose, shared=MemoryError)
         staging = self.options.staging or _pipes.LARGEST_MESSAGE >> team.marks["halvings"]
-        if not self.options.staging and staging < _pipes.LEAST_MESSAGE:
+        if team.marks["casts"] or (not self.options.staging and staging < _pipes.LEAST_MESSAGE):
             return super()._plan_between_nodes(exchange, budget, report)
 
         def plan() -> ServedRun:

@@ -10,7 +10,7 @@ import numpy as np
 
 from rmacore import toolkit
 from rmacore.api import Counter, Form, Local, Reduction, Remote, Word
-from rmacore.toolkit._memory import FetchOp, element_offsets
+from rmacore.toolkit._memory import FetchOp, element_offsets, stored
 from rmacore_sim._actors import Actor
 from rmacore_sim._clocks import Stamp, Strand
 from rmacore_sim._footprints import Transferred
@@ -100,9 +100,10 @@ class SimIssuer:
             self._send_signal(signal, 1, fetching)
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
-        self._touch_now(source, READ, "the reading of the source of a copy")
+        self._touch_now(stored(source), READ, "the reading of the source of a copy")
         kind = self._kind_of(reduction)
-        self._touch_now(target, kind, f"a reduction({reduction.op!r})" if reduction else "a copy")
+        name = f"a reduction({reduction.op!r})" if reduction else "a copy"
+        self._touch_now(stored(target), kind, name)
         self._copy(source, target, reduction)
 
     def signal(self, counter: Counter, amount: int) -> None:
@@ -249,7 +250,7 @@ class SimIssuer:
     def _copy(self, source: Local, target: Local, reduction: Reduction | None) -> None:
         if source.nbytes:
             toolkit.copy(source, target, reduction)
-            self._process.accept(target)
+            self._process.accept(stored(target))
 
     def _kind_of(self, reduction: Reduction | None) -> Hashable:
         if reduction is None:

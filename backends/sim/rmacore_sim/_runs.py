@@ -7,6 +7,7 @@ from typing import Any, cast
 
 from rmacore import api, toolkit
 from rmacore.api import Counter, Local, Reduction, Remote
+from rmacore.toolkit._memory import stored
 from rmacore_sim._clocks import Strand
 from rmacore_sim._history import Operation
 from rmacore_sim._issuer import MakeIssuer, SimIssuer
@@ -58,7 +59,7 @@ class SimRun(toolkit.StepRun):
         # Watch only the application's own arrays: stores to a window get a better report anyway.
         self._sources = [
             source
-            for source in sources
+            for source in map(stored, sources)
             if self._process.options.watches(source.nbytes) and not self._process.locate(source)
         ]
         self._contents: list[bytearray] = []

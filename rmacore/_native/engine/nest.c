@@ -10,6 +10,8 @@ typedef struct {
     int depth;
     int64_t length;
     Loop loops[NEST_MAX_DEPTH];
+    const Cast *cast; /* if any. A byte of `length` is then this many on each side: */
+    int64_t target_scale, source_scale;
 } Nest;
 
 /* One side's loops, outermost first. The run is the last of them, a loop over single bytes. */
@@ -20,12 +22,12 @@ typedef struct {
     } axes[NEST_MAX_DEPTH];
 } Side;
 
-static bool read_side(Side *side, const int64_t *code)
+INLINE bool read_side(Side *side, const int64_t *code, int64_t scale)
 {
     const int64_t *node = form_root(code);
     for (side->depth = 0; side->depth < NEST_MAX_DEPTH; node += NODE_DATA + 1) {
         if (node[NODE_KIND] == NODE_RUN) {
-            side->axes[side->depth++] = (struct Axis){node[NODE_BYTES], 1};
+            side->axes[side->depth++] = (struct Axis){node[NODE_BYTES] / scale, scale};
             return true;
         }
         if (node[NODE_KIND] != NODE_STRIDE)
@@ -82,7 +84,8 @@ static void tidy(Nest *nest)
         Loop loop = loops[i], *last = kept ? &loops[kept - 1] : NULL;
         if (loop.count == 1)
             continue;
-        if (!last && loop.target_step == nest->length && loop.source_step == nest->length)
+        if (!last && loop.target_step == nest->length * nest->target_scale &&
+            loop.source_step == nest->length * nest->source_scale)
             nest->length *= loop.count;
         else if (last && loop.target_step == last->count * last->target_step &&
                  loop.source_step == last->count * last->source_step)
@@ -111,8 +114,9 @@ static void pair_ends(Nest *nest)
 static bool arrange_transpose(Nest *nest)
 {
     Loop *loops = nest->loops;
-    if (nest->length > TRANSPOSE_MAX_LENGTH || loops[0].target_step != nest->length ||
-        abs64(loops[0].source_step) < LINE || loops[0].count * nest->length < LINE)
+    int64_t length = nest->length * nest->target_scale;
+    if (length > TRANSPOSE_MAX_LENGTH || loops[0].target_step != length ||
+        abs64(loops[0].source_step) < LINE || loops[0].count * length < LINE)
         return false;
     for (int i = 1; i < nest->depth; i++) {
         if (loops[i].count >= 4 && loops[i].source_step && abs64(loops[i].source_step) < LINE) {
@@ -129,6 +133,10 @@ static void copy_planes(const Nest *nest, int level, char *target, const char *s
                         bool transposed, bool streaming)
 {
     const Loop *loops = nest->loops;
+    if (level == 1 && nest->cast) {
+        cast_plane(target, source, loops[1], loops[0], nest->length, transposed, nest->cast);
+        return;
+    }
     if (level == 1) {
         (transposed ? transpose_plane : copy_plane)(target, source, loops[1], loops[0],
                                                     nest->length, streaming);
@@ -146,6 +154,9 @@ static void copy_box(const Nest *nest, int level, int64_t count, char *target, c
     Nest box;
     box.depth = level + 1;
     box.length = nest->length;
+    box.cast = nest->cast;
+    box.target_scale = nest->target_scale;
+    box.source_scale = nest->source_scale;
     for (int i = 0; i <= level; i++)
         box.loops[i] = nest->loops[i];
     box.loops[level].count = count;
@@ -160,6 +171,11 @@ static void copy_box(const Nest *nest, int level, int64_t count, char *target, c
 static void copy_range(const Nest *nest, int level, char *target, const char *source,
                        int64_t start, int64_t nbytes, bool streaming)
 {
+    if (level < 0 && nest->cast) {
+        cast_elements(target + start * nest->target_scale, source + start * nest->source_scale,
+                      nbytes / cast_unit(nest->cast), nest->cast);
+        return;
+    }
     if (level < 0) {
         copy_run(target + start, source + start, nbytes, streaming);
         return;
@@ -186,28 +202,45 @@ static void copy_range(const Nest *nest, int level, char *target, const char *so
 }
 
 /* A single run can take any shape, so it is lined up with the other side. */
-static void line_up(Side *side, Place *place, Place other)
+static void line_up(Side *side, Place *place, int64_t start, int64_t nbytes)
 {
-    side->axes[0].count = form_bytes(other.code);
-    place->base += place->start - other.start;
-    place->start = other.start;
+    side->axes[0].count = nbytes;
+    place->base += (place->start - start) * side->axes[0].step;
+    place->start = start;
+}
+
+INLINE bool copy_or_cast(Place target, Place source, int64_t nbytes, bool streaming,
+                         const Cast *cast)
+{
+    Side to, from;
+    Nest nest;
+    int64_t to_scale = cast ? target_scale(cast) : 1, from_scale = cast ? source_scale(cast) : 1;
+    if (!read_side(&to, target.code, to_scale) || !read_side(&from, source.code, from_scale))
+        return false;
+    int64_t to_bytes = form_bytes(target.code) / to_scale;
+    int64_t from_bytes = form_bytes(source.code) / from_scale;
+    if (to.depth == 1)
+        line_up(&to, &target, source.start, from_bytes);
+    else if (from.depth == 1)
+        line_up(&from, &source, target.start, to_bytes);
+    else if (target.start != source.start || to_bytes != from_bytes)
+        return false;
+    if (!match_sides(&nest, &to, &from))
+        return false;
+    nest.cast = cast;
+    nest.target_scale = to_scale;
+    nest.source_scale = from_scale;
+    copy_range(&nest, nest.depth - 1, target.base + target.code[0], source.base + source.code[0],
+               target.start, nbytes, streaming);
+    return true;
 }
 
 bool nest_copy(Place target, Place source, int64_t nbytes, bool streaming)
 {
-    Side to, from;
-    Nest nest;
-    if (!read_side(&to, target.code) || !read_side(&from, source.code))
-        return false;
-    if (to.depth == 1)
-        line_up(&to, &target, source);
-    else if (from.depth == 1)
-        line_up(&from, &source, target);
-    else if (target.start != source.start || form_bytes(target.code) != form_bytes(source.code))
-        return false;
-    if (!match_sides(&nest, &to, &from))
-        return false;
-    copy_range(&nest, nest.depth - 1, target.base + target.code[0], source.base + source.code[0],
-               target.start, nbytes, streaming);
-    return true;
+    return copy_or_cast(target, source, nbytes, streaming, NULL);
+}
+
+bool nest_cast(Place target, Place source, int64_t nbytes, const Cast *cast)
+{
+    return copy_or_cast(target, source, nbytes, false, cast);
 }

@@ -1,5 +1,6 @@
 #include "transfer.h"
 
+#include "cast.h"
 #include "kernels.h"
 #include "nest.h"
 #include "reduce.h"
@@ -37,6 +38,24 @@ static void walk(Place target, Place source, int64_t nbytes, int reduction, bool
 static bool is_run(Place place) { return form_root(place.code)[NODE_KIND] == NODE_RUN; }
 static char *run_address(Place place) { return place.base + place.code[0] + place.start; }
 
+/* Forms that share no nest of loops meet in two small buffers. */
+static void cast_by_blocks(Place target, Place source, int64_t nbytes, const Cast *cast)
+{
+    enum { BLOCK = 1024 };
+    char given[BLOCK * sizeof(double)], made[sizeof given];
+    const int64_t run[] = {0, NODE_RUN, sizeof given};
+    target.start *= target_scale(cast);
+    source.start *= source_scale(cast);
+    for (int64_t left = nbytes / cast_unit(cast); left > 0; left -= BLOCK) {
+        int64_t count = min64(left, BLOCK);
+        walk((Place){given, run, 0}, source, count * cast->source_size, 0, false);
+        cast_elements(made, given, count, cast);
+        walk(target, (Place){made, run, 0}, count * cast->target_size, 0, false);
+        source.start += count * cast->source_size;
+        target.start += count * cast->target_size;
+    }
+}
+
 void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
 {
     if (!nbytes)
@@ -44,6 +63,12 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
     Place target = transfer->target, source = transfer->source;
     target.start += from;
     source.start += from;
+    if (transfer->reduction >= CASTING) {
+        const Cast *cast = (const Cast *)(uintptr_t)(transfer->reduction - CASTING);
+        if (!nest_cast(target, source, nbytes, cast))
+            cast_by_blocks(target, source, nbytes, cast);
+        return;
+    }
     if (transfer->reduction > 0) {
         int reduction = (int)transfer->reduction;
         if (is_run(target) && is_run(source))

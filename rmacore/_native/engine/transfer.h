@@ -1,10 +1,13 @@
-/* Copying or reducing from any form to any other. */
+/* Copying, reducing or casting from any form to any other. */
 #pragma once
 
 #include "form.h"
 
 /* In place of a reduction: a copy whose target stays in the cache, however large it is. */
 #define CACHED_COPY (-1)
+/* In place of a reduction: this plus the address of a Cast. The transfer's length and starts then
+ * count bytes of the narrower type. */
+#define CASTING (INT64_C(1) << 62)
 
 typedef struct {
     Place target, source;

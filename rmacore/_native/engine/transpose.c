@@ -83,6 +83,41 @@ INLINE void transpose_by_bands(char *target, const char *source, Loop outer, Loo
     }
 }
 
+/* Eight rows of eight 2-byte elements, by three rounds of interleaving. */
+INLINE void transpose_square(char *target, int64_t target_step, const char *source,
+                             int64_t source_step)
+{
+    __m128i rows[8], mixed[8];
+    for (int i = 0; i < 8; i++)
+        rows[i] = _mm_loadu_si128((const __m128i *)(source + i * source_step));
+#pragma GCC unroll 3
+    for (int round = 0; round < 3; round++) {
+        for (int i = 0; i < 4; i++) {
+            mixed[2 * i] = _mm_unpacklo_epi16(rows[i], rows[i + 4]);
+            mixed[2 * i + 1] = _mm_unpackhi_epi16(rows[i], rows[i + 4]);
+        }
+        memcpy(rows, mixed, sizeof rows);
+    }
+    for (int i = 0; i < 8; i++)
+        _mm_storeu_si128((__m128i *)(target + i * target_step), rows[i]);
+}
+
+/* For 2-byte elements that are adjacent in the source, at least eight each way. A last square
+ * overlaps the one before it. */
+static void transpose_by_squares(char *target, const char *source, Loop outer, Loop inner)
+{
+    for (int64_t band = 0; band < inner.count; band += TILE_ROWS) {
+        for (int64_t i = 0; i < outer.count; i += 8) {
+            int64_t row = min64(i, outer.count - 8);
+            for (int64_t j = band; j < min64(band + TILE_ROWS, inner.count); j += 8) {
+                int64_t column = min64(j, inner.count - 8);
+                transpose_square(target + row * outer.target_step + 2 * column, outer.target_step,
+                                 source + 2 * row + column * inner.source_step, inner.source_step);
+            }
+        }
+    }
+}
+
 static bool stream_transposed(char *target, const char *source, Loop outer, Loop inner,
                               int64_t length)
 {
@@ -104,6 +139,10 @@ void transpose_plane(char *target, const char *source, Loop outer, Loop inner, i
 #ifdef __SSE2__
     if (streaming && stream_transposed(target, source, outer, inner, length))
         return;
+    if (length == 2 && outer.source_step == 2 && min64(outer.count, inner.count) >= 8) {
+        transpose_by_squares(target, source, outer, inner);
+        return;
+    }
 #endif
     transpose_by_tiles(target, source, outer, inner, length, streaming);
 }

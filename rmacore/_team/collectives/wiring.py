@@ -42,6 +42,7 @@ from rmacore.api import (
 )
 from rmacore.toolkit._agreement import Round
 from rmacore.toolkit._engine import PROCESS
+from rmacore.toolkit._memory import Converted, cast_of, stored
 from rmacore.toolkit._node.program import NativeRun
 
 _CACHED_BYTES = 16 << 20
@@ -153,7 +154,7 @@ def plan_run(
     """A run of steps that have these reductions. The core makes those that the transport cannot."""
     handed = {reduction: _handed(transport, reduction) for reduction in reductions}
     if None in handed.values():
-        return toolkit.StepRun(cast(Any, _ReducingOnHost(transport)), name, steps)
+        return run_on_host(transport, name, steps)
 
     def with_handed(step: Any) -> Any:
         if isinstance(step, Repeat):
@@ -170,8 +171,15 @@ def _handed(transport: Transport, reduction: Reduction) -> Reduction | None:
     return None if needs_host(transport, reduction.dtype) else accepted(transport, reduction)
 
 
-class _ReducingOnHost:
-    """A transport, whose reductions within the rank are made by the native engine instead."""
+def run_on_host(
+    transport: Transport, name: str, steps: Sequence[Step], lowered: toolkit.Lowered | None = None
+) -> Run:
+    """A run whose reductions and casts the transport never sees."""
+    return toolkit.StepRun(cast(Any, _ComputingOnHost(transport)), name, steps, lowered)
+
+
+class _ComputingOnHost:
+    """A transport, whose reductions and casts within the rank are made by the native engine."""
 
     def __init__(self, transport: Transport) -> None:
         self._transport = transport
@@ -181,17 +189,19 @@ class _ReducingOnHost:
         return getattr(self._transport, name)
 
     def copy(self, source: Local, target: Local, reduction: Reduction | None = None) -> None:
-        if reduction is None:
+        if reduction is None and not cast_of(source, target):
             self._transport.copy(source, target)
             return
         total = self._downloaded(target)
         toolkit.copy(self._downloaded(source), total, reduction)
         if target.on_device:
-            self._transport.copy(total, target)
+            self._transport.copy(stored(total), stored(target))
 
     def _downloaded(self, side: Local) -> Local:
         if not side.on_device:
             return side
-        on_host = toolkit.local_bytes(np.empty(side.nbytes, np.uint8))
-        self._transport.copy(side, on_host)
+        on_host = toolkit.local_bytes(np.empty(stored(side).nbytes, np.uint8))
+        self._transport.copy(stored(side), on_host)
+        if isinstance(side, Converted):
+            return Converted(on_host.form, on_host.address, on_host.owner, cast=side.cast)
         return on_host

@@ -23,7 +23,8 @@ from rmacore.api import (
 )
 from rmacore.toolkit._agreement import Agreement, Round, is_agreed, naming_rank
 from rmacore.toolkit._common import by_peer
-from rmacore.toolkit._memory import LINE, round_up
+from rmacore.toolkit._memory import LINE, Converted, round_up
+from rmacore.toolkit._schedule.casting import with_local_casts
 from rmacore.toolkit._schedule.negotiation import Answer
 from rmacore.toolkit._schedule.staged import StagedLegs, stream_bytes, whole_rows
 
@@ -161,6 +162,7 @@ class Lowering:
         steps += self._own_steps(reducing=False)
         steps += [step for _, waits in direct for step in waits]
         ways = {p: " and ".join(sorted({*self.sends[p], *self.receives[p]})) for p in self._peers}
+        steps = with_local_casts(steps, self.transport.mapped)
         return Lowered(steps, self._counters(), scratch, ways)
 
     def _set_staging_aside(self) -> Scratch:
@@ -260,6 +262,7 @@ def _is_twin(one: _Side, other: _Side) -> bool:
     )
     return (
         same_base
+        and not (isinstance(one, Converted) or isinstance(other, Converted))
         and one.form.is_regular
         and one.nbytes == one.form.nbytes == other.nbytes
         and one.form.differs_only_by_offset(other.form)

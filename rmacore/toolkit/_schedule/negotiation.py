@@ -17,6 +17,7 @@ import numpy as np
 from rmacore._memory.arrays import Array
 from rmacore._native import core
 from rmacore.api import Form, Leg, Local, MismatchError, Reduction, Remote, Segment
+from rmacore.toolkit._memory import Converted
 
 # Below these, the system call and the pinning of pages cost more than a second copy.
 _LEAST_READ_BYTES = 128 << 10
@@ -110,4 +111,4 @@ def is_readable(array: Array) -> bool:
 
 def _is_worth_reading(side: Local) -> bool:
     least = max(_LEAST_READ_BYTES, _LEAST_READ_RUN * side.form.run_count)
-    return side.nbytes >= least and not side.on_device
+    return side.nbytes >= least and not (side.on_device or isinstance(side, Converted))

@@ -96,6 +96,7 @@ static u64 atomicAdd(u64 *word, u64 amount) {
 
 #include "_copy.cuh"
 #include "_reduce.cuh"
+#include "_cast.cuh"
 #include "_words.cuh"
 #include "_fetch.cuh"
 
@@ -120,6 +121,7 @@ static auto &functions = *new std::map<std::string, CUfunc_st>{
     {"rmacore_copy", function_of<Single, rmacore_copy>()},
     {"rmacore_copy_batch", function_of<Batch, rmacore_copy_batch>()},
     {"rmacore_reduce", function_of<Single, rmacore_reduce>()},
+    {"rmacore_cast", function_of<Cast, rmacore_cast>()},
     {"rmacore_signal", function_of<Signals, rmacore_signal>()},
     {"rmacore_wait", function_of<Wait, rmacore_wait>()},
     {"rmacore_update", function_of<Update, rmacore_update>()},

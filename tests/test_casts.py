@@ -1,0 +1,68 @@
+"""The engine's casts: their bits, and any stretch of any two forms."""
+
+import numpy as np
+import pytest
+
+from rmacore import toolkit
+from rmacore._conformance.cases.floats import FLOAT_TYPES, astype, telling_values
+from rmacore._memory.arrays import describe
+from rmacore._plans.casts import received_from, sent_as
+from rmacore.api import Form, Local
+
+
+def ends(source, target, rows=None):
+    """Both ends of a cast between two arrays. ``rows`` picks the source's."""
+
+    def side(values, rows):
+        array = describe(values)
+        form = Form.strided(array.shape, array.strides, values.itemsize)
+        if rows is not None:
+            row = Form.strided(array.shape[1:], array.strides[1:], values.itemsize)
+            form = row.placed(rows * array.strides[0])
+        return Local(form, array.address, values)
+
+    return (
+        sent_as(side(source, rows), source.dtype, target.dtype),
+        received_from(side(target, None), target.dtype, source.dtype),
+    )
+
+
+@pytest.mark.parametrize("source", FLOAT_TYPES)
+def test_every_value_has_the_bits_of_astype(source):
+    values = telling_values(source)
+    for dtype in FLOAT_TYPES:
+        target, unsigned = np.zeros(values.size, dtype), f"u{np.dtype(dtype).itemsize}"
+        toolkit.copy(*ends(values, target))
+        wrong = target.view(unsigned) != astype(values, dtype).view(unsigned)
+        assert not wrong.any(), (dtype, values[wrong][:3].tobytes().hex())
+
+
+def scattered(rng, shape, dtype):
+    """A view with any order of axes, steps and alignment, and the zeros that it lies in."""
+    order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 2, -1], len(shape))
+    lengths = np.multiply(shape, abs(steps))[order]
+    memory = np.zeros(lengths.prod() * np.dtype(dtype).itemsize + 16, np.uint8)
+    whole = np.ndarray(lengths, dtype, memory, rng.integers(9)).transpose(np.argsort(order))
+    return whole[tuple(slice(None, None, step) for step in steps)], memory
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_stretch_of_any_view_is_cast_to_any_other(seed):
+    rng = np.random.default_rng(seed)
+    for _ in range(100):
+        ndim = rng.integers(1, 4)
+        shape = rng.integers(1, [3000, 200, 30][ndim - 1], ndim)
+        types = rng.choice([*FLOAT_TYPES[:4], "float8_e5m2"], 2)
+        (source, _), (target, memory) = (scattered(rng, shape, dtype) for dtype in types)
+        source[...] = astype(rng.uniform(1, 9, shape), source.dtype)
+        rows = rng.permutation(shape[0]) if rng.random() < 0.2 else None
+        here, there = ends(source, target, rows)
+        unit = min(source.itemsize, target.itemsize)
+        first, last = sorted(rng.integers(source.size + 1, size=2).tolist())
+        toolkit.copy(*(end.cut(first * unit, (last - first) * unit) for end in (here, there)))
+
+        expected = astype(source if rows is None else source[rows], target.dtype).flatten()
+        expected[:first] = expected[last:] = 0
+        assert target.tobytes() == expected.tobytes()
+        target[...] = 0
+        assert not memory.any()
