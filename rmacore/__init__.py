@@ -32,6 +32,8 @@ if _typing.TYPE_CHECKING:
     from rmacore._plans.ghosts import plan_ghosts
     from rmacore._plans.halo import plan_halo
     from rmacore._plans.reshard import plan_reshard
+    from rmacore._plans.tensors import plan_tensors
+    from rmacore._plans.tensors_arguments import Part
     from rmacore._team.flags import Flag, wait_all, wait_any, wait_some
     from rmacore._team.regions.region import Region, local
     from rmacore._team.regions.typed import pack, typed, unpack
@@ -56,6 +58,8 @@ _LAZY_NAMES = {
     "_plans.ghosts": ("plan_ghosts",),
     "_plans.halo": ("plan_halo",),
     "_plans.reshard": ("plan_reshard",),
+    "_plans.tensors": ("plan_tensors",),
+    "_plans.tensors_arguments": ("Part",),
     "_team.flags": ("Flag", "wait_all", "wait_any", "wait_some"),
     "_team.regions.region": ("Region", "local"),
     "_team.regions.typed": ("pack", "typed", "unpack"),
@@ -84,6 +88,7 @@ __all__ = [
     "Flag",
     "Layout",
     "MismatchError",
+    "Part",
     "PeerError",
     "RaceError",
     "RankError",
@@ -108,6 +113,7 @@ __all__ = [
     "plan_ghosts",
     "plan_halo",
     "plan_reshard",
+    "plan_tensors",
     "run",
     "scatter",
     "typed",

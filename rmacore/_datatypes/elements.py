@@ -17,6 +17,8 @@ def plain_dtype(spec: Any) -> DType:
     """``np.dtype(spec)``, if its elements are plain bytes of a fixed size, or ``TypeError``."""
     if spec is None:
         raise TypeError("a dtype is needed, not None")
+    if type(spec).__module__ == "torch":
+        spec = str(spec).removeprefix("torch.")
     try:
         dtype: DType = np.dtype(spec)
     except TypeError:

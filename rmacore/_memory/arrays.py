@@ -53,6 +53,8 @@ def describe(obj: Any) -> Array | None:
         return _from_ndarray(obj, obj)
     if isinstance(obj, np.generic | int | float | complex | str | list | tuple | type):
         return None
+    if hasattr(obj, "_own_region"):  # A window, which exports DLPack only for other libraries.
+        return None
     _refuse_lazy_tensor(obj)
     # DLPack cannot state every NumPy dtype or stride, so CuPy and its like go by their interface.
     if not hasattr(obj, "__dlpack__") or isinstance(getattr(obj, "dtype", None), np.dtype):

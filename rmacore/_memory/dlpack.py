@@ -1,4 +1,4 @@
-"""Reads DLPack capsules. NumPy's own reader takes neither GPU memory nor bfloat16."""
+"""Reads and makes DLPack capsules. NumPy's own take neither GPU memory nor bfloat16."""
 
 from __future__ import annotations
 
@@ -20,6 +20,9 @@ _BYTE_TYPES = {
     12: "float8_e5m2",
     13: "float8_e5m2fnuz",
     14: "float8_e8m0fnu",
+}
+_CODES_BEYOND_NUMPY = {"bfloat16": 4} | {
+    name: code for code, name in _BYTE_TYPES.items() if name != "bool"
 }
 
 # Prototypes of our own: those of ``ctypes.pythonapi`` are shared with every other library.
@@ -102,6 +105,19 @@ def read(producer: Any) -> Tensor:
         strides = tuple(step * dtype.itemsize for step in tensor.strides[: tensor.ndim])
     address = (tensor.data or 0) + tensor.byte_offset
     return Tensor(address, shape, strides, dtype, writable, on_device, capsule)
+
+
+def export(array: Any, options: dict[str, Any]) -> object:
+    """The array's capsule. One of a type of ``ml_dtypes`` is made as integers, and relabelled."""
+    if (code := _CODES_BEYOND_NUMPY.get(array.dtype.name)) is None:
+        return array.__dlpack__(**options)
+    capsule = array.view(f"u{array.dtype.itemsize}").__dlpack__(**options)
+    name = _capsule_name(capsule)
+    address = _capsule_pointer(capsule, name)
+    if name == b"dltensor_versioned":
+        address += _DLManagedTensorVersioned.tensor.offset
+    _DLTensor.from_address(address).code = code
+    return capsule
 
 
 def _export(producer: Any, on_device: bool) -> object:

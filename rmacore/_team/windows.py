@@ -12,6 +12,7 @@ import numpy as np
 
 from rmacore._datatypes.elements import plain_dtype
 from rmacore._errors import checks
+from rmacore._memory import dlpack
 from rmacore._team.flags import Flag
 from rmacore._team.group import Group, Member
 from rmacore._team.regions.region import Region
@@ -147,6 +148,13 @@ class Window(Member):
 
     def __array__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError("a window is not an array: window.local is this rank's part")
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Exports this rank's part, of bfloat16 or float8 too: ``torch.from_dlpack(window)``."""
+        return dlpack.export(self.local, options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.local.__dlpack_device__()  # type: ignore[no-any-return]
 
     def __repr__(self) -> str:
         state = ", closed" if self._closed_because else ""
