@@ -18,7 +18,7 @@ import rmacore as rma
 
 ROOT = Path(__file__).resolve().parent.parent
 PARTS = ("conformance", "examples", "benchmark")
-EXAMPLES = ("heat.py", "fft3d.py", "mesh.py", "particles.py")
+EXAMPLES = ("heat.py", "fft3d.py", "mesh.py", "particles.py", "pic.py")
 LIMIT_SECONDS = 3600
 
 

@@ -26,7 +26,7 @@ Case = Callable[[int, int], Sequence[Transfer]]
 def halo(ranks: int, scale: int) -> Sequence[Transfer]:
     shape = (1024 * scale, 1024, 1024)
     layout = rma.Block(shape, rma.balanced_grid((1024, 1024, 1024), ranks))
-    sends, receives = halo_traffic(layout, ranks // 2, (1, 1, 1), (True, True, True), True)
+    sends, receives = halo_traffic(layout, ranks // 2, [(1, 1)] * 3, (True, True, True), True)
     _build_forms([*sends, *receives], layout.local_shape(ranks // 2, halo=1))
     return sends
 

@@ -35,6 +35,7 @@ if _typing.TYPE_CHECKING:
     from rmacore._plans.tensors import plan_tensors
     from rmacore._plans.tensors_arguments import Part
     from rmacore._team.flags import Flag, wait_all, wait_any, wait_some
+    from rmacore._team.global_arrays import GlobalArray, global_array
     from rmacore._team.regions.region import Region, local
     from rmacore._team.regions.typed import pack, typed, unpack
     from rmacore._team.routers.router import Delivery, Router
@@ -61,6 +62,7 @@ _LAZY_NAMES = {
     "_plans.tensors": ("plan_tensors",),
     "_plans.tensors_arguments": ("Part",),
     "_team.flags": ("Flag", "wait_all", "wait_any", "wait_some"),
+    "_team.global_arrays": ("GlobalArray", "global_array"),
     "_team.regions.region": ("Region", "local"),
     "_team.regions.typed": ("pack", "typed", "unpack"),
     "_team.routers.router": ("Delivery", "Router"),
@@ -86,6 +88,7 @@ __all__ = [
     "DeadlockError",
     "Delivery",
     "Flag",
+    "GlobalArray",
     "Layout",
     "MismatchError",
     "Part",
@@ -104,6 +107,7 @@ __all__ = [
     "balanced_grid",
     "gather",
     "get_include",
+    "global_array",
     "init",
     "local",
     "pack",

@@ -37,6 +37,8 @@ def fft3d():
         (None, "heat.py", ["--size", "9", "--steps", "3"]),
         (3, "heat.py", ["--size", "2"]),
         (3, "mesh.py", []),
+        (4, "pic.py", []),
+        (3, "pic.py", ["--size", "2", "--particles", "9"]),
     ],
 )
 def test_a_solver_agrees_with_the_serial_one(ranks, script, arguments):

@@ -175,3 +175,24 @@ def test_balanced_grid_has_the_least_surface():
 def test_wrong_arguments_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make()
+
+
+def test_a_block_tells_interiors_places_and_neighbors():
+    layout = Block((5, 1), (3, 2), ranks=[6, 5, 4, 3, 2, 1])
+    assert layout.local_shape(4, [(2, 0), 1]) == layout.local_shape(4, np.array([[0, 2], [1, 1]]))
+    assert layout.interior(4, [(2, 0), 1]) == np.s_[2:4, 1:2]
+    assert layout.interior(3, 1) == np.s_[1:3, 1:1]
+    assert [layout.coords(rank) for rank in (6, 3, 0, 7)] == [(0, 0), (1, 1), None, None]
+    assert [layout.neighbor(6, step) for step in [(0, 0), (2, 1), (3, 0), (0, -1)]] == [
+        6,
+        1,
+        None,
+        None,
+    ]
+    assert [layout.neighbor(6, step, (True, False)) for step in [(-4, 1), (1, 2)]] == [1, None]
+    assert layout.neighbor(0, (0, 0)) is None
+    assert Block(4, 4).neighbor(0, -1, periodic=True) == 3
+    with pytest.raises(ValueError, match="one entry per axis"):
+        layout.neighbor(6, 1)
+    with pytest.raises(IndexError, match="negative"):
+        layout.coords(-1)

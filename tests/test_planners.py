@@ -8,15 +8,19 @@ import pytest
 
 from rmacore import Block, BlockCyclic, Boxes
 from rmacore._conformance.cases.layout_models import (
+    combined_parts,
     padded_part,
     part_of,
     random_block,
     random_cyclic,
     random_layout,
+    random_widths,
 )
+from rmacore._layouts.arguments import widths_per_axis
 from rmacore._memory.forms import Form
 from rmacore._planners.ghosts import MeshRows
 from rmacore._planners.halo import halo_traffic
+from rmacore._planners.patches import listed_pieces, sliced_pieces
 from rmacore._planners.picks import Traffic
 from rmacore._planners.reshard import reshard_traffic
 
@@ -28,8 +32,8 @@ def places(transfer, array, order=None):
     return np.repeat(offsets - (np.cumsum(lengths) - lengths), lengths) + np.arange(lengths.sum())
 
 
-def carry_out(traffics, sources, targets, order=None):
-    """Pairs sends with receives, and checks that no element is written twice."""
+def carry_out(traffics, sources, targets, order=None, adding=False):
+    """Pairs sends with receives, and checks that no element is overwritten twice."""
     posted = defaultdict(list)
     for rank, traffic in enumerate(traffics):
         for send in traffic.sends:
@@ -39,9 +43,9 @@ def carry_out(traffics, sources, targets, order=None):
         for receive in traffic.receives:
             index, values = places(receive, targets[rank], order), posted[receive.peer, rank].pop(0)
             assert index.size == values.size > 0
-            targets[rank].flat[index] = values
+            targets[rank].flat[index] = values + adding * targets[rank].flat[index]
             np.add.at(written, index, 1)
-        assert written.max(initial=0) <= 1
+        assert adding or written.max(initial=0) <= 1
     assert not any(posted.values())
 
 
@@ -74,21 +78,54 @@ def test_random_halos(ndim):
     for _ in range(180 // ndim):
         shape, size = tuple(rng.integers(1, 8, ndim)), int(rng.integers(1, 9))
         layout, whole = random_block(rng, shape, size), np.arange(math.prod(shape)).reshape(shape)
-        options = (
-            rng.integers(0, 9 // ndim + 1, ndim).tolist(),
-            (rng.random(ndim) < 0.6).tolist(),
-            bool(rng.integers(2)),
-        )
-        pairs = [padded_part(whole, layout, rank, *options, blank=-1) for rank in range(size)]
+        width, periodic = random_widths(rng, ndim, 9 // ndim), (rng.random(ndim) < 0.6).tolist()
+        corners, fill_empty = (rng.random(2) < 0.5).tolist()
+        options = widths_per_axis(width, "width", ndim), periodic, corners
+        pairs = [padded_part(whole, layout, rank, *options, -1, fill_empty) for rank in range(size)]
         arrays = [before for before, _ in pairs]
-        carry_out([halo_traffic(layout, rank, *options) for rank in range(size)], arrays, arrays)
+        traffics = [halo_traffic(layout, rank, *options, fill_empty) for rank in range(size)]
+        carry_out(traffics, arrays, arrays)
         for array, expected in pairs:
-            assert np.array_equal(array, expected), (layout, options)
+            assert np.array_equal(array, expected), (layout, options, fill_empty)
+
+        arrays = [rng.integers(1000, size=array.shape) for array in arrays]
+        sums = combined_parts(arrays, np.add, layout, *options, fill_empty)
+        carry_out([traffic.reversed() for traffic in traffics], arrays, arrays, adding=True)
+        assert all(map(np.array_equal, arrays, sums)), (layout, options, fill_empty)
+
+
+@pytest.mark.parametrize("ndim", [1, 2, 3])
+@pytest.mark.parametrize("copies", [False, True])
+def test_random_patches(ndim, copies):
+    rng = np.random.default_rng(ndim)
+    for _ in range(150):
+        shape, size = tuple(rng.integers(1, 30 // ndim, ndim).tolist()), int(rng.integers(1, 9))
+        layout, whole = random_layout(rng, shape, size), np.arange(math.prod(shape)).reshape(shape)
+        wanted = [
+            range(rng.integers(n), rng.integers(n // 2, n + 1), rng.integers(1, 5)) for n in shape
+        ]
+        listed = [rng.integers(n, size=(3, 4)) for n in shape]
+        for patch, pieces in [
+            (whole[np.ix_(*wanted)], sliced_pieces(layout, wanted, copies)),
+            (whole[tuple(listed)], listed_pieces(layout, listed, copies)),
+        ]:
+            parts, reached = [part_of(whole, layout, rank) for rank in range(size)], 0 * patch
+            for rank, in_patch, in_part, count in pieces:
+                assert np.array_equal(patch[in_patch], parts[rank][in_part]), (layout, wanted)
+                assert count == patch[in_patch].size > 0
+                assert copies or np.all(
+                    layout.owner(*np.unravel_index(patch[in_patch], shape)) == rank
+                )
+                reached[in_patch] += 1
+            holders = sum(np.isin(patch, part) for part in parts) if copies else 1
+            assert np.all(reached == holders), (layout, wanted)
 
 
 @pytest.mark.parametrize("corners", [False, True])
 def test_opposite_faces_of_one_rank_follow_each_other(corners):
-    traffic = halo_traffic(Block((5, 6, 7), (1, 1, 1)), 0, (1, 2, 1), (True,) * 3, corners)
+    traffic = halo_traffic(
+        Block((5, 6, 7), (1, 1, 1)), 0, [(1, 1), (2, 2), (1, 1)], (True,) * 3, corners
+    )
     for transfers in traffic:
         assert len(transfers) == (26 if corners else 6)
         for low, high in zip(transfers[::2], transfers[1::2], strict=True):
@@ -99,9 +136,9 @@ def test_opposite_faces_of_one_rank_follow_each_other(corners):
 def test_a_halo_among_a_trillion_ranks_meets_only_its_neighbours():
     side = 10**4
     layout = Block((10**9,) * 3, (side,) * 3)
-    faces = halo_traffic(layout, 0, (1,) * 3, (True,) * 3, False)
+    faces = halo_traffic(layout, 0, [(1, 1)] * 3, (True,) * 3, False)
     assert peers(faces.sends) == sorted(side**k * step for k in range(3) for step in (1, side - 1))
-    assert len(peers(halo_traffic(layout, 0, (1,) * 3, (True,) * 3, True).receives)) == 26
+    assert len(peers(halo_traffic(layout, 0, [(1, 1)] * 3, (True,) * 3, True).receives)) == 26
 
 
 @pytest.mark.parametrize("ndim", [1, 2, 3])

@@ -20,6 +20,7 @@ MADE_BY_CALLS = (
     "Datatype",
     "Delivery",
     "Flag",
+    "GlobalArray",
     "Router",
     "Layout",
     "Region",

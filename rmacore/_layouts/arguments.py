@@ -11,6 +11,8 @@ from rmacore._errors import checks
 from rmacore._memory.forms import Int64s
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | NDArray[np.integer[Any]]
+Widths: TypeAlias = Integers | Sequence[Integers]
+"""Of a halo: one for all axes, or an entry for each, which may be a pair: low and high."""
 
 _LARGEST = 2**63 - 1
 
@@ -25,6 +27,14 @@ def integer(value: Any, what: str, least: int = -_LARGEST) -> int:
     return number
 
 
+def rank_number(rank: Any) -> int:
+    """A rank, which need not be one of the layout's."""
+    number = integer(rank, "rank")
+    if number < 0:
+        raise IndexError(f"rank must not be negative, but is {number}")
+    return number
+
+
 def is_sequence(value: object) -> bool:
     """Whether ``value`` has entries in an order, rather than being a single one."""
     if isinstance(value, np.ndarray):
@@ -32,7 +42,7 @@ def is_sequence(value: object) -> bool:
     return isinstance(value, Iterable) and not isinstance(value, str | bytes | Set | Mapping)
 
 
-def integers(values: Any, what: str, least: int) -> tuple[int, ...]:
+def integers(values: Any, what: str, least: int = -_LARGEST) -> tuple[int, ...]:
     """A sequence of integers as a tuple. A single integer is a sequence of one, as in a shape."""
     if not is_sequence(values):
         return (integer(values, what, least),)
@@ -57,6 +67,35 @@ def integer_per_axis(values: Any, what: str, ndim: int, least: int) -> tuple[int
     if not is_sequence(values):
         return (integer(values, what, least),) * ndim
     return integers(one_per_axis(values, what, ndim), what, least)
+
+
+def widths_per_axis(values: Any, what: str, ndim: int) -> tuple[tuple[int, int], ...]:
+    """``Widths`` as a pair for each axis."""
+    if not is_sequence(values):
+        width = integer(values, what, 0)
+        return ((width, width),) * ndim
+    pairs = []
+    for entry in one_per_axis(values, what, ndim):
+        sides = integers(entry if is_sequence(entry) else (entry, entry), what, 0)
+        if len(sides) != 2:
+            raise ValueError(
+                f"each entry of {what} must be a width or a pair, low and high, "
+                f"not {reprlib.repr(sides)}"
+            )
+        pairs.append((sides[0], sides[1]))
+    return tuple(pairs)
+
+
+def truth(value: object, what: str) -> bool:
+    if not isinstance(value, int | np.bool_ | np.integer) or value not in (0, 1):
+        raise TypeError(f"{what} must be True or False, not {value!r}")
+    return bool(value)
+
+
+def truth_per_axis(values: Any, what: str, ndim: int) -> tuple[bool, ...]:
+    """One truth for all axes, or one for each, as a tuple with one for each."""
+    entries = one_per_axis(values, what, ndim) if is_sequence(values) else (values,) * ndim
+    return tuple(truth(entry, what) for entry in entries)
 
 
 def integer_array(values: Any, what: str) -> Int64s:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from bisect import bisect_right
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Sequence
 from itertools import accumulate
 from typing import NamedTuple
@@ -34,8 +34,15 @@ class Span(NamedTuple):
         return periods * self.block + min(rest, self.block)
 
     def indices(self) -> Int64s:
-        positions = np.arange(self.size, dtype=np.int64)
+        return self.indices_at(np.arange(self.size, dtype=np.int64))
+
+    def indices_at(self, positions: Int64s) -> Int64s:
         return self.start + positions // self.block * self.period + positions % self.block
+
+    def positions_of(self, indices: Int64s) -> Int64s:
+        """The reverse, for indices that it has."""
+        offsets = indices - self.start
+        return offsets // self.period * self.block + offsets % self.period
 
 
 class CutAxis:
@@ -68,6 +75,11 @@ class CutAxis:
             part = self._part_at(start)
             yield part
             start = self._bound(part + 1)
+
+    def parts_touching(self, start: int, stop: int) -> Iterable[int]:
+        """The parts, empty ones too, that begin by ``stop`` and do not end before ``start``."""
+        first = bisect_left(range(1, self.parts + 1), start, key=self._bound)
+        return range(first, bisect_right(range(self.parts), stop, key=self._bound))
 
     def cuts(self) -> Iterable[int]:
         """Where each stretch of one owner ends, in order."""

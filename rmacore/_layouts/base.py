@@ -12,7 +12,14 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from rmacore._errors.pickles import public
-from rmacore._layouts.arguments import Integers, integer, integer_array, integer_per_axis, integers
+from rmacore._layouts.arguments import (
+    Integers,
+    Widths,
+    integer_array,
+    integers,
+    rank_number,
+    widths_per_axis,
+)
 from rmacore._layouts.axes import Span
 from rmacore._layouts.pictures import layout_svg
 from rmacore._memory.forms import Int64s
@@ -37,14 +44,14 @@ class Layout(ABC):
         """The global indices of a rank, per axis: its part is ``whole[np.ix_(*indices)]``."""
         return tuple(span.indices() for span in self._spans(rank))
 
-    def local_shape(self, rank: SupportsIndex, halo: Integers = 0) -> tuple[int, ...]:
-        """The shape of a rank's part, plus ``2 * halo`` on each axis, empty or not.
+    def local_shape(self, rank: SupportsIndex, halo: Widths = 0) -> tuple[int, ...]:
+        """The shape of a rank's part, plus ``halo`` at both ends of each axis, empty or not.
 
-        ``halo`` is one width, or one per axis.
+        ``halo`` is one width, or has an entry per axis: a width, or a pair, low and high.
         """
-        widths = integer_per_axis(halo, "halo", len(self._shape), 0)
+        widths = widths_per_axis(halo, "halo", len(self._shape))
         spans = self._spans(rank)
-        return tuple(span.size + 2 * width for span, width in zip(spans, widths, strict=True))
+        return tuple(span.size + sum(pair) for span, pair in zip(spans, widths, strict=True))
 
     @overload
     def owner(self, *indices: int) -> int: ...
@@ -102,10 +109,11 @@ class Layout(ABC):
         return f"{text} #{hashlib.blake2b(repr(self._key()).encode(), digest_size=8).hexdigest()}"
 
     def _spans(self, rank: SupportsIndex) -> Spans:
-        number = integer(rank, "rank")
-        if number < 0:
-            raise IndexError(f"rank must not be negative, but is {number}")
-        return self._part(number) or (Span(0, 0),) * len(self._shape)
+        return self._part(rank_number(rank)) or (Span(0, 0),) * len(self._shape)
+
+    def _check_fits(self, size: int, what: str) -> None:
+        if (needed := self._ranks_needed()) > size:
+            raise ValueError(f"{what} needs {needed} ranks, but the team has {size}: {self}")
 
     def _owned(self, rank: int) -> Spans | None:
         """A rank's part, if it has any element."""

@@ -12,12 +12,16 @@ from numpy.typing import ArrayLike
 from rmacore._errors.pickles import public
 from rmacore._layouts.arguments import (
     Integers,
+    Widths,
     abridged,
     integer_array,
     integer_per_axis,
     integers,
     is_sequence,
     one_per_axis,
+    rank_number,
+    truth_per_axis,
+    widths_per_axis,
 )
 from rmacore._layouts.axes import CutAxis, DealtAxis
 from rmacore._layouts.base import Layout, Spans
@@ -132,6 +136,36 @@ class Block(GridLayout):
     def slices(self, rank: SupportsIndex) -> tuple[slice, ...]:
         """A rank's part as an index: it is ``whole[layout.slices(rank)]``."""
         return tuple(slice(span.start, span.stop) for span in self._spans(rank))
+
+    def interior(self, rank: SupportsIndex, halo: Widths) -> tuple[slice, ...]:
+        """The cells that a rank owns, as an index of its array of ``local_shape(rank, halo)``."""
+        padded = zip(
+            widths_per_axis(halo, "halo", len(self._shape)), self._spans(rank), strict=True
+        )
+        return tuple(slice(low, low + span.size) for (low, _), span in padded)
+
+    def coords(self, rank: SupportsIndex) -> tuple[int, ...] | None:
+        """A rank's place in the grid, or None if it has none."""
+        return self._coordinates(rank_number(rank))
+
+    def neighbor(
+        self, rank: SupportsIndex, offset: Integers, periodic: bool | Sequence[bool] = False
+    ) -> int | None:
+        """The rank that is ``offset`` places away on each axis, whether or not its part is empty.
+
+        It is None beyond an edge that is not ``periodic``, and for a rank that has no place.
+        """
+        ndim, own = len(self._grid), self.coords(rank)
+        steps = one_per_axis(integers(offset, "offset"), "offset", ndim)
+        wraps = truth_per_axis(periodic, "periodic", ndim)
+        if own is None:
+            return None
+        place = []
+        for at, step, parts, wrap in zip(own, steps, self._grid, wraps, strict=True):
+            if not wrap and not 0 <= at + step < parts:
+                return None
+            place.append((at + step) % parts)
+        return self._rank_at(place)
 
     def _arguments(self) -> tuple[tuple[Any, ...], dict[str, Any]]:
         counts = [axis.counts for axis in self._axes]

@@ -28,7 +28,12 @@ class _Contact(NamedTuple):
 
 
 def halo_traffic(
-    layout: Block, rank: int, widths: Sequence[int], periodic: Sequence[bool], corners: bool
+    layout: Block,
+    rank: int,
+    widths: Sequence[tuple[int, int]],
+    periodic: Sequence[bool],
+    corners: bool,
+    fill_empty: bool = False,
 ) -> Traffic:
     """A rank's transfers, in time that grows with their number alone.
 
@@ -36,11 +41,14 @@ def halo_traffic(
     ends of a row in one pass.
     """
     coordinates = layout._coordinates(rank)
-    if coordinates is None or layout._owned(rank) is None:
+    if coordinates is None or not has_ghosts(layout, rank, fill_empty):
         return Traffic([], [])
     sends: list[Transfer] = []
     receives: list[Transfer] = []
-    contacts = list(map(_contacts, layout._axes, coordinates, widths, periodic))
+    contacts = [
+        _contacts(*along, fill_empty)
+        for along in zip(layout._axes, coordinates, widths, periodic, strict=True)
+    ]
     for meeting in _meetings(contacts, corners):
         peer = layout._rank_at(contact.coordinate for contact in meeting)
         for box in _ghost_boxes([contact.outgoing for contact in meeting], corners):
@@ -50,13 +58,22 @@ def halo_traffic(
     return Traffic(sends, receives)
 
 
-def _contacts(axis: CutAxis, coordinate: int, width: int, periodic: bool) -> list[_Contact]:
-    """The parts of an axis that lie within ``width`` of this one, which comes first."""
-    own = axis.span(coordinate)
-    near = [coordinate]
-    for shift in _shifts(own, width, axis.length, periodic):
-        start, stop = own.start - width - shift, own.stop + width - shift
-        near += axis.parts_between(max(start, 0), min(stop, axis.length))
+def has_ghosts(layout: Block, rank: int, fill_empty: bool) -> bool:
+    """Whether a halo fills any ghosts that this rank's array has."""
+    if fill_empty:
+        return layout._coordinates(rank) is not None and 0 not in layout.shape
+    return layout._owned(rank) is not None
+
+
+def _contacts(
+    axis: CutAxis, coordinate: int, width: tuple[int, int], periodic: bool, fill_empty: bool
+) -> list[_Contact]:
+    """The parts of an axis whose halo may reach this one, which comes first, or the reverse."""
+    own, reach = axis.span(coordinate), max(width)
+    near, parts = [coordinate], axis.parts_touching if fill_empty else axis.parts_between
+    for shift in _shifts(own.start - reach, own.stop + reach, axis.length, periodic):
+        start, stop = own.start - reach - shift, own.stop + reach - shift
+        near += parts(max(start, 0), min(stop, axis.length))
     return [
         _Contact(
             other,
@@ -67,22 +84,23 @@ def _contacts(axis: CutAxis, coordinate: int, width: int, periodic: bool) -> lis
     ]
 
 
-def _shifts(part: Span, width: int, length: int, periodic: bool) -> Sequence[int]:
-    """Where those images of the axis begin that a part and its halo reach into."""
-    if not periodic:
-        return [0]
-    return range((part.start - width) // length * length, part.stop + width, length)
+def _shifts(start: int, stop: int, length: int, periodic: bool) -> Sequence[int]:
+    """Where those images of the axis begin that an interval reaches into."""
+    return range(start // length * length, stop, length) if periodic else [0]
 
 
-def _layers(giver: Span, taker: Span, width: int, length: int, periodic: bool) -> Iterator[_Layer]:
-    for shift in _shifts(taker, width, length, periodic):
-        start = max(giver.start + shift, taker.start - width)
-        stop = min(giver.stop + shift, taker.stop + width)
+def _layers(
+    giver: Span, taker: Span, width: tuple[int, int], length: int, periodic: bool
+) -> Iterator[_Layer]:
+    low, high = width
+    for shift in _shifts(taker.start - low, taker.stop + high, length, periodic):
+        start = max(giver.start + shift, taker.start - low)
+        stop = min(giver.stop + shift, taker.stop + high)
         if start < stop:
             yield _Layer(
                 is_ghost=shift != 0 or giver != taker,
-                source=Stretch(start - shift - giver.start + width, stop - start),
-                target=Stretch(start - taker.start + width, stop - start),
+                source=Stretch(start - shift - giver.start + low, stop - start),
+                target=Stretch(start - taker.start + low, stop - start),
             )
 
 

@@ -109,3 +109,7 @@ class Traffic(NamedTuple):
 
     sends: Sequence[Transfer]
     receives: Sequence[Transfer]
+
+    def reversed(self) -> Traffic:
+        """The same elements, each the other way."""
+        return Traffic(self.receives, self.sends)

@@ -44,10 +44,10 @@ def reshard_traffic(source: Layout, target: Layout, rank: int, others: bool = Fa
     sends: list[Transfer] = []
     receives: list[Transfer] = []
     if (held := source._owned(rank)) is not None:
-        for peer in _ranks_meeting(target, held):
+        for peer in ranks_meeting(target, held):
             sends += transfers(rank, peer, peer, held)
     if (needed := target._owned(rank)) is not None:
-        for peer in _ranks_meeting(source, needed):
+        for peer in ranks_meeting(source, needed):
             receives += transfers(peer, rank, peer, needed)
         arriving = sum(math.prod(pick.size for pick in picks) for _, picks in receives)
         if not others and arriving < math.prod(span.size for span in needed):
@@ -58,7 +58,7 @@ def reshard_traffic(source: Layout, target: Layout, rank: int, others: bool = Fa
     return Traffic(sends, receives)
 
 
-def _ranks_meeting(layout: Layout, part: Spans) -> Iterable[int]:
+def ranks_meeting(layout: Layout, part: Spans) -> Iterable[int]:
     """The ranks that have an element of ``part``; for boxes, an element within its bounds."""
     if isinstance(layout, Boxes):
         return layout._ranks_near(part)
@@ -72,7 +72,7 @@ def _ranks_meeting(layout: Layout, part: Spans) -> Iterable[int]:
 
 def _first_missing(source: Layout, part: Spans) -> tuple[int, ...]:
     bounds = tuple(Span(span.start, span.stop) for span in part)
-    gaps = without(bounds, map(source._spans, _ranks_meeting(source, part)))
+    gaps = without(bounds, map(source._spans, ranks_meeting(source, part)))
     overlaps = (list(map(shared, gap, part)) for gap in gaps)
     return min(tuple(_first(picks[0]) for picks in axes) for axes in overlaps if all(axes))
 

@@ -51,8 +51,7 @@ def plan_ghosts(
     """
 
     def checked_arguments() -> tuple[MeshRows, list[HeldPart | None]]:
-        if reverse not in (None, "sum", "min", "max"):
-            raise ValueError(f"reverse must be None, 'sum', 'min' or 'max', not {reverse!r}")
+        check_reverse(reverse)
         rows = MeshRows(team.rank, team.size, owned_ids, ghost_ids, owners)
         return rows, updated_parts(team, array, (rows.count,), empty=not rows.count)
 
@@ -63,10 +62,17 @@ def plan_ghosts(
     )
     requests = team.exchange(rows.requests)
     originals = team._together("plan_ghosts", lambda: rows.originals(requests))
-    traffic = Traffic(rows.ghosts, originals) if reverse else Traffic(originals, rows.ghosts)
+    traffic = Traffic(originals, rows.ghosts)
+    if reverse:
+        traffic = traffic.reversed()
     name = f"ghosts ({reverse} into owners)" if reverse else "ghosts"
     return bindable(
         team,
         [Argument("array", array, parts, written=True)],
         lambda parts: flow_schedule(team, name, [Flow(p, p, traffic) for p in parts], reverse),
     )
+
+
+def check_reverse(reverse: object) -> None:
+    if not isinstance(reverse, str | None) or reverse not in (None, "sum", "min", "max"):
+        raise ValueError(f"reverse must be None, 'sum', 'min' or 'max', not {reverse!r}")

@@ -41,10 +41,7 @@ class Flow(NamedTuple):
 
 
 def check_ranks(team: Team, layout: Layout, what: str) -> None:
-    if layout._ranks_needed() > team.size:
-        raise ValueError(
-            f"{what} needs {layout._ranks_needed()} ranks, but the team has {team.size}: {layout}"
-        )
+    layout._check_fits(team.size, what)
 
 
 def named(given: Any, what: str, count: int = 1) -> list[tuple[str, Any]]:

@@ -89,7 +89,7 @@ class Window(Member):
         rank = checks.rank(rank, self._group.size)
         if rank not in self._regions:
             assert self._segment is not None
-            shape, _, order = self._parts[rank] if self._parts else self._part
+            shape, _, order = self._get_part(rank)
             storage = WindowStorage(self._group, self._label, self._segment, rank, self._local)
             selection = Selection(shape, _strides(shape, self._dtype, order), 0, self._dtype)
             self._regions.setdefault(rank, Region._make(storage, selection, distinct=True))
@@ -113,6 +113,9 @@ class Window(Member):
         """
         target = typed(self.at(rank), datatype, count, target_offset)
         target.put(typed(source, datatype, count), flag=flag, local_flag=local_flag, stream=stream)
+
+    def _get_part(self, rank: int) -> _Part:
+        return self._parts[rank] if self._parts else self._part
 
     def _own_region(self) -> Region:
         return self.at(self._group.rank)

@@ -106,6 +106,7 @@ ARGUMENTS = {
     "fft3d.py": ["in.npy", "out.npy"],
     "heat.py": ["--size", "32", "--steps", "6"],
     "particles.py": ["--particles", "2000", "--steps", "3"],
+    "pic.py": ["--particles", "500", "--steps", "2"],
 }
 # Its ranks do not talk to each other.
 RANKS = {"handshake.py": 1}

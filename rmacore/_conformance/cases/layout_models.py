@@ -71,23 +71,72 @@ def part_of(whole, layout, rank):
     return whole[np.ix_(*layout.indices(rank))]
 
 
-def padded_part(whole, layout, rank, widths, periodic, corners, blank):
-    """A rank's array before and after a halo exchange. Ghosts start as ``blank``."""
-    ndim = len(layout.shape)
-    widths, periodic = np.broadcast_to(widths, ndim), np.broadcast_to(periodic, ndim)
-    before = np.full(layout.local_shape(rank, widths) + whole.shape[ndim:], blank, whole.dtype)
-    after = before.copy()
-    if 0 in layout.local_shape(rank):
-        return before, after
-    slices = layout.slices(rank)
+def mirrored_cells(layout, rank, widths, periodic, corners, fill_empty=False):
+    """For a rank's padded array: each cell's global index, its own cells, and the ghosts filled."""
+    ndim, shape = len(layout.shape), layout.local_shape(rank, widths)
+    entries = [widths] * ndim if np.isscalar(widths) else widths
+    slices, lows = layout.slices(rank), [np.ravel(entry)[0] for entry in entries]
     index = np.ix_(
-        *(np.arange(s.start - w, s.stop + w) for s, w in zip(slices, widths, strict=True))
+        *(np.arange(n) + s.start - w for n, s, w in zip(shape, slices, lows, strict=True))
     )
-    values = whole[tuple(at % length for at, length in zip(index, layout.shape, strict=True))]
     outside = sum((at < s.start) | (at >= s.stop) for at, s in zip(index, slices, strict=True))
-    filled = outside <= (ndim if corners else 1)
-    for at, length, wraps in zip(index, layout.shape, periodic, strict=True):
+    filled = (outside > 0) & (outside <= (ndim if corners else 1))
+    filled &= rank in layout.ranks if fill_empty else 0 not in layout.local_shape(rank)
+    for at, length, wraps in zip(index, layout.shape, np.broadcast_to(periodic, ndim), strict=True):
         filled &= wraps | ((at >= 0) & (at < length))
-    before[outside == 0] = values[outside == 0]
-    after[filled] = values[filled]
+    wrapped = np.broadcast_arrays(*(at % n for at, n in zip(index, layout.shape, strict=True)))
+    return tuple(wrapped), outside == 0, filled
+
+
+def padded_part(whole, layout, rank, widths, periodic, corners, blank, fill_empty=False):
+    """A rank's array before and after a halo exchange. Ghosts start as ``blank``."""
+    index, inside, filled = mirrored_cells(layout, rank, widths, periodic, corners, fill_empty)
+    values = whole[index]
+    before, after = values.copy(), values.copy()
+    before[~inside], after[~(inside | filled)] = blank, blank
     return before, after
+
+
+def combined_parts(arrays, ufunc, layout, *options):
+    """Every rank's padded array after a reverse halo. The options are ``mirrored_cells``'s."""
+    cells = [mirrored_cells(layout, rank, *options) for rank in range(len(arrays))]
+    whole = np.zeros(layout.shape + arrays[0].shape[len(layout.shape) :], arrays[0].dtype)
+    for array, (index, inside, _) in zip(arrays, cells, strict=True):
+        whole[tuple(at[inside] for at in index)] = array[inside]
+    for array, (index, _, filled) in zip(arrays, cells, strict=True):
+        ufunc.at(whole, tuple(at[filled] for at in index), array[filled])
+    results = [array.copy() for array in arrays]
+    for result, (index, inside, _) in zip(results, cells, strict=True):
+        result[inside] = whole[index][inside]
+    return results
+
+
+def random_widths(rng, ndim, most):
+    """Some axes have one width, and some a pair."""
+    return [
+        rng.integers(0, most + 1, 2 if rng.random() < 0.5 else ()).tolist() for _ in range(ndim)
+    ]
+
+
+def random_index(rng, shape, ndim):
+    """An index of a global array whose layout has the first ``ndim`` axes."""
+
+    def basic(length):
+        if rng.random() < 0.25:
+            return int(rng.integers(-length, length))
+        ends = (None if rng.random() < 0.5 else rng.integers(-length - 1, length + 2) for _ in "ab")
+        return slice(*ends, rng.choice([1, 1, 1, 2, 3, -1, -2]))
+
+    items = list(map(basic, shape))
+    if rng.random() < 0.35:
+        block = rng.integers(0 if rng.random() < 0.1 else 1, 5, rng.integers(1, 3))
+        for axis in range(ndim):
+            lengths = np.where(rng.random(block.size) < 0.8, block, 1)
+            items[axis] = rng.integers(-shape[axis], shape[axis], lengths)
+        if ndim > 1 and rng.random() < 0.2:
+            items[rng.integers(ndim)] = -1
+        return tuple(items[: rng.integers(ndim, len(shape) + 1)])
+    if rng.random() < 0.4:
+        start = rng.integers(len(shape) + 1)
+        items[start : rng.integers(start, len(shape) + 1)] = [...]
+    return tuple(items)

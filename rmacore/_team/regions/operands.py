@@ -32,6 +32,15 @@ def source_bytes(source: Any, target: AnySelection) -> Local:
     return _local(array, form)
 
 
+def source_side(source: Any, target: Selection) -> tuple[View, Local]:
+    """The source as a region, converted if need be, and its ``source_bytes``."""
+    side = _own_region(source, "a source")
+    if side is None:
+        array, _ = _source_array(source, target)
+        side = View._make(ArrayStorage(array), whole(array))
+    return side, matched_source(side, target)
+
+
 def matched_source(side: View, target: AnySelection) -> Local:
     """The same, for a source that is a region of this rank."""
     selection = side._resolved()

@@ -91,7 +91,7 @@ class Selection:
         """What ``array[index]`` selects. Raises what NumPy would."""
         if _names_fields(index) and self.dtype.names is not None:
             return self._fields(index)
-        items = [_item(item) for item in (index if isinstance(index, tuple) else (index,))]
+        items = [index_item(item) for item in (index if isinstance(index, tuple) else (index,))]
         named = sum(_axes_named(item) for item in items)
         ellipses = sum(item is ... for item in items)
         if ellipses > 1:
@@ -269,7 +269,7 @@ def _names_fields(index: Any) -> bool:
     return isinstance(index, str)
 
 
-def _item(item: Any) -> Any:
+def index_item(item: Any) -> Any:
     """None, an ellipsis, a slice, an int, or an array of integers or booleans."""
     if item is None or item is ... or isinstance(item, slice):
         return item
