@@ -11,16 +11,35 @@ import os
 import struct
 from collections import Counter, deque
 from collections.abc import Callable
+from typing import NamedTuple
 
 import rmacore as rma
 from rmacore import api, toolkit
 from rmacore._native import core
-from rmacore.toolkit._cluster import wire
 from rmacore.toolkit._cluster.topology import Topology
 from rmacore.toolkit._cluster.transport import ClusterTransport
 
 _RECORD = struct.Struct("=QQiiii")
 _ENTRY = struct.Struct("=qq")
+# As in rmacore/_native/engine/cluster/peer.h.
+_HEADER = struct.Struct("=iIB?hiiiiiqq")
+_READ, _CONTROL, _REPLY, _REPORT, _CLOSED = 1, 3, 5, 6, 7
+_ROUND = 0
+
+
+class _Fields(NamedTuple):
+    """Those of a header, after the sender and its count of applied messages."""
+
+    kind: int
+    is_apart: bool = False
+    layout: int = 0
+    detail: int = 0
+    key: int = 0
+    slot: int = 0
+    nbytes: int = 0
+    words: int = 0
+    offset: int = 0
+    start: int = 0
 
 
 class MirroredLink(toolkit.Link):
@@ -38,18 +57,18 @@ class MirroredLink(toolkit.Link):
         self._pairs = size - (1 << size.bit_length() - 1)
 
     def send(self, rank: int, message: memoryview) -> Callable[[], bool]:
-        fields = wire.Message(*wire.HEADER.unpack_from(message)[2:])
-        payload = bytes(message[wire.HEADER.size :])
-        self._applied[rank] += fields.kind < wire.REPLY
+        fields = _Fields(*_HEADER.unpack_from(message)[2:])
+        payload = bytes(message[_HEADER.size :])
+        self._applied[rank] += fields.kind < _REPLY
         self.nbytes += len(message)
-        if fields.kind == wire.FLUSH:
-            self._answer(rank, wire.Message(wire.ACK), b"")
-        elif fields.kind == wire.CLOSED:
+        if fields.kind == _READ:
+            self._answer(rank, _Fields(_REPLY), b"")
+        elif fields.kind == _CLOSED:
             self._answer(rank, fields, b"")
-        elif fields.kind == wire.CONTROL and fields.key == wire.ROUND:
+        elif fields.kind == _CONTROL and fields.detail == _ROUND:
             payload = self._of_partner(rank, payload)
             self._answer(rank, fields._replace(offset=len(payload), nbytes=len(payload)), payload)
-        elif fields.kind != wire.ACK:
+        elif fields.kind != _REPORT:
             # What goes some places to the right comes from as many to the left.
             self._answer((2 * self.rank - rank) % self.size, fields, payload)
         return lambda: True
@@ -63,8 +82,8 @@ class MirroredLink(toolkit.Link):
     def close(self, abandoned: bool) -> None:
         self._inbox.clear()
 
-    def _answer(self, sender: int, fields: wire.Message, payload: bytes) -> None:
-        message = wire.HEADER.pack(sender, self._applied[sender], *fields) + payload
+    def _answer(self, sender: int, fields: _Fields, payload: bytes) -> None:
+        message = _HEADER.pack(sender, self._applied[sender], *fields) + payload
         self.nbytes += len(message)
         self._inbox.append(memoryview(message))
 

@@ -204,7 +204,7 @@ def test_rounds_on_a_node_and_between_nodes():
         return rounds_of(team, team._transport._board.mailboxes.count_meetings)
 
     def between_nodes(team, *_):
-        return rounds_of(team, lambda: team._transport._collectives._rounds)
+        return rounds_of(team, lambda: team._transport._messenger.rounds)
 
     wanted = [[1, 1, 1, 1, 2, 4, 4, 4]] * 3
     assert rma.run(on_node, 3, backend="shm", timeout=60) == wanted

@@ -7,7 +7,7 @@ import warnings
 # Python started in a clone finds these sources first, and the extension only in the installed copy.
 __path__ += [os.path.join(entry, "rmacore", "_native") for entry in sys.path]
 
-_INTERFACE = 4
+_INTERFACE = 5
 _REMEDY = "install rmacore from these sources first, with `pip install .`"
 
 try:

@@ -12,7 +12,11 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 _HERE = Path("rmacore/_native")
-_FOLDERS = {"_core": ("engine", "binding"), "_slots": ("slots",)}
+_FOLDERS = {
+    "rmacore._native._core": (_HERE / "engine", _HERE / "binding"),
+    "rmacore._native._slots": (_HERE / "slots",),
+    "rmacore_mpi._native": (Path("backends/mpi/rmacore_mpi"),),
+}
 # It has no limited API. The extensions do not say that they can do without the GIL, so importing
 # them turns that on.
 _FREE_THREADED = bool(sysconfig.get_config_var("Py_GIL_DISABLED"))
@@ -33,7 +37,7 @@ class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
             extension.py_limited_api = not _FREE_THREADED
         super().finalize_options()
         for extension in self.extensions:
-            folders = _FOLDERS[extension.name.rpartition(".")[2]]
+            folders = _FOLDERS[extension.name]
             extension.sources = _files(folders, "*.c")
             extension.depends = _files(folders, "*.h")
             extension.include_dirs = [str(_HERE), numpy.get_include()]
@@ -53,5 +57,5 @@ class BuildWheel(bdist_wheel):  # type: ignore[misc,unused-ignore]
         self.py_limited_api = False if _FREE_THREADED else "cp311"
 
 
-def _files(folders: tuple[str, ...], pattern: str) -> list[str]:
-    return sorted(str(path) for folder in folders for path in (_HERE / folder).glob(pattern))
+def _files(folders: tuple[Path, ...], pattern: str) -> list[str]:
+    return sorted(str(path) for folder in folders for path in folder.rglob(pattern))

@@ -68,6 +68,9 @@ def serve() -> bool: ...
 # Grows whenever a program of this process advances.
 def count_advances() -> int: ...
 def yield_cpu() -> None: ...
+
+# How long a wait may sleep between polls of a link: 0 while messages are moving.
+def link_pause() -> float: ...
 def add_python_servers(change: int, /) -> None: ...
 def set_crowded(crowded: bool, /) -> None: ...
 
@@ -125,7 +128,13 @@ class Mailboxes:
 
 class Program:
     def __new__(
-        cls, table: NDArray[Any], lane_ends: list[int], doorbell: int, referenced: object, /
+        cls,
+        table: NDArray[Any],
+        lane_ends: list[int],
+        doorbell: int,
+        referenced: object,
+        messenger: int = 0,
+        /,
     ) -> Self: ...
     def start(self) -> None: ...
     # These two wait one slice, and say whether the run has ended.
@@ -156,6 +165,8 @@ class RouterEngine:
         outbox: int,
         events: int,
         doorbell: int,
+        messenger: int,
+        key: int,
         on_gpu: bool,
         timeout: float,
         /,
@@ -203,6 +214,7 @@ class CallsBase:
     def _use_mailboxes(
         self,
         mailboxes: Mailboxes,
+        messenger: int,
         timeout: float,
         barrier: bytes,
         allreduce: bytes,
@@ -223,6 +235,77 @@ class CallsBase:
         self, bare: bytes, part: Any, stacking: tuple[int, tuple[int, ...]] | None, root: Any, /
     ) -> Any: ...
 
+class LinkLock:
+    def __enter__(self) -> None: ...
+    def __exit__(self, *error: object) -> None: ...
+
+# See engine/cluster/messenger.h. A ticket is 0 once the messenger has failed.
+class MessengerBase:
+    counters_address: int
+    inline_words: int
+    rounds: int
+    _lost: int
+    _stopped_by: str | None
+    _kept: list[object]
+    # `table` is the address of a Link, or 0 for one in Python. `steps` are DoublingSteps.
+    def _open(
+        self,
+        table: int,
+        max_message_bytes: int,
+        rank: int,
+        size: int,
+        piece_bytes: int,
+        doorbell: int,
+        timeout: float,
+        steps: bytes,
+        /,
+    ) -> None: ...
+    # Has every native wait poll it, and perhaps the background thread.
+    def _serve_peers(self, with_thread: bool, /) -> None: ...
+    def _halt(self) -> None: ...
+    def _close_step(self) -> bool: ...
+    def _abandon(self) -> None: ...
+    def _stop(self) -> bool: ...
+    # An address of 0 detaches.
+    def _attach(self, key: int, address: int, /) -> None: ...
+    def forget_counter(self, address: int, /) -> None: ...
+    # The fields of an Operation, and what keeps their memory. A long wait goes on in _await_ticket.
+    def _perform(
+        self,
+        kind: int,
+        rank: int,
+        nbytes: int,
+        here: tuple[int, Any, int],
+        there: tuple[int, Any, int, bytes | None],
+        expected: int,
+        detail: int,
+        slot: int,
+        amount: int,
+        done: int,
+        owner: object,
+        /,
+    ) -> None: ...
+    def send_control(self, rank: int, topic: int, number: int, data: bytes, /) -> int: ...
+    # Its topic, number, sender and data.
+    def _take_control(self) -> tuple[int, int, int, bytes] | None: ...
+    # The ticket ends once the rank has applied all before it.
+    def ask_for_report(self, rank: int, /) -> int: ...
+    def has_reached(self, rank: int, ticket: int, stage: int, /) -> bool: ...
+    # A long wait goes on in _await_flush.
+    def flush(self, rank: int, /) -> None: ...
+    def _unflushed(self, rank: int, /) -> int: ...
+    def settle(self, rank: int, /) -> bool: ...
+    def _poll_once(self) -> bool: ...
+    # Returns the round's number.
+    def begin_round(self) -> int: ...
+    # A leader's part of it. A long wait goes on in _await_round.
+    def combine(self, data: bytes, joins: bool, /) -> bytes: ...
+    def _advance_round(self) -> bool: ...
+    # For a link in Python: a rank and a message for it; that the oldest has left; and an arrival.
+    def _take_outgoing(self) -> tuple[int, bytes] | None: ...
+    def _note_sent(self, rank: int, /) -> None: ...
+    def _deliver(self, message: memoryview, /) -> None: ...
+
 class Buffers:
     # The table is a program's, and names buffer n by the address n + 1.
     def __new__(cls, table: NDArray[Any], count: int, /) -> Self: ...
@@ -240,6 +323,7 @@ class FlagBase:
     _counter_offset: int
     _default_timeout: float
     _adds_natively: bool
+    _messenger_address: int
     def add(self, n: int = 1, *, rank: int, stream: Any = None) -> None: ...
     def wait(self, n: int, *, timeout: float | None = None, stream: Any = None) -> None: ...
 
@@ -248,6 +332,8 @@ class StorageBase:
     rank: int
     mapped_address: int
     doorbell: int
+    messenger_address: int
+    key: int
     here: bool
     writable: bool
     closed: bool

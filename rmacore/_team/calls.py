@@ -59,7 +59,10 @@ class CollectiveCalls(core.CallsBase, ABC):
         self._lost_peer: PeerError | None = None
         if mailboxes := shortcut(transport, "_own_mailboxes"):
             boxes, self._meet_slowly = mailboxes()
-            self._use_mailboxes(boxes, self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
+            self._use_mailboxes(boxes, 0, self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
+        elif mailboxes := shortcut(transport, "_node_mailboxes"):
+            boxes, self._meet_slowly, messenger = mailboxes()
+            self._use_mailboxes(boxes, messenger, self.timeout, _BARRIER_RECORD, ALLREDUCE_RECORD)
 
     @abstractmethod
     def abandon(self, because: str) -> None:

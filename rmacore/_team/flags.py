@@ -15,7 +15,7 @@ from rmacore._team.streams import expect_generation, operations, revoke, wait_wh
 from rmacore.api import Condition, Counter
 from rmacore.toolkit._agreement import Round
 from rmacore.toolkit._memory import LINE
-from rmacore.toolkit._shortcuts import shortcut
+from rmacore.toolkit._shortcuts import messenger_address, shortcut
 
 # A private flag's id holds, from its high bits down: a tag of the team, never 0, the generation of
 # its slot, its rank and its slot.
@@ -59,6 +59,7 @@ class Flag(core.FlagBase, Member):
         self._first_rank, self._table_rows = self._ranks.start, len(self._ranks)
         self._team_number, self._rank = group.number, group.rank
         self._default_timeout = group.timeout
+        self._messenger_address = messenger_address(group.transport)
         self._table_address = core.address_of(self._table)
 
     @property

@@ -30,6 +30,12 @@ def shortcut(transport: object, name: str) -> Any:
     return find and find(transport, name)
 
 
+def messenger_address(transport: object) -> int:
+    """That of the messenger by which native code may reach the transport's distant ranks, or 0."""
+    get_messenger = shortcut(transport, "_get_messenger")
+    return get_messenger().address if get_messenger else 0
+
+
 def own_shortcut(transport: object, name: str) -> Any:
     """``shortcut``, for a transport that wraps no other."""
     classes = [vars(each) for each in type(transport).__mro__]

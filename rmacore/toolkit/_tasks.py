@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import ctypes
-import threading
 from collections.abc import Callable, Generator
 from typing import Any, TypeAlias, TypeVar
 
+from rmacore._native import core
 from rmacore.api import ClosedError
 
 T = TypeVar("T")
@@ -15,8 +15,10 @@ Ready: TypeAlias = Callable[[], bool]
 Work: TypeAlias = Generator[Ready, None, T]
 """Yields a test whenever it must wait, and is resumed once that test is true."""
 
-LOCK = threading.RLock()
-"""Held around every call of a link or a route, so that none of them needs to be thread-safe."""
+LOCK = core.LinkLock()
+"""Held around every call of a link or a route, so that none of them needs to be thread-safe.
+
+Native code takes it too. Its holder may take it again."""
 
 
 class _Activity:

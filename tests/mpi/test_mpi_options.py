@@ -16,7 +16,7 @@ def test_options_may_be_text():
 
 
 def test_a_variant_fixes_the_route_and_maps_no_peer():
-    assert _options.parse("messages", {"ranks_per_node": 2}) == ("messages", False, None, 1, None)
+    assert _options.parse("messages", {"ranks_per_node": 2}) == ("messages", None, None, 1, None)
 
 
 @pytest.mark.parametrize(

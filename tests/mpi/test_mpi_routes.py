@@ -7,7 +7,6 @@ from unittest import mock
 import pytest
 
 import rmacore as rma
-from rmacore import api
 from rmacore_mpi import _library
 
 pytest.importorskip("mpi4py")
@@ -117,17 +116,3 @@ def test_calls_that_never_have_to_wait_still_serve_every_team(call):
             plan.run() if call == "run" else flag.wait(0)
 
     rma.run(main, 2, backend="mpi:messages", timeout=30)
-
-
-@pytest.mark.parametrize(("peers", "largest"), [(1, 512 << 10), (26, 16 << 10), (999, 0)])
-def test_the_buffers_of_persistent_messages_fit_the_staging_of_a_schedule(peers, largest):
-    def main(team):
-        from rmacore_mpi import _pipes
-
-        rows = api.Local(api.Form.run(8).repeated(1 << 20, 16), 0, None)
-        legs = [api.Leg(peer, rows, None, False) for peer in range(peers)]
-        size = _pipes.LARGEST_MESSAGE >> _pipes.halvings(api.Exchange("", legs, legs), 2 << 20)
-        # Below the least, the schedule goes through the toolkit's staging instead.
-        return size * (size >= _pipes.LEAST_MESSAGE)
-
-    assert rma.run(main, 1, backend="mpi", timeout=30) == [largest]

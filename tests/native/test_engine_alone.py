@@ -13,7 +13,7 @@ STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wshadow", "-Werror", "-Wno-missing-f
 @pytest.fixture(scope="module")
 def sanitized(tmp_path_factory):
     program = tmp_path_factory.mktemp("native") / "threads"
-    sources = [HERE / "threads.c", *NATIVE.glob("engine/*.c")]
+    sources = [HERE / "threads.c", *NATIVE.glob("engine/**/*.c")]
     flags = [*STRICT, "-O1", "-g", "-fsanitize=thread", "-pthread", f"-I{NATIVE}"]
     subprocess.run(["cc", *flags, *sources, "-o", program], check=True, timeout=300)
 

@@ -13,6 +13,7 @@ An atomic on many elements is a message, which the owner applies by MPI's atomic
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -20,21 +21,21 @@ from mpi4py import MPI
 
 from rmacore import toolkit
 from rmacore.api import Counter, Local, Reduction, Segment, Word
-from rmacore.toolkit._cluster import wire
-from rmacore.toolkit._cluster.route import NETWORK_WORD, AtomicOp
 from rmacore.toolkit._common import swap_by_comparing
 from rmacore.toolkit._memory import LINE, FetchOp, element_offsets
 from rmacore.toolkit._reference.piecewise import elements
 from rmacore.toolkit._tasks import Work
 from rmacore_mpi import _windows
-from rmacore_mpi._onesided import UNSIGNED, OneSided
+from rmacore_mpi import _wire as wire
+from rmacore_mpi._onesided import UNSIGNED, AtomicOp, OneSided
+from rmacore_mpi._owner import NETWORK_WORD
 
 _OPS = {"add": MPI.SUM, "read": MPI.NO_OP}
 
 
-def open_one_sided(comm: MPI.Intracomm) -> OneSided:
+def open_one_sided(comm: MPI.Intracomm, stay_awake: Callable[[float], None]) -> OneSided:
     """Collective and blocking. The route, with the library's atomics unless they are unsound."""
-    return (WithAtomics if _has_sound_atomics(comm) else OneSided)(comm)
+    return (WithAtomics if _has_sound_atomics(comm) else OneSided)(comm, stay_awake)
 
 
 def _has_sound_atomics(comm: MPI.Intracomm) -> bool:
@@ -54,8 +55,8 @@ def _has_sound_atomics(comm: MPI.Intracomm) -> bool:
 class WithAtomics(OneSided):
     owns_words = True
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        super().__init__(comm)
+    def __init__(self, comm: MPI.Intracomm, stay_awake: Callable[[float], None]) -> None:
+        super().__init__(comm, stay_awake)
         self._confirmed: dict[tuple[int, int], int] = {}
 
     def detach(self, segment: Segment) -> None:

@@ -14,9 +14,10 @@ from rmacore.toolkit._agreement import agreed
 from rmacore.toolkit._cluster.topology import Location, Topology
 from rmacore.toolkit._tasks import LOCK
 from rmacore_mpi import _bootstrap, _library
+from rmacore_mpi._link import has_native_link
 from rmacore_mpi._node import OneNode
 from rmacore_mpi._options import MpiOptions
-from rmacore_mpi._transport import MpiTransport
+from rmacore_mpi._transport import MpiTransport, Settings
 
 
 def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport:
@@ -26,9 +27,11 @@ def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport
     choices: object = options
     if not isinstance(options, Exception):
         choices = {"variant": request.variant, **options._asdict(), "launcher": None}
-    own = pickle.dumps((os.urandom(12).hex(), Location.here(), choices, MPI.Query_thread()))
+    own = pickle.dumps(
+        (os.urandom(12).hex(), Location.here(), choices, MPI.Query_thread(), has_native_link())
+    )
     answers = _bootstrap.allgather(comm, own, request.timeout)
-    names, places, all_choices, levels = zip(*map(pickle.loads, answers), strict=True)
+    names, places, all_choices, levels, native = zip(*map(pickle.loads, answers), strict=True)
     if size == MPI.COMM_WORLD.Get_size():
         _library.unlink_shared_files()
     if isinstance(options, Exception):
@@ -51,7 +54,10 @@ def join(request: api.Request, options: MpiOptions | Exception) -> api.Transport
     topology = Topology.of(names[0], places, rank, options.ranks_per_node)
     if request.variant is None and not any(topology.nodes):
         return OneNode(replace(request, name=names[0], rank=rank, size=size))
-    return MpiTransport(_made_by(comm.Dup), topology, options, request.timeout)
+    has_thread = options.progress_thread is not False and min(levels) == MPI.THREAD_MULTIPLE
+    return _spanning(
+        _made_by(comm.Dup), topology, Settings(options, has_thread, all(native)), request
+    )
 
 
 def split(
@@ -68,7 +74,18 @@ def split(
     comm = _made_by(lambda: parent.link.comm.Split(color, key))
     if not spread:
         return OneNode(request) if members else None
-    return MpiTransport(comm, topology, parent.options, request.timeout)
+    return _spanning(comm, topology, parent.settings, request)
+
+
+def _spanning(
+    comm: MPI.Intracomm, topology: Topology, settings: Settings, request: api.Request
+) -> MpiTransport:
+    # One rank needs no route, and Open MPI 4 would make it no window.
+    if settings.options.route == "rma" and comm.Get_size() > 1:
+        from rmacore_mpi._onesided_transport import OneSidedTransport
+
+        return OneSidedTransport(comm, topology, settings, request.timeout)
+    return MpiTransport(comm, topology, settings, request.timeout)
 
 
 def _communicator(request: api.Request) -> MPI.Intracomm:

@@ -22,12 +22,18 @@ class OneNode(toolkit.MappedTransport):
     def progress(self, pause: float) -> None:
         super().progress(pause)
         # A peer may be held up by one of the application's own sends, which MPI must push along.
-        with LOCK:
-            if not MPI.Is_finalized() and (
-                MPI.Query_thread() == MPI.THREAD_MULTIPLE or MPI.Is_thread_main()
-            ):
-                # From this rank, because a probe that finds a message makes no progress.
-                MPI.COMM_WORLD.Iprobe(MPI.COMM_WORLD.Get_rank(), _RARE_TAG)
+        if MPI.Is_finalized():
+            return
+        if MPI.Query_thread() == MPI.THREAD_MULTIPLE:
+            _make_progress()
+        elif MPI.Is_thread_main():
+            with LOCK:
+                _make_progress()
 
     def __repr__(self) -> str:
         return f"<mpi transport: rank {self.rank} of {self.size} on one node>"
+
+
+def _make_progress() -> None:
+    # From this rank, because a probe that finds a message makes no progress.
+    MPI.COMM_WORLD.Iprobe(MPI.COMM_WORLD.Get_rank(), _RARE_TAG)

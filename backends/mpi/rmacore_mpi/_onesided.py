@@ -8,21 +8,21 @@ leaves them to MPI.
 from __future__ import annotations
 
 import mmap
-import time
 from collections import defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from mpi4py import MPI
 
 from rmacore import toolkit
 from rmacore.api import Counter, Form, Local, Put, Reduction, Remote, Segment, Word
-from rmacore.toolkit._cluster import wire
-from rmacore.toolkit._cluster.route import AtomicOp, Route
-from rmacore.toolkit._cluster.wire import HEADER, NO_SLOT, WRITE, Message
-from rmacore.toolkit._memory import round_up
-from rmacore.toolkit._tasks import Work, interrupted, keep_for_ever
+from rmacore.toolkit._memory import FetchOp, round_up
+from rmacore.toolkit._tasks import Task, Work, interrupted, keep_for_ever
 from rmacore_mpi import _exit, _windows
+from rmacore_mpi import _wire as wire
+from rmacore_mpi._owner import Owner
+from rmacore_mpi._wire import HEADER, NO_SLOT, WRITE, Message, MessageWriter
 
 # One call for each run costs less than a message if the runs are this long, or this few.
 _LONG_RUN = 8 << 10
@@ -39,6 +39,8 @@ _SMALL = 4096
 _OUTSTANDING = 16
 _PACKED_PIECES = 4
 
+AtomicOp: TypeAlias = Literal["add", "swap", "cas", "read"]
+
 UNSIGNED = {4: MPI.UINT32_T, 8: MPI.UINT64_T}
 EVERY_BYTE = memoryview(bytes(range(256)))
 _INBOX = -1
@@ -50,8 +52,11 @@ def _has_long_runs(place: Remote) -> bool:
     return runs <= _FEW_RUNS or place.form.nbytes >= runs * _LONG_RUN
 
 
-class OneSided(Route):
+class OneSided(Owner):
     """Making and closing it are collective and blocking.
+
+    An operation is work for ``submit``. When it ends, its local buffers are free and its signal
+    needs nothing more from this rank, which may then stay out of rmacore for as long as it likes.
 
     The inbox has four parts, each with a place for every peer: a byte that the peer advances
     after putting a message, one for applying a message of ours, one for a nudge, and the message.
@@ -60,13 +65,15 @@ class OneSided(Route):
     """
 
     description = "MPI one-sided calls"
-    owns_words = False
 
-    def __init__(self, comm: MPI.Intracomm) -> None:
-        self._comm = comm
+    def __init__(self, comm: MPI.Intracomm, stay_awake: Callable[[float], None]) -> None:
+        self._comm, self._stay_awake = comm, stay_awake
         self._size = size = comm.Get_size()
         room = min(max((4 << 20) // size // 64 * 64, 4 << 10), 512 << 10)
-        super().__init__(comm.Get_rank(), room)
+        super().__init__()
+        self._rank = comm.Get_rank()
+        self._queues: dict[int, deque[Task]] = {}
+        self._writers: defaultdict[int, MessageWriter] = defaultdict(lambda: MessageWriter(room))
         self._first_message = round_up(3 * size + 1)
         self._message_bytes = HEADER.size + room
         memory = mmap.mmap(-1, self._first_message + size * self._message_bytes, mmap.MAP_PRIVATE)
@@ -107,7 +114,8 @@ class OneSided(Route):
         while self._answers and self._answers[0].Test():
             self._answers.popleft()
         if (nudges := self._nudges.tobytes()) != self._nudges_seen:
-            self._nudges_seen, self.awake_until = nudges, time.monotonic() + _AWAKE_SECONDS
+            self._nudges_seen = nudges
+            self._stay_awake(_AWAKE_SECONDS)
         busy = self._posted.tobytes() != self._applied
         if busy:
             self._applying = True
@@ -122,13 +130,38 @@ class OneSided(Route):
         inbox = self._windows[_INBOX]
         inbox.Sync()
         buffer = self._inbox[self._first_message + sender * self._message_bytes :]
-        self._apply(sender, Message(*HEADER.unpack_from(buffer.data)[2:]), buffer, buffer)
+        self._apply(sender, Message(*HEADER.unpack_from(buffer.data)), buffer, buffer)
         inbox.Sync()
         self._applied[sender] = turn = (self._applied[sender] + 1) % 256
         answer = EVERY_BYTE[turn : turn + 1]
         self._answers.append(inbox.Rput(answer, sender, self._size + self._rank))
 
     # As an origin
+
+    def submit(self, rank: int, work: Work[Any]) -> Task:
+        """Runs work for ``rank`` after what was submitted for it before."""
+        task = Task(work)
+        if queue := self._queues.get(rank):
+            queue.append(task)
+        else:
+            self._queues[rank] = deque([task])
+            if task.advance():
+                del self._queues[rank]
+        return task
+
+    def settle(self, rank: int | None) -> bool:
+        """Whether all that was submitted, for ``rank`` or any, is complete. If not, it soon is."""
+        late = {peer for peer in (*self.incomplete(), *self._queues) if rank in (None, peer)}
+        for peer in late - self._queues.keys():
+            self.submit(peer, self.complete(peer))
+        return not late
+
+    def _pump(self) -> None:
+        for rank, queue in list(self._queues.items()):
+            while queue and queue[0].advance():
+                queue.popleft()
+            if not queue:
+                del self._queues[rank]
 
     def put(
         self, source: Local, target: Remote, reduction: Reduction | None, slot: int
@@ -225,6 +258,13 @@ class OneSided(Route):
         )
         return int(numbers[0, 0])
 
+    def fetch_elements(
+        self, target: Remote, width: int, op: FetchOp, values: Local, expected: Local | None
+    ) -> Work[None]:
+        """Has another rank do ``update_elements``, after all that was sent to it."""
+        writer = self._writers[target.rank]
+        return self._ask(target.rank, writer.fetches(target, width, op, values, expected))
+
     def complete(self, rank: int) -> Work[None]:
         written, requests = self._written.get(rank, {}), self._requests[rank]
         if written:
@@ -248,7 +288,7 @@ class OneSided(Route):
 
     def _send(self, rank: int, message: Message, payload: Local | None) -> Work[None]:
         """Ends when ``rank`` has applied the message, after all that was put there before."""
-        encoded = wire.encode(self._rank, 0, message, payload)
+        encoded = wire.encode(message, payload)
         self._write(encoded.data, rank, _INBOX, self._own_message, None)
         yield from self.complete(rank)
         self._sent[rank] = turn = (self._sent[rank] + 1) % 256
@@ -276,7 +316,7 @@ class OneSided(Route):
             self._nudges_sent[rank] = turn = (self._nudges_sent[rank] + 1) % 256
             nudge, place = EVERY_BYTE[turn : turn + 1], 2 * self._size + self._rank
             self._requests[rank].append(self._windows[_INBOX].Rput(nudge, rank, place))
-            self.awake_until = time.monotonic() + _AWAKE_SECONDS
+            self._stay_awake(_AWAKE_SECONDS)
 
     def _knock(self, rank: int) -> MPI.Request:
         """Gets a byte. Flushes and Open MPI's atomics block until their target enters MPI, so

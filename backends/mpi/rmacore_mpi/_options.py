@@ -10,8 +10,8 @@ ROUTES = ("rma", "messages")
 
 MEANINGS = {
     "route": "between nodes: 'rma', or 'messages' (also 'auto', the default)",
-    "progress_thread": "serve peers from a thread while this rank computes (default false)",
-    "staging": "the largest message of a schedule, in bytes (default 512 KiB at most)",
+    "progress_thread": "serve peers from a thread (default: true under MPI_THREAD_MULTIPLE)",
+    "staging": "the most that is packed for one message, in bytes (default 256 KiB)",
     "ranks_per_node": "map at most this many ranks of a machine together, as if it were several",
     "launcher": "the program that starts the ranks (default: the library's mpiexec)",
 }
@@ -23,7 +23,7 @@ class MpiOptions(NamedTuple):
     """The options of one team. None leaves the choice to the backend."""
 
     route: str | None
-    progress_thread: bool
+    progress_thread: bool | None
     staging: int | None
     ranks_per_node: int | None
     launcher: str | None
@@ -36,8 +36,8 @@ def parse(variant: str | None, given: Mapping[str, Any]) -> MpiOptions:
         raise ValueError(f"the option route is {route!r}; wanted 'auto', 'rma' or 'messages'")
     if variant is not None and route not in ("auto", variant):
         raise ValueError(f"the option route={route!r} contradicts the backend mpi:{variant}")
-    thread = given.get("progress_thread", False)
-    if str(thread).lower() not in _TRUTH:
+    thread = given.get("progress_thread")
+    if thread is not None and str(thread).lower() not in _TRUTH:
         raise ValueError(f"the option progress_thread is {thread!r}; wanted true or false")
     launcher = given.get("launcher")
     if launcher is not None and not isinstance(launcher, str | os.PathLike):
@@ -45,7 +45,7 @@ def parse(variant: str | None, given: Mapping[str, Any]) -> MpiOptions:
     ranks_per_node = _integer(given, "ranks_per_node", 1, 2**31)
     return MpiOptions(
         route=variant or (None if route == "auto" else route),
-        progress_thread=_TRUTH[str(thread).lower()],
+        progress_thread=_TRUTH.get(str(thread).lower()),
         staging=_integer(given, "staging", 64, 2**30),
         ranks_per_node=1 if variant else ranks_per_node,
         launcher=None if launcher is None else os.fspath(launcher),

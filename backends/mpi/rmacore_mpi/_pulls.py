@@ -16,7 +16,7 @@ from mpi4py import MPI
 
 from rmacore import api, toolkit
 from rmacore.api import Form, Leg, Local, Scratch
-from rmacore.toolkit._agreement import Agreement, Round, naming_rank
+from rmacore.toolkit._agreement import Agreement, Round
 from rmacore.toolkit._common import by_peer
 from rmacore.toolkit._memory import LINE, round_up
 from rmacore.toolkit._reference.transport import BaseTransport
@@ -35,9 +35,8 @@ def plan_pulls(
     route: OneSided,
     exchange: api.Exchange,
     budget: int,
-    report: Callable[[], None],
 ) -> PullRun | None:
-    """Collective. None if any rank's share is too large. ``report`` may raise ``MemoryError``."""
+    """Collective. None if any rank's share is too large."""
     sends, receives = by_peer(exchange.sends), by_peer(exchange.receives)
     ways = [*sends.values(), *(legs for _, legs in sorted(receives.items()))]
     # A line for the byte that the peer writes, and then the data.
@@ -45,11 +44,9 @@ def plan_pulls(
     agreement = Agreement(transport)
 
     def measure(own: Round) -> None:
-        with naming_rank(transport.rank):
-            report()
         own.marks["large"] = sum(sizes) > budget or max(sizes, default=0) > LINE + _MOST_BYTES
 
-    if agreement.agree("sizing gets", measure, shared=MemoryError)[1].marks["large"]:
+    if agreement.agree("sizing gets", measure)[1].marks["large"]:
         return None
     scratch = transport.reserve(sum(sizes))
     offsets = itertools.accumulate(sizes, initial=scratch.offset)

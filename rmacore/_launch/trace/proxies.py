@@ -11,6 +11,8 @@ from rmacore._launch.trace.events import Recorder
 from rmacore.toolkit._shortcuts import is_extended, shortcut
 
 # The category and the name of each one's span.
+# With these the core would go past the trace.
+_NATIVE_SHORTCUTS = ("_counter_table", "_own_mailboxes", "_node_mailboxes", "_get_messenger")
 _TRACED_SHORTCUTS = {
     "_merge_records": ("collective", "collective"),
     "_swap_messages": ("collective", "exchange"),
@@ -136,9 +138,7 @@ class _Transport(_Operations):
 
     def _find_shortcut(self, name: str) -> Any:
         """All ranks must take the same short cuts in a collective call, traced or not."""
-        inner = (
-            None if name in ("_counter_table", "_own_mailboxes") else shortcut(self._inner, name)
-        )
+        inner = None if name in _NATIVE_SHORTCUTS else shortcut(self._inner, name)
         if name not in _TRACED_SHORTCUTS or inner is None:
             return inner
 

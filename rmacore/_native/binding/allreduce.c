@@ -184,7 +184,7 @@ PyObject *allreduce_natively(PyObject *object, PyObject *const *args, Py_ssize_t
     Operand own = {0};
     if (self->mailboxes) {
         int64_t size = self->mailboxes->all.size, most = MOST_MAPPED_BYTES / (size < 2 ? 2 : size);
-        most = most < MOST_BYTES ? MOST_BYTES : most;
+        most = most < MOST_BYTES || self->messenger ? MOST_BYTES : most;
         /* Before the call begins, since copying a strided array may let another thread run. */
         if (!read_operand(&own, self->allreduce_record, args + VALUE, most))
             return NULL;
@@ -192,7 +192,17 @@ PyObject *allreduce_natively(PyObject *object, PyObject *const *args, Py_ssize_t
     PyObject *result = NULL, *merged = NULL;
     if (own.head.label && begin_call(self)) {
         Mailboxes *all = &self->mailboxes->all;
-        if (meet(self, record_write(next_post(all), own.head, all->rank, data_of(&own)))) {
+        const Messenger *team = self->messenger ? &self->messenger->messenger : NULL;
+        int64_t length =
+            record_write(next_post(all), own.head, team ? team->rank : all->rank, data_of(&own));
+        if (team) {
+            merged = merged_across_nodes(self, length);
+            const char *record = merged ? PyBytes_AsString(merged) : NULL;
+            if (record && !record_head(record).bits) {
+                result = reduced_value(&record, 1, args[VALUE], args[OUT], team->size);
+                Py_CLEAR(merged);
+            }
+        } else if (meet(self, length)) {
             if (heads_are_alike(all))
                 result = reduced_from_posts(all, args[VALUE], args[OUT]);
             else

@@ -1,4 +1,4 @@
-/* fetch_add, swap and compare_swap on mapped memory, each in one call. */
+/* fetch_add, swap and compare_swap, each in one call. */
 #include "operands.h"
 
 #include "engine/fetch.h"
@@ -8,7 +8,7 @@ PyObject *region_fetch_names[3];
 static bool takes_atomics(const RegionBase *region)
 {
     const StorageBase *storage = region->storage;
-    return storage->address && storage->doorbell && region->dense &&
+    return (is_far(storage) || (storage->address && storage->doorbell)) && region->dense &&
            PyTypeNum_ISINTEGER(native_type(region->element)) && element_bytes(region->element) >= 4;
 }
 
@@ -21,16 +21,69 @@ static PyObject *as_integer(uint64_t bits, PyObject *dtype)
 
 /* The helpers below return NULL with no error set for what they leave to Python. */
 
-static PyObject *fetch_one(char *address, PyObject *dtype, FetchOp op, PyObject *operand,
+static void store_integer(char *place, int width, uint64_t bits)
+{
+    if (width == 4)
+        *(uint32_t *)place = (uint32_t)bits;
+    else
+        *(uint64_t *)place = bits;
+}
+
+static PyObject *fetch_one_far(const RegionBase *region, int64_t offset, FetchOp op, uint64_t given,
+                               uint64_t wanted)
+{
+    const StorageBase *storage = region->storage;
+    int width = (int)element_bytes(region->element);
+    /* The operation may outlive this call, so its words are not on the stack. */
+    PyObject *words = PyBytes_FromStringAndSize(NULL, 2 * sizeof given);
+    if (!words)
+        return NULL;
+    char *value = PyBytes_AsString(words), *expected = value + sizeof given;
+    store_integer(value, width, given), store_integer(expected, width, wanted);
+    const int64_t run[] = {0, NODE_RUN, width};
+    Operation operation = {
+        .kind = OPERATION_FETCH, .rank = storage->rank, .nbytes = width,
+        .here = {value, run, 0}, .here_words = 3,
+        .key = storage->key, .there = {AS_POINTER(offset), run, 0}, .there_words = 3,
+        .expected = op == FETCH_COMPARE_SWAP ? expected : NULL,
+        .detail = FETCH_DETAIL(op, width), .slot = NO_SLOT,
+    };
+    PyObject *old = NULL;
+    if (perform(storage->messenger, &operation, words))
+        old = as_integer(width == 4 ? *(uint32_t *)value : *(uint64_t *)value, region->element);
+    Py_DECREF(words);
+    return old;
+}
+
+static PyObject *fetch_one(const RegionBase *region, int64_t offset, FetchOp op, PyObject *operand,
                            PyObject *expected)
 {
     uint64_t given, wanted = 0;
+    PyObject *dtype = region->element;
     int width = (int)element_bytes(dtype);
-    if ((uintptr_t)address & (uintptr_t)(width - 1) ||
+    int64_t address = region->storage->address + offset;
+    if (address & (width - 1) ||
         !read_integer(&given, operand, dtype, op == FETCH_ADD) ||
         (expected && !read_integer(&wanted, expected, dtype, false)))
         return NULL;
-    return as_integer(fetch_word(address, width, op, given, wanted), dtype);
+    if (is_far(region->storage))
+        return fetch_one_far(region, offset, op, given, wanted);
+    return as_integer(fetch_word(AS_POINTER(address), width, op, given, wanted), dtype);
+}
+
+/* `values` gets the old values. */
+static bool fetch_many_far(Operation *operation, const RegionBase *region, FetchOp op,
+                           PyObject *values, PyObject *wanted)
+{
+    const int64_t run[] = {0, NODE_RUN, operation->nbytes};
+    operation->here = (Place){PyArray_DATA((PyArrayObject *)values), run, 0};
+    operation->here_words = 3;
+    operation->expected = wanted ? PyArray_DATA((PyArrayObject *)wanted) : NULL;
+    operation->detail = FETCH_DETAIL(op, (int)element_bytes(region->element));
+    PyObject *owner = PyTuple_Pack(wanted ? 2 : 1, values, wanted);
+    bool is_done = owner && perform(region->storage->messenger, operation, owner);
+    Py_XDECREF(owner);
+    return is_done;
 }
 
 /* A new array of the target's shape that holds an operand. */
@@ -57,18 +110,24 @@ static PyObject *fetch_any(RegionBase *region, FetchOp op, PyObject *operand, Py
     int64_t nbytes = encode(&target);
     int width = (int)element_bytes(region->element);
     if (nbytes == width && is_integer(operand) && (!expected || is_integer(expected))) {
-        Cursor cursor;
-        cursor_seek(&cursor, start_of(&target));
-        return fetch_one(row_at(cursor.row, 0), region->element, op, operand, expected);
+        int64_t offset, length;
+        form_list_runs((Place){AS_POINTER(INT64_C(1) << 62), target.code, 0}, width, &offset, &length, 1);
+        return fetch_one(region, offset, op, operand, expected);
     }
     /* Whether an array of no axes counts as a number is for Python to say. */
-    if (nbytes == width || !is_aligned(&target))
+    Operation operation;
+    bool by_message = is_far(region->storage);
+    if (nbytes == width || !is_aligned(&target) ||
+        (by_message && !describe_far(&operation, OPERATION_FETCH, &target, &target, region->storage)))
         return NULL;
 
     PyObject *wanted = expected ? packed(expected, region, &target, false) : NULL;
     PyObject *values =
         wanted || !expected ? packed(operand, region, &target, op == FETCH_ADD) : NULL;
-    if (values) {
+    if (values && by_message) {
+        if (nbytes && !fetch_many_far(&operation, region, op, values, wanted))
+            Py_CLEAR(values);
+    } else if (values) {
         void *data = PyArray_DATA((PyArrayObject *)values);
         const void *wanted_data = wanted ? PyArray_DATA((PyArrayObject *)wanted) : NULL;
         SHARING_GIL(nbytes,
@@ -81,16 +140,15 @@ static PyObject *fetch_any(RegionBase *region, FetchOp op, PyObject *operand, Py
 static PyObject *fetch(PyObject *self, FetchOp op, PyObject *operand, PyObject *expected)
 {
     RegionBase *region = (RegionBase *)self;
-    if (!takes_atomics(region))
+    if (!serve_far_peers(region->storage) || !takes_atomics(region))
         return NULL;
     const StorageBase *storage = region->storage;
     Doorbell *bell = AS_POINTER(storage->doorbell);
     PyObject *old = region->kind == REGION_STRIDED && !region->axes.count
-                        ? fetch_one((char *)AS_POINTER(storage->address) + region->axes.offset,
-                                    region->element, op, operand, expected)
+                        ? fetch_one(region, region->axes.offset, op, operand, expected)
                         : fetch_any(region, op, operand, expected);
     /* The owner may be asleep in wait_value. */
-    if (old)
+    if (old && bell)
         doorbell_ring(bell);
     return old;
 }

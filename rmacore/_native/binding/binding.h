@@ -37,6 +37,8 @@ static inline void transfer_sharing_gil(const Transfer *transfer)
 #define AS_METHOD(function) ((PyCFunction)(void (*)(void))(function))
 #define AS_POINTER(address) ((void *)(uintptr_t)(address))
 
+typedef struct MessengerBase MessengerBase;
+
 /* The base of rmacore's Flag, which fills in these fields and owns what they point to. */
 typedef struct {
     PyObject_HEAD
@@ -47,6 +49,9 @@ typedef struct {
     long long table, first, rows, offset;
     double timeout;
     char adds_natively; /* whatever was sent to a mapped rank is complete there */
+    /* If the team spans nodes, and the engine may reach them. With `adds_natively`, it may then
+     * raise the counter of any rank. */
+    MessengerBase *messenger;
 } FlagBase;
 
 typedef struct {
@@ -71,8 +76,15 @@ typedef struct {
     long long rank;
     long long address;  /* 0 unless the engine may reach it now */
     long long doorbell; /* the owner's; 0 unless the engine may also do its atomics */
+    MessengerBase *messenger; /* as for a flag. It serves for a rank that is not mapped */
+    int key;                  /* of the window's segment */
     char here, writable, closed;
 } StorageBase;
+
+static inline bool is_far(const StorageBase *storage)
+{
+    return !storage->address && storage->messenger;
+}
 
 /* Higher ranks of arrays take the Python path. */
 #define REGION_MAX_AXES 8
@@ -110,6 +122,7 @@ typedef struct {
     Axes axes;
     /* Unless it is opaque or strided: */
     const int64_t *words; /* its form */
+    int64_t word_count;
     Bounds bounds;
     /* If it was indexed by arrays: */
     int64_t *table_code;
@@ -121,7 +134,7 @@ typedef struct {
 
 extern PyTypeObject *flag_type, *storage_type, *region_type;
 extern PyType_Spec flag_spec, storage_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
-extern PyType_Spec router_spec;
+extern PyType_Spec router_spec, messenger_spec, link_lock_spec;
 extern PyType_Spec buffers_spec, calls_spec;
 
 /* How many transports and runs of this process need Python to make progress. */

@@ -1,5 +1,5 @@
-/* Flag.wait and Flag.add, each in one native call when the counter is mapped. */
-#include "binding.h"
+/* Flag.wait and Flag.add, each in one native call where the engine can reach the counter. */
+#include "messenger.h"
 
 PyObject *flag_wait_names[3];
 
@@ -17,7 +17,7 @@ static double read_timeout(const FlagBase *flag, PyObject *timeout)
     return -1;
 }
 
-/* Between hosts this is on the path of every message, so it spares Python the checks. */
+/* On a plugin this is on the path of every message, so it spares Python the checks. */
 static PyObject *wait_in_python(PyObject *self, PyObject *value, double timeout)
 {
     static PyObject *name;
@@ -48,13 +48,17 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     if (!own.counter || python_servers)
         return wait_in_python(self, given[VALUE], timeout);
 
-    if (wait_briefly(own.counter, (uint64_t)value))
+    if (!flag->messenger && wait_briefly(own.counter, (uint64_t)value))
         Py_RETURN_NONE;
     double slice = one_slice(timeout);
     bool reached;
-    Py_BEGIN_ALLOW_THREADS
-    reached = wait_for_counter(own.counter, (uint64_t)value, own.bell, slice);
-    Py_END_ALLOW_THREADS
+    if (flag->messenger) {
+        reached = poll_for_counter(flag->messenger, own.counter, (uint64_t)value, slice);
+    } else {
+        Py_BEGIN_ALLOW_THREADS
+        reached = wait_for_counter(own.counter, (uint64_t)value, own.bell, slice);
+        Py_END_ALLOW_THREADS
+    }
     /* Another thread may have closed the flag, and its slot may be the next flag's by now. */
     if (reached && flag->table)
         Py_RETURN_NONE;
@@ -75,10 +79,16 @@ static PyObject *flag_add(PyObject *self, PyObject *const *args, Py_ssize_t coun
     if (flag->table && flag->adds_natively && count <= 1 && keywords && Py_SIZE(keywords) == 1 &&
         !PyUnicode_CompareWithASCIIString(PyTuple_GetItem(keywords, 0), "rank")) {
         long long amount = count ? read_count(args[0]) : 1;
-        MappedCounter theirs = flag_counter(flag, read_count(args[count]));
+        long long rank = read_count(args[count]);
+        MappedCounter theirs = flag_counter(flag, rank);
         if (amount >= 0 && theirs.counter) {
             counter_add(theirs.counter, (uint64_t)amount, theirs.bell);
             Py_RETURN_NONE;
+        }
+        if (amount >= 0 && flag->messenger && 0 <= rank && rank < flag->rows) {
+            Operation signal = {.kind = OPERATION_WRITE, .rank = rank, .amount = (uint64_t)amount,
+                                .slot = (int32_t)(flag->offset / COUNTER_BYTES)};
+            return perform(flag->messenger, &signal, Py_None) ? Py_NewRef(Py_None) : NULL;
         }
     }
     return fall_back(self, "_add", args, count, keywords);
@@ -109,6 +119,7 @@ static PyMemberDef members[] = {
     {"_table_rows", T_LONGLONG, offsetof(FlagBase, rows), 0, NULL},
     {"_counter_offset", T_LONGLONG, offsetof(FlagBase, offset), 0, NULL},
     {"_adds_natively", T_BOOL, offsetof(FlagBase, adds_natively), 0, NULL},
+    {"_messenger_address", T_LONGLONG, offsetof(FlagBase, messenger), 0, NULL},
     {"_default_timeout", T_DOUBLE, offsetof(FlagBase, timeout), 0, NULL},
     {0},
 };

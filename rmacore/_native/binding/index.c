@@ -200,6 +200,7 @@ static bool add_table(RegionBase *part, const Indexing *indexing)
     node = encode_axes(node, axes, 0, at, &part->bounds);
     *--node = axes->offset;
     part->words = node;
+    part->word_count = part->table_code + words - node;
     return true;
 }
 

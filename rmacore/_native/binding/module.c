@@ -3,11 +3,12 @@
 #define RMACORE_IMPORTS_NUMPY
 #include "binding.h"
 
+#include "engine/cluster/polling.h"
 #include "engine/fetch.h"
 #include "engine/reading.h"
 
 /* rmacore/_native/__init__.py refuses an extension built from other sources. */
-#define INTERFACE 4
+#define INTERFACE 5
 
 PyTypeObject *flag_type, *storage_type, *region_type;
 long python_servers;
@@ -193,6 +194,11 @@ static PyObject *yield_cpu(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(igno
     Py_RETURN_NONE;
 }
 
+static PyObject *link_pause(PyObject *Py_UNUSED(module), PyObject *Py_UNUSED(ignored))
+{
+    return PyFloat_FromDouble(pause_between_polls());
+}
+
 static PyObject *add_python_servers(PyObject *Py_UNUSED(module), PyObject *change)
 {
     python_servers += PyLong_AsLong(change);
@@ -263,6 +269,7 @@ static PyMethodDef functions[] = {
     {"serve", serve, METH_NOARGS, NULL},
     {"count_advances", advances, METH_NOARGS, NULL},
     {"yield_cpu", yield_cpu, METH_NOARGS, NULL},
+    {"link_pause", link_pause, METH_NOARGS, NULL},
     {"add_python_servers", add_python_servers, METH_O, NULL},
     {"set_crowded", set_crowded, METH_O, NULL},
     {"make_record", make_record, METH_VARARGS, NULL},
@@ -304,7 +311,8 @@ PyMODINIT_FUNC PyInit__core(void)
         (storage_type = add_type(module, &storage_spec)) &&
         (region_type = add_type(module, &region_spec)) && add_type(module, &mapping_spec) &&
         add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
-        add_type(module, &router_spec) &&
+        add_type(module, &router_spec) && add_type(module, &messenger_spec) &&
+        add_type(module, &link_lock_spec) &&
         add_type(module, &buffers_spec) && add_type(module, &calls_spec) &&
         PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&

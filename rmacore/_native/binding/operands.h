@@ -1,11 +1,11 @@
-/* The two ends of an operation on mapped memory, read from arrays, regions and numbers.
+/* The two ends of an operation that stays in C, read from arrays, regions and numbers.
  *
  * These functions take only what is plainly right, and otherwise return false with no error set.
  * Whatever they decline, wrong arguments included, goes to Python, which handles or explains it.
  * They are inline because a whole put takes less than 100 ns. */
 #pragma once
 
-#include "binding.h"
+#include "messenger.h"
 
 #include <float.h>
 #include <math.h>
@@ -22,6 +22,7 @@ typedef struct {
     char *base;
     PyObject *element;
     const int64_t *code; /* NULL until a strided end is encoded */
+    int64_t words;       /* its length */
     Bounds bounds;
     bool any_shape;
     Axes axes;
@@ -147,7 +148,7 @@ typedef enum { TO_READ, TO_UPDATE, TO_OVERWRITE } Use; /* only the last forbids 
 
 static inline bool read_region(End *end, RegionBase *region, Use use)
 {
-    if (region->kind == REGION_OPAQUE || !region->storage->address ||
+    if (region->kind == REGION_OPAQUE || !(region->storage->address || is_far(region->storage)) ||
         (use != TO_READ && !region->storage->writable))
         return false;
     if (region->kind == REGION_INDEXED) {
@@ -162,6 +163,7 @@ static inline bool read_region(End *end, RegionBase *region, Use use)
     end->base = AS_POINTER(region->storage->address);
     end->element = region->element;
     end->code = region->words;
+    end->words = region->word_count;
     end->bounds = region->bounds;
     end->any_shape = region->kind == REGION_TYPED;
     end->axes = region->axes;
@@ -272,6 +274,7 @@ static inline int64_t encode(End *end)
         node = encode_axes(node, &end->axes, 0, end->axes.count, &end->bounds);
         *--node = end->axes.offset;
         end->code = node;
+        end->words = end->own_code + STRIDED_CODE_WORDS - node;
     }
     return form_bytes(end->code);
 }
@@ -284,3 +287,30 @@ static inline bool is_aligned(const End *end)
 }
 
 static inline Place start_of(const End *end) { return (Place){end->base, end->code, 0}; }
+
+/* An operation between encoded ends, the second on a rank that is not mapped. False if that one's
+ * form is too long for a message: Python then names it, so that it is sent only once. */
+static inline bool describe_far(Operation *operation, OperationKind kind, const End *here,
+                                const End *there, const StorageBase *storage)
+{
+    *operation = (Operation){
+        .kind = kind,
+        .rank = storage->rank,
+        .nbytes = form_bytes(there->code),
+        .here = start_of(here),
+        .here_words = here->words <= STRIDED_CODE_WORDS ? here->words : 0,
+        .key = storage->key,
+        .there = start_of(there),
+        .there_words = there->words,
+        .slot = NO_SLOT,
+        .amount = 1,
+    };
+    return there->words <= storage->messenger->messenger.inline_words;
+}
+
+/* A rank that polls mapped memory may be waiting for what a distant rank is sending it. False on an
+ * error. */
+static inline bool serve_far_peers(const StorageBase *storage)
+{
+    return !storage->messenger || !storage->address || serve_once(storage->messenger);
+}

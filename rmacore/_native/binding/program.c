@@ -1,5 +1,5 @@
 /* A native schedule, made from a table of steps. One thread at a time calls its methods. */
-#include "binding.h"
+#include "messenger.h"
 
 /* start() leaves what takes longer than this to the wait. */
 #define EAGER_SECONDS 0.01
@@ -23,9 +23,9 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 {
     (void)keywords;
     PyObject *table, *lane_ends, *referenced;
-    long long bell;
-    if (!PyArg_ParseTuple(args, "O!O!LO", &PyArray_Type, &table, &PyList_Type, &lane_ends, &bell,
-                          &referenced))
+    long long bell, messenger = 0;
+    if (!PyArg_ParseTuple(args, "O!O!LO|L", &PyArray_Type, &table, &PyList_Type, &lane_ends, &bell,
+                          &referenced, &messenger))
         return NULL;
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (!self)
@@ -36,6 +36,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     Program *program = program_of(self);
     atomic_flag_clear(&program->busy);
     program->bell = AS_POINTER(bell);
+    program->messenger = messenger ? &((MessengerBase *)AS_POINTER(messenger))->messenger : NULL;
     program->lane_count = PyList_Size(lane_ends);
     program->lanes = PyMem_Calloc((size_t)program->lane_count + 1, sizeof(Lane));
     if (!program->lanes) {
@@ -45,7 +46,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     const Step *first = first_step(self);
     for (int64_t i = 0; i < program->lane_count; i++) {
         const Step *end = first_step(self) + PyLong_AsLongLong(PyList_GetItem(lane_ends, i));
-        program->lanes[i] = (Lane){first, end, end, 0, 0};
+        program->lanes[i] = (Lane){first, end, end, 0, 0, 0};
         first = end;
     }
     return self;

@@ -1,4 +1,4 @@
-/* A whole put, get or accumulate on mapped memory in one call. What it declines goes to Python. */
+/* A whole put, get or accumulate in one call. What it declines goes to Python. */
 #include "operands.h"
 #include "reductions.h"
 
@@ -33,29 +33,74 @@ static bool find_counter(MappedCounter *found, PyObject *object, const StorageBa
     return found->counter != NULL;
 }
 
-/* With a `reduction`, the target must be aligned. */
-static bool transfer_and_signal(End *target, End *source, int reduction, const StorageBase *storage,
-                                PyObject *flag, PyObject *local_flag)
+/* Finds a flag's slot on a rank that is not mapped. */
+static bool find_slot(int32_t *slot, PyObject *object, const StorageBase *storage)
 {
-    MappedCounter signal, done;
-    if (!find_counter(&signal, flag, storage, false) ||
-        !find_counter(&done, local_flag, storage, true))
+    const FlagBase *flag = (FlagBase *)object;
+    if (object == Py_None)
+        return true;
+    if (!is_flag(object) || !flag->table || flag->team != storage->team || !flag->adds_natively)
         return false;
+    *slot = (int32_t)(flag->offset / COUNTER_BYTES);
+    return true;
+}
+
+typedef enum { DECLINED, DONE, FAILED } Outcome;
+
+/* A call's two ends, and the caller's object that `here` was read from. */
+typedef struct {
+    End here, there;
+    PyObject *given, *flag, *local_flag;
+} Call;
+
+static Outcome transfer_far(Call *call, bool is_get, int reduction, const StorageBase *storage)
+{
+    Operation operation;
+    MappedCounter done;
+    if (!describe_far(&operation, is_get ? OPERATION_READ : OPERATION_WRITE, &call->here,
+                      &call->there, storage) ||
+        !find_slot(&operation.slot, call->flag, storage) ||
+        !find_counter(&done, call->local_flag, storage, true))
+        return DECLINED;
+    operation.detail = reduction, operation.done = done.counter;
+    /* The operation may outlive this call, and so may not read a number from its stack. */
+    bool is_number = call->here.base == (char *)&call->here.number;
+    PyObject *owner = is_number ? PyBytes_FromStringAndSize(call->here.base, sizeof call->here.number)
+                                : Py_NewRef(call->given);
+    if (owner && is_number)
+        operation.here.base = PyBytes_AsString(owner);
+    bool is_done = owner && perform(storage->messenger, &operation, owner);
+    Py_XDECREF(owner);
+    return is_done ? DONE : FAILED;
+}
+
+/* With a `reduction`, the target must be aligned. */
+static Outcome transfer_and_signal(Call *call, bool is_get, int reduction, const StorageBase *storage)
+{
+    End *target = is_get ? &call->here : &call->there, *source = is_get ? &call->there : &call->here;
     int64_t nbytes = encode(target);
     if (nbytes != encode(source) || (reduction && !is_aligned(target)))
-        return false;
+        return DECLINED;
+    if (is_far(storage))
+        return transfer_far(call, is_get, reduction, storage);
+    MappedCounter signal, done;
+    if (!find_counter(&signal, call->flag, storage, false) ||
+        !find_counter(&done, call->local_flag, storage, true))
+        return DECLINED;
     bool may_overlap = target->base + target->bounds.low < source->base + source->bounds.high &&
                        source->base + source->bounds.low < target->base + target->bounds.high;
     if (nbytes && may_overlap)
-        return false;
+        return DECLINED;
 
     transfer_sharing_gil(&(Transfer){start_of(target), start_of(source), nbytes, reduction});
     if (signal.counter)
         counter_add(signal.counter, 1, signal.bell);
     if (done.counter)
         counter_add(done.counter, 1, done.bell);
-    return true;
+    return DONE;
 }
+
+static PyObject *none_if_done(Outcome outcome) { return outcome == DONE ? Py_NewRef(Py_None) : NULL; }
 
 /* A few adjacent elements to as many: latency is all that counts, so no form is built. */
 static bool put_small(const RegionBase *region, PyObject *object, PyObject *flag)
@@ -101,7 +146,7 @@ PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
     enum { SOURCE, FLAG, LOCAL_FLAG, STREAM, TOTAL };
     RegionBase *region = (RegionBase *)self;
     PyObject *given[TOTAL];
-    End target, source;
+    Call call;
     if (!parse_quickly(args, count, keywords, region_put_names, TOTAL, given) ||
         given[STREAM] != Py_None)
         return fall_back(self, "_put", args, count, keywords);
@@ -113,10 +158,12 @@ PyObject *region_put(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
         Py_DECREF(sender);
         return result;
     }
-    if (read_region(&target, region, TO_OVERWRITE) &&
-        read_source(&source, given[SOURCE], region, &target, false) &&
-        transfer_and_signal(&target, &source, 0, region->storage, given[FLAG], given[LOCAL_FLAG]))
-        Py_RETURN_NONE;
+    call.given = given[SOURCE], call.flag = given[FLAG], call.local_flag = given[LOCAL_FLAG];
+    Outcome outcome;
+    if (read_region(&call.there, region, TO_OVERWRITE) &&
+        read_source(&call.here, call.given, region, &call.there, false) &&
+        (outcome = transfer_and_signal(&call, false, 0, region->storage)))
+        return none_if_done(outcome);
     return fall_back(self, "_put", args, count, keywords);
 }
 
@@ -132,26 +179,30 @@ PyObject *region_get(PyObject *self, PyObject *const *args, Py_ssize_t count, Py
     enum { OUT, FLAG, LOCAL_FLAG, STREAM, TOTAL };
     RegionBase *region = (RegionBase *)self;
     PyObject *given[TOTAL] = {Py_None, Py_None, Py_None, Py_None};
-    End target, source;
+    Call call;
+    if (!serve_far_peers(region->storage))
+        return NULL;
     if (!parse_arguments(args, count, keywords, region_get_names, 1, TOTAL, given) ||
-        given[STREAM] != Py_None || !read_region(&source, region, TO_READ) ||
-        (given[OUT] == Py_None && (!region->dense || source.any_shape)))
+        given[STREAM] != Py_None || !read_region(&call.there, region, TO_READ) ||
+        (given[OUT] == Py_None && (!region->dense || call.there.any_shape)))
         return fall_back(self, "_get", args, count, keywords);
     if (!count && !keywords && region->kind == REGION_STRIDED && !region->axes.count &&
-        PyTypeNum_ISNUMBER(native_type(region->element)))
-        return PyArray_Scalar(source.base + source.axes.offset, (PyArray_Descr *)region->element,
-                              NULL);
+        call.there.base && PyTypeNum_ISNUMBER(native_type(region->element)))
+        return PyArray_Scalar(call.there.base + call.there.axes.offset,
+                              (PyArray_Descr *)region->element, NULL);
     PyObject *out = given[OUT] == Py_None ? new_array_like(region) : Py_NewRef(given[OUT]);
     if (!out)
         return NULL;
-    if (read_local(&target, out, region, TO_OVERWRITE) && shapes_fit(&target, &source) &&
-        transfer_and_signal(&target, &source, 0, region->storage, given[FLAG], given[LOCAL_FLAG]))
+    call.given = out, call.flag = given[FLAG], call.local_flag = given[LOCAL_FLAG];
+    Outcome outcome = DECLINED;
+    if (read_local(&call.here, out, region, TO_OVERWRITE) && shapes_fit(&call.here, &call.there) &&
+        (outcome = transfer_and_signal(&call, true, 0, region->storage)) == DONE)
         /* As in NumPy, one element is a scalar. */
         return given[OUT] == Py_None && given[LOCAL_FLAG] == Py_None
                    ? PyArray_Return((PyArrayObject *)out)
                    : out;
     Py_DECREF(out);
-    return fall_back(self, "_get", args, count, keywords);
+    return outcome == FAILED ? NULL : fall_back(self, "_get", args, count, keywords);
 }
 
 PyObject *region_accumulate(PyObject *self, PyObject *const *args, Py_ssize_t count,
@@ -161,19 +212,21 @@ PyObject *region_accumulate(PyObject *self, PyObject *const *args, Py_ssize_t co
     RegionBase *region = (RegionBase *)self;
     const StorageBase *storage = region->storage;
     PyObject *given[TOTAL] = {NULL, NULL, Py_None, Py_None, Py_None, Py_True};
-    End target, source;
+    Call call;
+    Outcome outcome;
     if (parse_arguments(args, count, keywords, region_accumulate_names, 2, TOTAL, given) &&
         given[SOURCE] && given[STREAM] == Py_None && region->dense) {
         /* The atomics on a window are the backend's, unless it has left them to the engine. */
-        bool atomic = given[ATOMIC] == Py_True && (storage->doorbell || !storage->team);
+        bool atomic = given[ATOMIC] == Py_True && (storage->doorbell || !storage->team || is_far(storage));
+        call.given = given[SOURCE], call.flag = given[FLAG], call.local_flag = given[LOCAL_FLAG];
         int op = given[OP] ? read_op(given[OP]) : OP_SUM;
         int reduction = reduction_of(op, (PyArray_Descr *)region->element);
         if (reduction && (atomic || given[ATOMIC] == Py_False) &&
-            read_region(&target, region, TO_UPDATE) &&
-            read_source(&source, given[SOURCE], region, &target, false) &&
-            transfer_and_signal(&target, &source, atomic ? reduction : reduction + NOT_ATOMIC,
-                                storage, given[FLAG], given[LOCAL_FLAG]))
-            Py_RETURN_NONE;
+            read_region(&call.there, region, TO_UPDATE) &&
+            read_source(&call.here, call.given, region, &call.there, false) &&
+            (outcome = transfer_and_signal(&call, false, atomic ? reduction : reduction + NOT_ATOMIC,
+                                           storage)))
+            return none_if_done(outcome);
     }
     return fall_back(self, "_accumulate", args, count, keywords);
 }

@@ -8,6 +8,8 @@ static PyMemberDef storage_members[] = {
     {"rank", T_LONGLONG, offsetof(StorageBase, rank), 0, NULL},
     {"mapped_address", T_LONGLONG, offsetof(StorageBase, address), 0, NULL},
     {"doorbell", T_LONGLONG, offsetof(StorageBase, doorbell), 0, NULL},
+    {"messenger_address", T_LONGLONG, offsetof(StorageBase, messenger), 0, NULL},
+    {"key", T_INT, offsetof(StorageBase, key), 0, NULL},
     {"here", T_BOOL, offsetof(StorageBase, here), 0, NULL},
     {"writable", T_BOOL, offsetof(StorageBase, writable), 0, NULL},
     {"closed", T_BOOL, offsetof(StorageBase, closed), 0, NULL},
@@ -132,6 +134,7 @@ static PyObject *region_set_code(PyObject *self, PyObject *args)
         region->axes.count = shape == Py_None ? 0 : (int)PyTuple_Size(shape);
         region->code = Py_NewRef(code);
         region->words = PyArray_DATA((PyArrayObject *)code);
+        region->word_count = PyArray_SIZE((PyArrayObject *)code);
         region->bounds = (Bounds){low, high, grain};
         region->kind = shape == Py_None ? REGION_TYPED : REGION_CODED;
     }

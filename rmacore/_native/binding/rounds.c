@@ -38,6 +38,53 @@ PyObject *merged_posts(const Mailboxes *all)
     return merged_record(posted_record, all, all->size, all->size);
 }
 
+static PyObject *merged_among_leaders(CallsBase *self, const char *record, int64_t length)
+{
+    Control *all = combine_between_nodes(self->messenger, record, length, false);
+    PyObject *merged = all ? PyBytes_FromStringAndSize(all->data, all->nbytes) : NULL;
+    free(all);
+    return merged;
+}
+
+/* Its meetings are those of `merge` in rmacore/toolkit/_cluster/collectives.py. */
+PyObject *merged_across_nodes(CallsBase *self, int64_t length)
+{
+    Mailboxes *node = &self->mailboxes->all;
+    count_round(self->messenger);
+    if (node->size == 1)
+        return merged_among_leaders(self, next_post(node), length);
+    if (!meet(self, length))
+        return NULL;
+    length = 0;
+    if (node->rank == 0) {
+        PyObject *own = merged_record(posted_record, node, node->size, self->messenger->messenger.size);
+        PyObject *all = own ? merged_among_leaders(self, PyBytes_AsString(own), Py_SIZE(own)) : NULL;
+        Py_XDECREF(own);
+        if (!all)
+            return NULL;
+        memcpy(next_post(node), PyBytes_AsString(all), (size_t)(length = Py_SIZE(all)));
+        Py_DECREF(all);
+    }
+    if (!meet(self, length))
+        return NULL;
+    return PyBytes_FromStringAndSize(posted_record(node, 0), mailbox_of(node, 0)->length);
+}
+
+static PyObject *barrier_across_nodes(CallsBase *self, PyObject *slowly)
+{
+    PyObject *merged = flush_natively(self->messenger, ANY_RANK)
+                           ? merged_across_nodes(self, sizeof(RecordHead))
+                           : NULL;
+    if (!merged)
+        return NULL;
+    PyObject *result =
+        memcmp(PyBytes_AsString(merged), PyBytes_AsString(self->barrier_record), sizeof(RecordHead))
+            ? PyObject_CallFunctionObjArgs(slowly, merged, NULL)
+            : Py_NewRef(Py_None);
+    Py_DECREF(merged);
+    return result;
+}
+
 static PyObject *barrier_natively(PyObject *object, PyObject *slowly)
 {
     CallsBase *self = (CallsBase *)object;
@@ -46,7 +93,9 @@ static PyObject *barrier_natively(PyObject *object, PyObject *slowly)
     Mailboxes *all = &self->mailboxes->all;
     memcpy(next_post(all), PyBytes_AsString(self->barrier_record), sizeof(RecordHead));
     PyObject *result = NULL;
-    if (meet(self, sizeof(RecordHead)))
+    if (self->messenger)
+        result = barrier_across_nodes(self, slowly);
+    else if (meet(self, sizeof(RecordHead)))
         result = heads_are_alike(all) ? Py_NewRef(Py_None)
                                       : PyObject_CallFunction(slowly, "N", merged_posts(all));
     end_call(self);
@@ -57,9 +106,11 @@ static PyObject *use_mailboxes(PyObject *object, PyObject *args)
 {
     CallsBase *self = (CallsBase *)object;
     PyObject *mailboxes, *barrier_record, *allreduce_record;
-    if (!PyArg_ParseTuple(args, "OdSS", &mailboxes, &self->timeout, &barrier_record,
+    long long messenger;
+    if (!PyArg_ParseTuple(args, "OLdSS", &mailboxes, &messenger, &self->timeout, &barrier_record,
                           &allreduce_record))
         return NULL;
+    self->messenger = AS_POINTER(messenger);
     self->mailboxes = (MailboxesObject *)Py_NewRef(mailboxes);
     self->barrier_record = Py_NewRef(barrier_record);
     self->allreduce_record = Py_NewRef(allreduce_record);

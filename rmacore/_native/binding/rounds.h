@@ -1,7 +1,7 @@
-/* Collective calls of mapped ranks that end with their first round, at the mailboxes. */
+/* Collective calls that end with their first round: at the mailboxes, and then between nodes. */
 #pragma once
 
-#include "binding.h"
+#include "messenger.h"
 
 #include "engine/mailboxes.h"
 
@@ -18,7 +18,8 @@ typedef struct {
     PyObject_HEAD
     PyObject *closed_because, *lost_peer;
     unsigned long caller, calls_begun;
-    MailboxesObject *mailboxes; /* NULL unless they join the whole team */
+    MailboxesObject *mailboxes; /* those of this rank's node; NULL unless the engine makes rounds */
+    MessengerBase *messenger;   /* NULL if the node is the whole team */
     double timeout;
     PyObject *barrier_record, *allreduce_record;
 } CallsBase;
@@ -31,6 +32,8 @@ static inline void end_call(CallsBase *self) { self->caller = 0; }
 bool meet(CallsBase *self, int64_t length);
 bool heads_are_alike(const Mailboxes *all);
 PyObject *merged_posts(const Mailboxes *all);
+/* A whole round of a team that spans nodes, for the record at next_post(). Returns the merged one. */
+PyObject *merged_across_nodes(CallsBase *self, int64_t length);
 
 PyObject *allreduce_natively(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *broadcast_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "engine/router.h"
+#include "messenger.h"
 
 /* Python makes larger results, since it may have memory for them that is touched already. */
 #define SMALL_RESULT_BYTES (256 << 10)
@@ -16,6 +17,8 @@ typedef struct {
     Router router;
     Bins bins;
     Counter *events; /* NULL unless it waits natively */
+    MessengerBase *messenger; /* or by this, which also reaches the neighbours that are not mapped */
+    int key;                  /* of the staging's segment */
     Doorbell *bell;
     double timeout;
     PyObject *made_with; /* the constructor's arguments, which own all that is pointed to */
@@ -54,13 +57,38 @@ static bool call_hook(void *context, char **address, const char *name, const cha
     return succeeded;
 }
 
+static bool send_far(Engine *engine, int64_t bin, int64_t offset, int64_t nbytes, int64_t slot,
+                     int64_t amount)
+{
+    const int64_t run[] = {0, NODE_RUN, nbytes};
+    Operation put = {
+        .kind = OPERATION_WRITE, .rank = engine->bins.ranks[bin], .nbytes = nbytes,
+        .here = {engine->router.outbox, run, 0}, .here_words = 3,
+        .key = engine->key, .there = {AS_POINTER(offset), run, 0}, .there_words = 3,
+        .slot = (int32_t)slot, .amount = (uint64_t)amount,
+    };
+    PyGILState_STATE state = PyGILState_Ensure();
+    bool is_sent = perform(engine->messenger, &put, engine->inboxes);
+    PyGILState_Release(state);
+    return is_sent;
+}
+
+static const Pair *pair_of(void *context, int64_t bin)
+{
+    return &engine_of(context)->router.neighbors[bin].pair;
+}
+
 static bool put_hook(void *context, int64_t bin, int64_t offset, int64_t nbytes)
 {
+    if (engine_of(context)->messenger)
+        return send_far(context, bin, offset, nbytes, pair_of(context, bin)->arrivals_slot, 1);
     return call_hook(context, NULL, "put", "(nnn)", bin, offset, nbytes);
 }
 
 static bool grant_hook(void *context, int64_t bin, int64_t credits)
 {
+    if (engine_of(context)->messenger)
+        return send_far(context, bin, 0, 0, pair_of(context, bin)->credits_slot, credits);
     return call_hook(context, NULL, "grant", "(nn)", bin, credits);
 }
 
@@ -84,12 +112,12 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
 {
     (void)keywords;
     PyObject *inboxes, *ranks, *allowed, *pairs;
-    long long own_bin, outbox, events, bell;
-    int on_gpu;
+    long long own_bin, outbox, events, bell, messenger;
+    int key, on_gpu;
     double timeout;
-    if (!PyArg_ParseTuple(args, "OO!O!O!LLLLpd", &inboxes, &PyArray_Type, &ranks, &PyArray_Type,
+    if (!PyArg_ParseTuple(args, "OO!O!O!LLLLLipd", &inboxes, &PyArray_Type, &ranks, &PyArray_Type,
                           &allowed, &PyArray_Type, &pairs, &own_bin, &outbox, &events, &bell,
-                          &on_gpu, &timeout))
+                          &messenger, &key, &on_gpu, &timeout))
         return NULL;
     int64_t count = length_of(ranks);
     if (PyArray_NBYTES((PyArrayObject *)pairs) != count * (int64_t)sizeof(Pair))
@@ -102,6 +130,7 @@ static PyObject *engine_new(PyTypeObject *type, PyObject *args, PyObject *keywor
     engine->labels = PyDict_New(), engine->spools = PyList_New(0);
     engine->bins = (Bins){count, own_bin, numbers_of(ranks), numbers_of(allowed)};
     engine->events = AS_POINTER(events), engine->bell = AS_POINTER(bell), engine->timeout = timeout;
+    engine->messenger = AS_POINTER(messenger), engine->key = key;
     engine->router = (Router){
         .count = count,
         .own_bin = own_bin,
@@ -131,6 +160,22 @@ static void engine_dealloc(PyObject *self)
 
 /* The steps of a call */
 
+static bool has_news(void *router) { return router_has_news(router); }
+
+static bool await_news(Engine *engine, uint64_t next_event, double seconds)
+{
+    if (engine->messenger)
+        return wait_until(has_news, &engine->router, engine->bell, seconds);
+    return engine->events && wait_for_counter(engine->events, next_event, engine->bell, seconds);
+}
+
+static bool await_news_briefly(Engine *engine, uint64_t next_event)
+{
+    if (engine->messenger)
+        return poll_briefly(&engine->messenger->messenger, has_news, &engine->router);
+    return engine->events && wait_briefly(engine->events, next_event);
+}
+
 /* Works, and waits if it can do so natively, for one slice. */
 static RouterStatus run_slice(Engine *engine, double seconds)
 {
@@ -143,8 +188,7 @@ static RouterStatus run_slice(Engine *engine, double seconds)
         now = os_now();
         if (status == ROUTER_WORKING
                 ? now > work_until
-                : !engine->events || now >= wait_until ||
-                      !wait_for_counter(engine->events, next_event, engine->bell, wait_until - now))
+                : now >= wait_until || !await_news(engine, next_event, wait_until - now))
             return status;
     }
 }
@@ -155,8 +199,7 @@ static RouterStatus run_briefly(Engine *engine)
     for (int turns = 0; turns < BRIEF_TURNS; turns++) {
         uint64_t next_event = engine->events ? atomic_load(engine->events) + 1 : 0;
         RouterStatus status = router_turn(&engine->router);
-        if (status == ROUTER_IDLE ? !engine->events || !wait_briefly(engine->events, next_event)
-                                  : status != ROUTER_WORKING)
+        if (status == ROUTER_IDLE ? !await_news_briefly(engine, next_event) : status != ROUTER_WORKING)
             return status;
     }
     return ROUTER_WORKING;
@@ -174,7 +217,7 @@ static bool run(Engine *engine, int64_t nbytes)
 {
     for (;;) {
         RouterStatus status = nbytes < GIL_BYTES ? run_briefly(engine) : ROUTER_WORKING;
-        if (status == ROUTER_WORKING || (status == ROUTER_IDLE && engine->events)) {
+        if (status == ROUTER_WORKING || (status == ROUTER_IDLE && (engine->events || engine->messenger))) {
             double seconds = one_slice(engine->timeout);
             Py_BEGIN_ALLOW_THREADS
             status = run_slice(engine, seconds);

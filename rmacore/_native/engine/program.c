@@ -1,5 +1,6 @@
 #include "program.h"
 
+#include "cluster/polling.h"
 #include "reading.h"
 
 /* A long copy stops this often, for the other lanes, for timeouts and for Ctrl-C. */
@@ -47,16 +48,22 @@ static int64_t bytes_to_copy(const Transfer *transfer)
     return room < 0 ? 0 : min64(room, transfer->nbytes);
 }
 
-static Outcome copy(Program *program, Lane *lane, const Step *step, int64_t *moved)
+static Transfer transfer_now(const Program *program, const Lane *lane, const Step *step)
 {
     Transfer transfer = step->transfer;
-    if (step->kind != STEP_ALTERNATE) {
+    if (step->kind != STEP_ALTERNATE && step->kind != STEP_SEND_ALTERNATE) {
         transfer.source.start += lane->repeats * step->source_advance;
         transfer.target.start += lane->repeats * step->target_advance;
     } else if (program->runs % 2 == 0) {
         transfer.source.base += step->source_advance;
         transfer.target.base += step->target_advance;
     }
+    return transfer;
+}
+
+static Outcome copy(Program *program, Lane *lane, const Step *step, int64_t *moved)
+{
+    Transfer transfer = transfer_now(program, lane, step);
     int64_t total = bytes_to_copy(&transfer), nbytes = min64(total - lane->copied, TURN_BYTES);
     if (step->kind != STEP_READ) {
         transfer_part(&transfer, lane->copied, nbytes);
@@ -75,6 +82,42 @@ static Outcome copy(Program *program, Lane *lane, const Step *step, int64_t *mov
     if (step->counter)
         counter_add(step->counter, 1, step->bell);
     return DONE;
+}
+
+static Ticket submit(const Program *program, const Lane *lane, const Step *step, int64_t *moved)
+{
+    Transfer transfer = transfer_now(program, lane, step);
+    Operation put = {
+        .kind = OPERATION_WRITE,
+        .rank = step->reach,
+        .nbytes = bytes_to_copy(&transfer),
+        .here = transfer.source,
+        .key = (int32_t)step->period,
+        .there = transfer.target,
+        .there_words = step->target_words,
+        .detail = (int32_t)transfer.reduction,
+        .slot = (int32_t)step->slot,
+        .amount = 1,
+    };
+    *moved += put.nbytes;
+    return messenger_submit(program->messenger, &put);
+}
+
+static Outcome send(const Program *program, Lane *lane, const Step *step, int64_t *moved)
+{
+    if (!links_try_lock())
+        return BLOCKED;
+    Messenger *messenger = program->messenger;
+    bool drains = step->kind == STEP_DRAIN, is_new = !lane->ticket;
+    if (is_new)
+        lane->ticket =
+            drains ? messenger_latest(messenger, step->reach) : submit(program, lane, step, moved);
+    bool is_done =
+        messenger_has_reached(messenger, step->reach, lane->ticket, drains ? STAGE_SENT : STAGE_FREED);
+    links_unlock();
+    if (is_done)
+        lane->ticket = 0;
+    return is_done ? DONE : is_new && lane->ticket ? PARTLY_DONE : BLOCKED;
 }
 
 /* Copies one piece of the transfers that follow a shared step, taken as one sequence. */
@@ -132,6 +175,10 @@ static Outcome take_step(Program *program, Lane *lane, bool steal, int64_t *move
     case STEP_READ:
     case STEP_ALTERNATE:
         return copy(program, lane, step, moved);
+    case STEP_SEND:
+    case STEP_SEND_ALTERNATE:
+    case STEP_DRAIN:
+        return send(program, lane, step, moved);
     default:
         return share(program, step, steal || step->kind == STEP_SHARE, moved);
     }

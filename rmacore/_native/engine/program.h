@@ -1,6 +1,7 @@
-/* A schedule on mapped memory: lanes of steps, each lane in order and none waiting for another. */
+/* A schedule: lanes of steps, each lane in order and none waiting for another. */
 #pragma once
 
+#include "cluster/messenger.h"
 #include "counter.h"
 #include "transfer.h"
 
@@ -15,12 +16,24 @@ enum {
     STEP_READ,   /* the transfer, from the process `reach`; if that fails, it never ends */
     STEP_REPEAT, /* goes back `period` steps, until they have been taken `reach` times */
     STEP_ALTERNATE, /* a copy whose ends lie their advances further on in every second run */
+    /* A copy, and an alternating one, into the segment `period` of the rank `reach`, by the
+     * messenger. The target's base is an offset. It is done once its source may be reused. */
+    STEP_SEND,
+    STEP_SEND_ALTERNATE,
+    STEP_DRAIN, /* until what was sent to the rank `reach` needs nothing more of this one */
 };
 
 typedef struct {
     int64_t kind;
-    Counter *counter;
-    Doorbell *bell; /* rung after adding to the counter */
+    union {
+        struct {
+            Counter *counter;
+            Doorbell *bell; /* rung after adding to the counter */
+        };
+        struct {
+            int64_t slot, target_words; /* of a send: its counter, and the length of its form */
+        };
+    };
     int64_t reach, period, rows;
     Transfer transfer;
     int64_t source_advance, target_advance; /* for each repeat; a reach grows by the first */
@@ -33,12 +46,14 @@ typedef struct {
     const Step *first, *end, *next;
     int64_t copied;  /* of the next step */
     int64_t repeats; /* completed so far */
+    Ticket ticket;   /* of the next step, once the messenger has it */
 } Lane;
 
 typedef struct Program {
     Lane *lanes;
     int64_t lane_count;
     Doorbell *bell; /* of this rank */
+    Messenger *messenger; /* NULL unless it sends */
     uint64_t runs;  /* started so far */
     _Atomic int64_t lanes_left, moved;
     const Step *_Atomic failed; /* a read that did */

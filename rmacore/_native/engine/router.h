@@ -49,6 +49,7 @@ typedef struct {
     int64_t sends, receives; /* whether `send` may move rows that way */
     int64_t swaps;
     int64_t ring_number;
+    int64_t arrivals_slot, credits_slot; /* of the neighbour's counters */
     Inbox own, theirs;
 } Pair;
 

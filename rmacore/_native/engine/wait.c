@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include "cluster/polling.h"
+
 /* Yielding adds little to spinning, and lets the peer run if the two have landed on one core. */
 #define SPIN_SECONDS 2e-6
 /* Waking from a sleep takes tens of microseconds, so sleep only once that no longer counts. */
@@ -16,8 +18,11 @@
 #define STEAL_SHARE 0.5
 #define SPINS_PER_CLOCK_READ 32
 #define BRIEF_SPINS 48
+#define BRIEF_POLLS 64
 /* A program of another team rings another doorbell, so it is polled. */
 #define POLL_SECONDS 200e-6
+/* In place of a yield, where a sleep is wanted while messages are moving. */
+#define SHORTEST_SLEEP 10e-6
 /* The background thread is a safety net: it must not compete with a rank that computes. */
 #define SWEEP_SECONDS 20e-3
 
@@ -35,20 +40,27 @@ static struct {
 
 void wait_set_crowded(bool value) { atomic_store(&crowded, value); }
 
-static bool serve(bool steal)
+static bool serve_programs(bool steal, bool in_background)
 {
     if (!atomic_load(&listed.count) || pthread_mutex_trylock(&listed.lock))
         return false;
     bool advanced = false;
-    for (Program *program = listed.first; program; program = program->next_listed)
-        if (!program_done(program))
+    for (Program *program = listed.first; program; program = program->next_listed) {
+        const Messenger *messenger = program->messenger;
+        if (!program_done(program) && !(in_background && messenger && !messenger->has_thread))
             advanced |= program_advance(program, false) || (steal && program_advance(program, true));
+    }
     pthread_mutex_unlock(&listed.lock);
     return advanced;
 }
 
-bool any_listed(void) { return atomic_load(&listed.count); }
-bool serve_listed(void) { return serve(true); }
+bool any_listed(void) { return atomic_load(&listed.count) || listed_messengers; }
+
+bool serve_listed(void)
+{
+    poll_messengers();
+    return serve_programs(true, false);
+}
 
 uint64_t count_advances(void)
 {
@@ -61,25 +73,35 @@ uint64_t count_advances(void)
 double longest_sleep(double wanted)
 {
     /* Also for programs of this team: another thread may hold one just as its doorbell rings. */
-    return atomic_load(&listed.count) && wanted > POLL_SECONDS ? POLL_SECONDS : wanted;
+    double most = atomic_load(&listed.count) ? POLL_SECONDS : wanted;
+    if (listed_messengers) {
+        double pause = pause_between_polls() + SHORTEST_SLEEP;
+        most = pause < most ? pause : most;
+    }
+    return wanted < most ? wanted : most;
 }
 
-/* Finishes what a peer waits for while the application is busy outside rmacore. */
+static bool sweep_once(void) { return poll_in_background() | serve_programs(false, true); }
+
+/* Does what peers wait for while the application is busy outside rmacore. */
 static void *sweep(void *unused)
 {
     (void)unused;
     for (uint32_t seen = 0;;) {
-        os_nap(SWEEP_SECONDS);
+        os_nap(threaded_messengers ? pause_in_background() : SWEEP_SECONDS);
         /* Steps come in bursts, with the peer's answer between them. */
-        if (serve(false)) {
-            for (double last = os_now(); os_now() - last < YIELD_SECONDS; os_yield())
-                if (serve(false))
+        if (sweep_once()) {
+            for (double last = os_now(); os_now() - last < YIELD_SECONDS; os_yield()) {
+                if (application_has_polled())
+                    break;
+                if (sweep_once())
                     last = os_now();
+            }
         }
         /* It parks only after a quiet spell, so that a busy solver never pays for waking it. */
         atomic_store(&listed.parked, true);
         uint32_t listings = atomic_load(&listed.listings);
-        if (listings == seen && !atomic_load(&listed.count))
+        if (listings == seen && !atomic_load(&listed.count) && !threaded_messengers)
             os_sleep_on(&listed.listings, listings, 3600);
         atomic_store(&listed.parked, false);
         seen = listings;
@@ -98,14 +120,9 @@ static void forget_in_child(void)
     atomic_store(&listed.count, 0);
 }
 
-void list_program(Program *program)
+/* With the lock, which it releases. */
+static void wake_thread(void)
 {
-    pthread_mutex_lock(&listed.lock);
-    if (!atomic_exchange(&program->listed, true)) {
-        program->next_listed = listed.first;
-        listed.first = program;
-        atomic_fetch_add(&listed.count, 1);
-    }
     if (!listed.has_fork_handler)
         listed.has_fork_handler = !pthread_atfork(NULL, NULL, forget_in_child);
     if (!listed.has_thread)
@@ -115,6 +132,23 @@ void list_program(Program *program)
     atomic_fetch_add(&listed.listings, 1);
     if (atomic_load(&listed.parked))
         os_wake_all(&listed.listings);
+}
+
+void serve_in_background(void)
+{
+    pthread_mutex_lock(&listed.lock);
+    wake_thread();
+}
+
+void list_program(Program *program)
+{
+    pthread_mutex_lock(&listed.lock);
+    if (!atomic_exchange(&program->listed, true)) {
+        program->next_listed = listed.first;
+        listed.first = program;
+        atomic_fetch_add(&listed.count, 1);
+    }
+    wake_thread();
 }
 
 void unlist_program(Program *program)
@@ -135,6 +169,7 @@ void unlist_program(Program *program)
 
 bool wait_briefly(Counter *counter, uint64_t value)
 {
+    poll_now_and_then();
     int spins = atomic_load_explicit(&crowded, memory_order_relaxed) ? 0 : BRIEF_SPINS;
     while (!counter_reached(counter, value)) {
         if (!spins--)
@@ -144,16 +179,32 @@ bool wait_briefly(Counter *counter, uint64_t value)
     return true;
 }
 
-/* The end of a program if there is one, else a counter's value. */
+bool poll_briefly(Messenger *messenger, Test is_over, void *context)
+{
+    poll_now_and_then();
+    int polls = atomic_load_explicit(&crowded, memory_order_relaxed) ? 1 : BRIEF_POLLS;
+    while (!is_over(context)) {
+        if (!polls--)
+            return false;
+        poll_messenger(messenger);
+    }
+    return true;
+}
+
+/* The end of a program, or a test, or else a counter's value. */
 typedef struct {
     Program *program;
+    Test is_over;
+    void *context;
     Counter *counter;
     uint64_t value;
 } Goal;
 
 static bool reached(Goal goal)
 {
-    return goal.program ? program_done(goal.program) : counter_reached(goal.counter, goal.value);
+    return goal.program   ? program_done(goal.program)
+           : goal.is_over ? goal.is_over(goal.context)
+                          : counter_reached(goal.counter, goal.value);
 }
 
 static bool work_towards(Goal goal, bool steal)
@@ -161,7 +212,15 @@ static bool work_towards(Goal goal, bool steal)
     Program *own = goal.program;
     if (own && (program_advance(own, false) || (steal && program_advance(own, true))))
         return true;
-    return serve(steal);
+    return poll_messengers() | serve_programs(steal, false);
+}
+
+static bool should_yield(double idle, double now)
+{
+    /* No message wakes a sleeper, so it would lose more than a slow yield does. */
+    if (listed_messengers)
+        return idle < YIELD_SECONDS || !pause_between_polls();
+    return idle < YIELD_SECONDS && now >= atomic_load(&no_yield_until);
 }
 
 static void yield_and_learn(double now)
@@ -193,7 +252,7 @@ static bool wait_for(Goal goal, Doorbell *bell, double seconds)
             idle_since = now;
         } else if (spinning) {
             continue;
-        } else if (now - idle_since < YIELD_SECONDS && now >= atomic_load(&no_yield_until)) {
+        } else if (should_yield(now - idle_since, now)) {
             steal |= now - idle_since > STEAL_SECONDS + STEAL_SHARE * (idle_since - began);
             yield_and_learn(now);
         } else {
@@ -208,14 +267,20 @@ static bool wait_for(Goal goal, Doorbell *bell, double seconds)
 
 bool wait_for_counter(Counter *counter, uint64_t value, Doorbell *bell, double seconds)
 {
-    return wait_for((Goal){NULL, counter, value}, bell, seconds);
+    return wait_for((Goal){.counter = counter, .value = value}, bell, seconds);
+}
+
+bool wait_until(Test is_over, void *context, Doorbell *bell, double seconds)
+{
+    return wait_for((Goal){.is_over = is_over, .context = context}, bell, seconds);
 }
 
 bool wait_for_program(Program *program, double seconds)
 {
     /* The caller serves it now, so that the doorbell alone can wake it. */
     unlist_program(program);
-    bool done = wait_for((Goal){program, NULL, 0}, program->bell, seconds);
+    poll_now_and_then();
+    bool done = wait_for((Goal){.program = program}, program->bell, seconds);
     if (!done)
         list_program(program);
     return done;
@@ -225,7 +290,9 @@ void serve_eagerly(Program *program, double seconds)
 {
     if (program_advance(program, false) && !program_done(program)) {
         double deadline = os_now() + seconds;
-        while (program_advance(program, false) && os_now() < deadline) {
+        while ((program_advance(program, false) ||
+                (program->messenger && poll_messenger(program->messenger))) &&
+               os_now() < deadline) {
         }
     }
     if (!program_done(program))

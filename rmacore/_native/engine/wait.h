@@ -1,4 +1,5 @@
-/* Waiting: spin, then yield, then sleep, and all the while serve the process's started programs. */
+/* Waiting: spin, then yield, then sleep, and all the while serve the process's started programs
+ * and its messengers. */
 #pragma once
 
 #include "program.h"
@@ -9,8 +10,14 @@ void wait_set_crowded(bool crowded);
 /* Spins for about a microsecond, with no system call. */
 bool wait_briefly(Counter *counter, uint64_t value);
 
+/* Whether a wait is over. It may do work of its own. */
+typedef bool (*Test)(void *context);
+/* The same for what a messenger's peers bring, which it polls for. */
+bool poll_briefly(Messenger *messenger, Test is_over, void *context);
+
 /* These return false after `seconds`, which callers keep short so as to notice signals. */
 bool wait_for_counter(Counter *counter, uint64_t value, Doorbell *bell, double seconds);
+bool wait_until(Test is_over, void *context, Doorbell *bell, double seconds);
 bool wait_for_program(Program *program, double seconds);
 
 /* Does what a program can do without waiting, for at most `seconds`. */
@@ -20,10 +27,13 @@ void serve_eagerly(Program *program, double seconds);
  * One must be unlisted before its memory goes. */
 void list_program(Program *program);
 void unlist_program(Program *program);
+/* Has that thread serve the messengers that allow it, too. */
+void serve_in_background(void);
+/* Whether there is a program or a messenger to serve. */
 bool any_listed(void);
-/* One turn for each listed program. Whether any advanced. */
+/* One turn for each of them. Whether a program advanced. */
 bool serve_listed(void);
 /* program_advances, once no thread is in the middle of a listed program's step. */
 uint64_t count_advances(void);
-/* How long a sleep may last without neglecting a listed program. */
+/* How long a sleep may last without neglecting them. */
 double longest_sleep(double wanted);

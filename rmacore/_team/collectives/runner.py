@@ -1,7 +1,7 @@
 """Runs the plans of a team's immediate collectives, and keeps the latest for the next calls.
 
-Plans name their buffers by number. On mapped memory a plan is compiled once, for a class of
-lengths, and each call points it at its own arrays. Elsewhere each call lowers it afresh.
+Plans name their buffers by number. Where the engine runs steps, a plan is compiled once, for a
+class of lengths, and each call points it at its own arrays. Elsewhere each call lowers it afresh.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ from rmacore._team.collectives.wiring import Wiring, plan_run
 from rmacore._team.group import Group, Member
 from rmacore.api import Form, Local, Reduction, Scratch
 from rmacore.toolkit._node.program import NativeRun
-from rmacore.toolkit._shortcuts import is_extended, shortcut
+from rmacore.toolkit._shortcuts import is_extended, messenger_address, shortcut
 
 # A plan may have two counters for every rank, so a large team keeps few.
 _MOST_PLANS, _MOST_COUNTERS = 32, 8192
@@ -85,6 +85,7 @@ class Runner(Member):
         self._most_plans = max(min(_MOST_PLANS, _MOST_COUNTERS // (2 * group.size)), 1)
         self.mapped: bool | None = None
         """What ``is_mapped`` has found."""
+        self._compiles = False
         self._reaches_processes = group.size <= direct.MOST_RANKS
         self._staging: Scratch | None = None
         self._enrol(group, "the plans of collectives")
@@ -96,9 +97,10 @@ class Runner(Member):
         """
         if self.mapped is None:
             transport = self.group.transport
-            native = is_extended(transport) and shortcut(transport, "_own_mailboxes")
-            _, team = self.group.agree("planning", lambda own: own.marks.update(slow=not native))
-            self.mapped = not team.marks["slow"]
+            mapped = is_extended(transport) and shortcut(transport, "_own_mailboxes")
+            marks = {"unmapped": not mapped, "slow": not (mapped or messenger_address(transport))}
+            _, team = self.group.agree("planning", lambda own: own.marks.update(marks))
+            self.mapped, self._compiles = not team.marks["unmapped"], not team.marks["slow"]
         return self.mapped
 
     def copy_directly(
@@ -117,7 +119,7 @@ class Runner(Member):
 
     def length_class(self, nbytes: int, fineness: int = 0) -> int:
         """The length to plan for. There are ``2**fineness`` classes to each power of two."""
-        if not (self.mapped or self.is_mapped()):
+        if not (self.mapped or self.is_mapped() or self._compiles):
             return nbytes
         shift = max(nbytes - 1, _LEAST_CLASS - 1).bit_length() - 1 - fineness
         return max(-(-nbytes >> shift) << shift, _LEAST_CLASS)
@@ -138,7 +140,7 @@ class Runner(Member):
         """Collective. The plan that ``write`` fills in, in place of the one longest unused."""
         if len(self._plans) == self._most_plans:
             self._plans.popitem(last=False)[1].close()
-        kind = _CompiledPlan if self.is_mapped() else KeptPlan
+        kind = _CompiledPlan if self.is_mapped() or self._compiles else KeptPlan
         plan = self._plans[key] = kind(self._group, call, self._wired(call, write), reductions)
         if isinstance(plan, _CompiledPlan):
             plan.compile(buffer_count)

@@ -1,8 +1,8 @@
 """Put, get and accumulate.
 
-The public methods are native (_native/binding/put.c), and do the common cases on mapped memory by
-themselves. Everything else comes to the private method of the same name, which checks it and calls
-the backend.
+The public methods are native (_native/binding/put.c), and do the common cases on mapped memory and
+over a link by themselves. Everything else comes to the private method of the same name, which
+checks it and calls the backend.
 """
 
 from __future__ import annotations

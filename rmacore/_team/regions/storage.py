@@ -11,6 +11,7 @@ from rmacore._native import core
 from rmacore._team.group import Group
 from rmacore._team.regions import extensions
 from rmacore.api import Local, Remote, Segment
+from rmacore.toolkit._shortcuts import messenger_address
 
 
 class Storage(core.StorageBase):
@@ -56,12 +57,15 @@ class WindowStorage(Storage):
         self.here, self.writable = rank == group.rank, True
         transport = group.transport
         self.mapped_address = transport.mapped(segment, rank) or 0
+        if address := messenger_address(transport):
+            self.messenger_address, self.key = address, segment.key
         if self.mapped_address:
             self.doorbell = extensions.doorbell_for_atomics(transport, rank)
 
     def shut(self, message: str) -> None:
         # The memory stays referenced, since another thread may be copying.
-        self.mapped_address, self.closed, self._closed = 0, True, message
+        self.messenger_address = self.mapped_address = 0
+        self.closed, self._closed = True, message
 
     def check_open(self) -> None:
         if self._closed:

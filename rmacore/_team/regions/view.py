@@ -40,7 +40,7 @@ class View(core.RegionBase):
         """The selection of an open region. Its form goes to the native code, for next time."""
         self._storage.check_open()
         selection = self._selection()
-        if self._lacks_code and self._storage.mapped_address:
+        if self._lacks_code and (self._storage.mapped_address or self._storage.messenger_address):
             form = selection.form
             shape = selection.shape if isinstance(selection, Selection) else None
             grain = overlap.grain_of(form) | form.offset

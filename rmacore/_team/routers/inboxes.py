@@ -1,7 +1,7 @@
 """The memory and counters through which a router's messages pass, and who its neighbours are.
 
-_native/engine/router.h describes the messages. It reaches mapped neighbours by itself, and calls
-the methods here for what needs the transport.
+_native/engine/router.h describes the messages. It reaches mapped neighbours and those on a link
+by itself, and calls the methods here for what needs the transport.
 """
 
 from __future__ import annotations
@@ -19,11 +19,12 @@ from rmacore._native import core
 from rmacore._team.group import Group
 from rmacore.api import Counter, Form, Local, Remote
 from rmacore.toolkit._memory import LINE, round_up
+from rmacore.toolkit._shortcuts import messenger_address
 
 _CALL = "router()"
 # As in _native/engine/router.h.
 _RING_SLOTS, _MOST_RINGS, _HEAD_BYTES, _GONE = 4, 4, 128, 1 << 62
-_PAIR_WORDS = 22
+_PAIR_WORDS = 24
 # A ring of mapped chunks fits a core's cache. Through the transport, each chunk costs a call.
 _MAPPED_CHUNK, _CHUNK, _GPU_CHUNK = 64 << 10, 256 << 10, 1 << 20
 # The first bytes of all neighbours' messages share the room of so many chunks.
@@ -129,6 +130,7 @@ class Inboxes:
         chunks = [self._theirs[r].chunk_bytes for r in self._peers if not self._own[r].maps_sender]
         outbox_bytes = _HEAD_BYTES + max(chunks, default=0)
         self._outbox, self._outbox_address = self._allocate(outbox_bytes)
+        messenger = 0 if self._all_mapped else messenger_address(transport)
         return core.RouterEngine(
             self,
             np.array(self.ranks, np.int64),
@@ -138,6 +140,7 @@ class Inboxes:
             self._outbox_address,
             events if self._all_mapped else 0,
             bell,
+            *((messenger, self._scratch.segment.key) if messenger else (0, 0)),
             self.on_gpu,
             transport.timeout,
         )
@@ -164,6 +167,7 @@ class Inboxes:
             their_counters = [arrivals, self._map(rank, theirs.credits)[0], events, bell]
         return (
             *(rank in self.targets, rank in self._sources, swaps, ring_number),
+            *(theirs.arrivals, theirs.credits),
             *(segment.address, *own[:4], *own_counters, 0, 0),
             *(staging, *theirs[:4], *their_counters),
         )

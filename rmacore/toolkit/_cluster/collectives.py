@@ -7,18 +7,14 @@ what passes between two nodes does not depend on how many ranks each has.
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
-from rmacore._native import core
+from rmacore.toolkit._cluster.messenger import ENDED, MAIL, Messenger
 from rmacore.toolkit._cluster.node import Node
-from rmacore.toolkit._cluster.progress import Progress
-from rmacore.toolkit._cluster.wire import MAIL, ROUND
-from rmacore.toolkit._tasks import ACTIVITY, Ready, Work
+from rmacore.toolkit._node.meetings import Meetings
 from rmacore.toolkit._waiting import MEETING
 
 _ENTRY = struct.Struct("=qq")  # rank, length
-
-Combine = Callable[[bytes, bytes], bytes]
 
 
 def doubling_steps(index: int, count: int) -> Iterator[tuple[int, bool, bool]]:
@@ -43,43 +39,48 @@ def doubling_steps(index: int, count: int) -> Iterator[tuple[int, bool, bool]]:
         yield index + 1, True, False
 
 
+def steps_of(rank: int, nodes: Sequence[int]) -> list[tuple[int, bool, bool]]:
+    """``doubling_steps`` with ranks for partners. A rank that is no leader has none."""
+    if nodes[rank] != rank:
+        return []
+    leaders = sorted(set(nodes))
+    steps = doubling_steps(leaders.index(rank), len(leaders))
+    return [(leaders[partner], sends, hears) for partner, sends, hears in steps]
+
+
 class ClusterCollectives:
-    def __init__(self, progress: Progress, node: Node, nodes: Sequence[int]) -> None:
-        self._progress, self._messages = progress, progress.messages
-        self._node, self._size = node, len(nodes)
-        self._meetings = node.meetings(lambda ready: progress.await_end(ready, MEETING))
-        self._rounds = 0
-        leaders = sorted(set(nodes))
-        steps = doubling_steps(leaders.index(node.members[0]), len(leaders))
-        self._steps = [(leaders[partner], sends, hears) for partner, sends, hears in steps]
-        self._hands_over = bool(self._steps) and not self._steps[0][2]
+    def __init__(self, messenger: Messenger, node: Node, size: int, timeout: float) -> None:
+        self._messenger, self._node, self._size, self._timeout = messenger, node, size, timeout
+        self.meetings = Meetings(
+            node.board.mailboxes,
+            node.rank,
+            node.size,
+            lambda ready: messenger.await_end(ready, MEETING),
+        )
 
     def merge(self, record: bytes) -> bytes:
-        self._rounds += 1
+        """``merged_across_nodes`` of _native/binding/rounds.c makes the same round."""
+        self._messenger.begin_round()
         if self._node.size > 1:
-            record = self._meetings.merge(record, 0, self._size)
-        merged = self._between_nodes(record, self._merge_two)
-        self._messages.control.pop((MAIL, self._rounds), None)  # Of a rank in another call.
-        return merged
+            record = self.meetings.merge(record, self._timeout, self._size)
+        return self._between_nodes(record, joins=False)
 
     def swap(self, record: bytes, messages: Mapping[int, bytes]) -> tuple[bytes, dict[int, bytes]]:
         """A rank enters the round once its messages have arrived, so by its end all have."""
-        self._rounds += 1
-        index, members = self._node.index, self._node.members
-        far = {rank: data for rank, data in messages.items() if rank not in index}
-        if far:
-            self._progress.drive(self._deliver(far), MEETING)
+        number, index, members = self._messenger.begin_round(), self._node.index, self._node.members
+        self._deliver(number, {rank: data for rank, data in messages.items() if rank not in index})
         near = {index[rank]: data for rank, data in messages.items() if rank in index}
-        record, from_near = self._meetings.swap(record, near, 0, self._size)
-        merged = self._between_nodes(record, self._merge_two)
-        received = self._messages.control.pop((MAIL, self._rounds), {})
-        return merged, received | {members[sender]: data for sender, data in from_near.items()}
+        if self._node.size > 1:
+            record, near = self.meetings.swap(record, near, self._timeout, self._size)
+        merged = self._between_nodes(record, joins=False)
+        from_near = {members[sender]: data for sender, data in near.items()}
+        return merged, self._messenger.take_mail(number) | from_near
 
     def allgather(self, data: bytes) -> list[bytes]:
-        self._rounds += 1
-        posts = zip(self._node.members, self._meetings.allgather(data, 0), strict=True)
+        self._messenger.begin_round()
+        posts = zip(self._node.members, self.meetings.allgather(data, self._timeout), strict=True)
         own = b"".join(_ENTRY.pack(rank, len(post)) + post for rank, post in posts)
-        entries, start = self._between_nodes(own, bytes.__add__), 0
+        entries, start = self._between_nodes(own, joins=True), 0
         gathered = [b""] * self._size
         while start < len(entries):
             rank, length = _ENTRY.unpack_from(entries, start)
@@ -87,40 +88,21 @@ class ClusterCollectives:
             gathered[rank] = entries[start - length : start]
         return gathered
 
-    def _merge_two(self, one: bytes, other: bytes) -> bytes:
-        return core.merge_records([one, other], self._size)
+    def _between_nodes(self, data: bytes, joins: bool) -> bytes:
+        """Every node's ``data``, merged as records or else joined in some order."""
+        data = b"" if self._node.rank else self._messenger.combine(data, joins)
+        return self.meetings.allgather(data, self._timeout)[0] if self._node.size > 1 else data
 
-    def _between_nodes(self, data: bytes, combine: Combine) -> bytes:
-        """Every node's ``data``, combined in some order."""
-        if not self._steps:
-            return data
-        if self._node.rank == 0:
-            data = self._progress.drive(self._double(data, combine), MEETING)
-        if self._node.size > 1:
-            data = self._meetings.allgather(b"" if self._node.rank else data, 0)[0]
-        return data
+    def _deliver(self, number: int, mail: Mapping[int, bytes]) -> None:
+        messenger, late = self._messenger, []
+        for rank, data in mail.items():
+            messenger.send_control(rank, MAIL, number, data)
+            late.append((rank, messenger.ask_for_report(rank), ENDED))
 
-    def _double(self, data: bytes, combine: Combine) -> Work[bytes]:
-        messages, number = self._messages, self._rounds
-        inbox = messages.control[ROUND, number]
-        sends: list[Ready] = []
-        for partner, sending, hearing in self._steps:
-            ACTIVITY.work += 1
-            if sending:
-                task = messages.submit(partner, messages.send_control(partner, ROUND, number, data))
-                sends.append(task.is_done)
-            if hearing:
-                yield lambda: partner in inbox  # noqa: B023
-                data = inbox[partner] if self._hands_over else combine(data, inbox[partner])
-        yield from sends
-        del messages.control[ROUND, number]
-        return data
+        def have_arrived() -> bool:
+            while late and messenger.has_reached(*late[-1]):
+                late.pop()
+            return not late
 
-    def _deliver(self, mail: Mapping[int, bytes]) -> Work[None]:
-        messages = self._messages
-
-        def deliver(rank: int) -> Work[None]:
-            yield from messages.send_control(rank, MAIL, self._rounds, mail[rank])
-            yield from messages.complete(rank)
-
-        yield from [messages.submit(rank, deliver(rank)).is_done for rank in mail]
+        if late:
+            messenger.await_end(have_arrived, MEETING)

@@ -19,6 +19,9 @@ class Link(ABC):
     """A few words for ``explain()``, such as "MPI messages"."""
     max_message_bytes: int = (256 << 10) + 64
     """No message is longer. It must be the same on every rank, and 4 KiB and 64 bytes at least."""
+    _table = 0
+    """The address of the same link as C functions, which are then called in place of ``send``,
+    ``receive`` and ``release``: see ``_native/engine/cluster/link.h``."""
 
     @abstractmethod
     def send(self, rank: int, message: memoryview) -> Callable[[], bool]:
@@ -45,17 +48,6 @@ class Link(ABC):
 
         Otherwise, those that were sent should still arrive.
         """
-
-    def sender(
-        self, rank: int, message: memoryview
-    ) -> tuple[Callable[[], None], Callable[[], bool]]:
-        """``send`` of the same buffer again and again, as a call that starts it and a test."""
-        latest: list[Callable[[], bool]] = []
-
-        def start() -> None:
-            latest[:] = [self.send(rank, message)]
-
-        return start, lambda: latest[0]()
 
     def sleep(self, seconds: float) -> None:
         """Passes at most so long. It alone is called while another thread may be in any method."""

@@ -2,42 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from rmacore.toolkit._cluster.progress import Progress
-from rmacore.toolkit._cluster.wire import NOTICE
+from rmacore.toolkit._cluster.messenger import ANY_RANK, NOTICE, SENT, Messenger
 from rmacore.toolkit._reference.notices import Notices
-from rmacore.toolkit._tasks import LOCK, Task
 
 
 class LinkNotices(Notices):
-    def __init__(self, progress: Progress, rank: int) -> None:
-        super().__init__(progress.loop)
-        self._progress, self._rank = progress, rank
-        self._inbox = progress.messages.control[NOTICE, 0]
-        self._leaving: dict[int, Task] = {}
+    def __init__(self, messenger: Messenger, rank: int) -> None:
+        super().__init__(messenger.loop)
+        self._messenger, self._rank = messenger, rank
+        self._tickets: dict[int, int] = {}
+        self.also_settle: Callable[[int | None], bool] = lambda rank: True
+        """``settle``, for a way of the backend's own."""
 
     def send(self, rank: int, notice: bytes) -> bool:
-        messages = self._progress.messages
-        with LOCK:
-            self._progress.raise_if_closed_or_broken()
-            if rank == self._rank:
-                self._inbox[rank] = notice
-            elif rank in self._leaving and not self._leaving[rank].done:
-                return False
-            else:
-                work = messages.send_control(rank, NOTICE, 0, notice)
-                self._leaving[rank] = messages.submit(rank, work)
+        messenger = self._messenger
+        messenger.raise_if_closed_or_broken()
+        if rank == self._rank:
+            messenger.received(NOTICE, 0)[rank] = notice
+        elif messenger.has_reached(rank, self._tickets.get(rank, 0), SENT):
+            self._tickets[rank] = messenger.send_control(rank, NOTICE, 0, notice)
+        else:
+            return False
         return True
 
     def received(self) -> Mapping[int, bytes]:
-        with LOCK:
-            return dict(self._inbox)
+        return self._messenger.received(NOTICE, 0).copy()
 
     def settle(self, rank: int | None) -> bool:
-        progress = self._progress
-        with LOCK:
-            progress.raise_if_closed_or_broken()
-            moving = [run.is_in_flight() for run in progress.started if rank is None]
-            settled = [way.settle(rank) for way in progress.routes]
-        return all(settled) and not any(moving)
+        self._messenger.raise_if_closed_or_broken()
+        return self.also_settle(rank) & self._messenger.settle(ANY_RANK if rank is None else rank)

@@ -44,7 +44,7 @@ def packing_steps(
 ) -> list[Alternate | Signal | Await]:
     """The sender's. A run ends once the other buffer is empty, and so ready for the next."""
     shifts = 0, buffer_bytes(legs)
-    copies = [Alternate(*ends, shifts, lane) for ends in fused(list(_with_places(legs, buffers)))]
+    copies = [Alternate(*ends, shifts, lane) for ends in fused(list(with_places(legs, buffers)))]
     return [*copies, Signal(packed, lane), Await(unpacked, 0, 1, packed.rank, lane)]
 
 
@@ -52,12 +52,12 @@ def unpacking_steps(
     legs: Sequence[Leg], buffers: Local, packed: Counter, unpacked: Counter, lane: int
 ) -> list[Alternate | Signal | Await]:
     """The receiver's."""
-    shifts, pairs = (buffer_bytes(legs), 0), [ends[::-1] for ends in _with_places(legs, buffers)]
+    shifts, pairs = (buffer_bytes(legs), 0), [ends[::-1] for ends in with_places(legs, buffers)]
     copies = [Alternate(*ends, shifts, lane) for ends in fused(pairs)]
     return [Await(packed, 1, 1, unpacked.rank, lane), *copies, Signal(unpacked, lane)]
 
 
-def _with_places(legs: Sequence[Leg], buffers: Local) -> Iterator[tuple[Local, Local]]:
+def with_places(legs: Sequence[Leg], buffers: Local) -> Iterator[tuple[Local, Local]]:
     offsets = itertools.accumulate((leg.here.nbytes for leg in legs), initial=buffers.form.offset)
     for leg, offset in zip(legs, offsets, strict=False):
         yield leg.here, Local(Form.run(leg.here.nbytes, offset), buffers.address, buffers.owner)

@@ -32,15 +32,16 @@ _MappedStep = Step | Share | Read | Alternate
 
 
 class MappedMemory(Protocol):
-    """What a program needs of a ``MappedTransport``, beyond the API."""
+    """What a program needs of a transport, beyond the API."""
 
     memory_owner: Any
 
-    def mapped_counter(self, counter: Counter) -> api.MappedCounter: ...
+    def mapped(self, segment: api.Segment, rank: int) -> int | None: ...
+    def counter_word(self, counter: Counter) -> api.Word: ...
     def doorbell(self, rank: int) -> int: ...
 
 
-class _Table:
+class StepTable:
     """The rows of a program, lane after lane."""
 
     def __init__(self, transport: MappedMemory, steps: Iterable[_MappedStep]) -> None:
@@ -58,10 +59,13 @@ class _Table:
                 lanes[step.lane].append(step)
         for lane in lanes.values():
             for step in lane:
-                self._add(step)
-            self.lane_ends.append(len(self.rows))
+                self.add(step)
+            self.end_lane()
 
-    def _add(self, step: _MappedStep, advances: tuple[int, int] = (0, 0)) -> None:
+    def end_lane(self) -> None:
+        self.lane_ends.append(len(self.rows))
+
+    def add(self, step: _MappedStep, advances: tuple[int, int] = (0, 0)) -> None:
         if isinstance(step, Await):
             self.awaited[len(self.rows)] = step.peer
             self._row(_AWAIT, step.counter, step.reach, step.period, advances=advances)
@@ -69,25 +73,25 @@ class _Table:
             self._row(_COPY, step.counter)
         elif isinstance(step, Repeat):
             for repeated in zip(step.steps, step.advances, strict=True):
-                self._add(*repeated)
+                self.add(*repeated)
             self._row(_REPEAT, None, step.times, len(step.steps))
         elif isinstance(step, Share):
             kind, rows = _STEAL if step.only_if_idle else _SHARE, len(step.copies)
             self._row(kind, step.counter, step.piece_bytes, step.pieces, rows, ring=step.peer)
             for source, target in step.copies:
-                self._row(_COPY, None, transfer=self._transfer(source, target))
+                self._row(_COPY, None, transfer=self.transfer(source, target))
         elif isinstance(step, Read):
             process, source = step.readable.process, step.readable.source
             self.awaited[len(self.rows)] = step.leg.peer
-            self._row(_READ, None, process, transfer=self._transfer(source, step.leg.here))
+            self._row(_READ, None, process, transfer=self.transfer(source, step.leg.here))
         elif isinstance(step, Alternate):
-            transfer = self._transfer(step.source, step.target)
+            transfer = self.transfer(step.source, step.target)
             self._row(_ALTERNATE, None, transfer=transfer, advances=step.shifts)
         elif isinstance(step, Copy):
-            transfer = self._transfer(step.source, step.target, step.reduction)
+            transfer = self.transfer(step.source, step.target, step.reduction)
             self._row(_COPY, None, transfer=transfer, advances=advances)
         elif isinstance(step, api.Put):
-            transfer = self._transfer(step.source, reach(step.target))
+            transfer = self.transfer(step.source, reach(step.target))
             self._row(_COPY, step.signal, transfer=transfer, advances=advances)
         else:
             raise TypeError(f"{step!r} is no step of a schedule")
@@ -106,11 +110,12 @@ class _Table:
     ) -> None:
         address = doorbell = 0
         if counter is not None:
-            address = self._transport.mapped_counter(counter).address
+            segment, rank, offset = self._transport.counter_word(counter)
+            address = (self._transport.mapped(segment, rank) or 0) + offset
             doorbell = self._transport.doorbell(counter.rank if ring is None else ring)
         self.rows.append((kind, address, doorbell, reach, period, rows, *transfer, *advances))
 
-    def _transfer(
+    def transfer(
         self, source: Local, target: Local, reduction: Reduction | None = None
     ) -> tuple[int, ...]:
         for side in source, target:
@@ -121,6 +126,8 @@ class _Table:
 
 
 class NativeRun(ServedRun):
+    _table_type = StepTable
+
     def __init__(
         self,
         transport: api.Transport,
@@ -132,15 +139,18 @@ class NativeRun(ServedRun):
         super().__init__(transport, name, lowered)
         self._readers = readers
         memory = cast(MappedMemory, transport)
-        table = _Table(memory, steps)
+        table = self._table_type(memory, steps)
         self._peers = table.awaited
         self._doorbell = memory.doorbell(transport.rank)
-        self._rows = rows = np.array(table.rows, np.int64)
+        self._rows = np.array(table.rows, np.int64)
         self._owners = table.owners
         self._base_words: dict[tuple[int | None, int], list[int]] | None = None
         referenced = list(table.referenced.values()), self._owners
-        self._program = core.Program(rows, table.lane_ends, self._doorbell, referenced)
+        self._program = self._compile(table.lane_ends, referenced)
         self._closed = False
+
+    def _compile(self, lane_ends: list[int], referenced: object) -> core.Program:
+        return core.Program(self._rows, lane_ends, self._doorbell, referenced)
 
     def numbered_buffers(self, count: int) -> core.Buffers:
         """What points the steps at other memory, if they name buffer ``n`` by address ``n + 1``."""

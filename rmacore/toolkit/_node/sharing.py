@@ -28,7 +28,7 @@ from rmacore.toolkit._node.segments import reach
 from rmacore.toolkit._schedule.lowering import DIRECT, STAGED, Lowering, fused
 from rmacore.toolkit._schedule.negotiation import Readable, ReadingTarget
 
-_SHARED, _PULLED, _PACKED = "copied by either rank", "read by the receiver", "packed"
+_SHARED, _PULLED, PACKED = "copied by either rank", "read by the receiver", "packed"
 # Pieces are few enough that claiming them costs nothing, and small enough to even out the work.
 _PIECES = 8
 _LEAST_PIECE, _LARGEST_PIECE = 64 << 10, 2 << 20
@@ -85,10 +85,13 @@ class MappedLowering(Lowering):
             way, gains = _PULLED, False
         else:
             way, gains = STAGED, True
-        if not gains or round_up(here.nbytes) > self._packing_room:
-            return way
-        self._packing_room -= round_up(here.nbytes)
-        return _PACKED
+        return PACKED if gains and self.take_packing_room(here) else way
+
+    def take_packing_room(self, target: Local) -> bool:
+        if round_up(target.nbytes) > self._packing_room:
+            return False
+        self._packing_room -= round_up(target.nbytes)
+        return True
 
     def awaits_ready(self, peer: int) -> bool:
         sends, receives = self.sends[peer], self.receives[peer]
@@ -103,19 +106,19 @@ class MappedLowering(Lowering):
             roles.add("pieces")
         if _PULLED in sends:
             roles.add("read")
-        if _PACKED in sends:
+        if PACKED in sends:
             roles.add("emptied")
-        if _PACKED in receives:
+        if PACKED in receives:
             roles.add("packed")
         return iter(sorted(roles))
 
     def room_for(self, peer: int) -> int:
-        return 2 * packing.buffer_bytes(self.receives[peer].get(_PACKED, ()))
+        return 2 * packing.buffer_bytes(self.receives[peer].get(PACKED, ()))
 
     def direct_steps(self, peer: int, scratch: Scratch) -> tuple[list[Any], list[Any]]:
         work, waits = super().direct_steps(peer, scratch)
-        work = self._packed_steps(peer, scratch, True) + work
-        waits += self._packed_steps(peer, scratch, False)
+        work = self.packed_steps(peer, scratch, True) + work
+        waits += self.packed_steps(peer, scratch, False)
         own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)
         steps: list[Any] = []
         if legs := self.receives[peer].get(_PULLED):
@@ -141,8 +144,8 @@ class MappedLowering(Lowering):
             waits.append(Await(own["read"], 1, 1, peer, lane))
         return work, waits
 
-    def _packed_steps(self, peer: int, scratch: Scratch, sending: bool) -> list[Any]:
-        legs = (self.sends if sending else self.receives)[peer].get(_PACKED)
+    def packed_steps(self, peer: int, scratch: Scratch, sending: bool) -> list[Any]:
+        legs = (self.sends if sending else self.receives)[peer].get(PACKED)
         if not legs:
             return []
         own, theirs, lane = self.own[peer], self.theirs[peer], next(self.lanes)

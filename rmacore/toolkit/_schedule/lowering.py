@@ -3,7 +3,7 @@
 import itertools
 import pickle
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -136,11 +136,11 @@ class Lowering:
             work = [ready, *puts, last._replace(signal=theirs["arrived"])]
         return work, [Await(own["arrived"], 1, 1, peer, lane)] if "arrived" in own else []
 
-    def lower(self, compact: bool, also: Callable[[], object] = tuple) -> Lowered:
-        """Collective. If ``also()`` runs out of memory on any rank, all fail."""
+    def lower(self, compact: bool) -> Lowered:
+        """Collective. If any rank runs out of counters, all fail."""
         scratch = self._set_staging_aside()
         try:
-            self._swap_answers(also)
+            self._swap_answers()
         except MemoryError as error:
             if is_agreed(error):
                 Lowered((), self._counters(), scratch, {}).release(self.transport)
@@ -182,12 +182,11 @@ class Lowering:
             self.answers[peer].room = next(offsets)
         return scratch
 
-    def _swap_answers(self, also: Callable[[], object]) -> None:
+    def _swap_answers(self) -> None:
         transport = self.transport
 
         def answer(own: Round) -> None:
             with naming_rank(transport.rank):
-                also()
                 for peer in self._peers:
                     self._take_counters(peer)
             own.messages = {peer: pickle.dumps(each) for peer, each in self.answers.items()}

@@ -71,6 +71,8 @@ class Answer:
     chunk: int = 0
     room: int = 0
     """The offset of the scratch of any other way."""
+    arrays: list[tuple[int, Form, int]] = field(default_factory=list)
+    """For each leg that goes straight to a target outside windows: its key, form and start."""
 
 
 def offer(leg: Leg, place: Remote | None, may_be_read: bool) -> Offer:

@@ -1,35 +1,29 @@
-"""Transfers that their target applies: the wire format, and both ends of the layout cache.
+"""The messages in the one-sided route's inboxes: their format, and both ends of the layout cache.
 
 A message is a header and a payload. Messages to one rank must be applied in the order written.
 """
 
 from __future__ import annotations
 
-import hashlib
 import pickle
 import struct
 from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeAlias, get_args
-from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rmacore.api import Form, Local, Reduction, Remote
+from rmacore.toolkit._cluster.messenger import NO_SLOT as NO_SLOT
+from rmacore.toolkit._cluster.messenger import form_digest
 from rmacore.toolkit._memory import FetchOp, copy, local_bytes, view
 
 Bytes: TypeAlias = NDArray[np.uint8]
 
-# The sender and its count of applied messages, then the fields of ``Message``. At 64 bytes it
-# leaves the payload aligned for any element.
-HEADER = struct.Struct("=iqiiiqqqqQ")
-WRITE, READ, DEFINE, FORGET, ATOMIC, FLUSH, CONTROL, FETCH = range(8)
-# These need no credit: an answer, a report of what was applied, and the two kinds of last message.
-REPLY, ACK, CLOSED, ABANDONED = range(8, 12)
-NO_SLOT = -1
-# The topics of control data.
-ROUND, MAIL, NOTICE, RUN = range(4)
+# The fields of ``Message``. At 64 bytes it leaves the payload aligned for any element.
+HEADER = struct.Struct("=7qQ")
+WRITE, READ, DEFINE, FORGET, FETCH = range(5)
 FETCHES: list[tuple[FetchOp, int]] = [(op, width) for op in get_args(FetchOp) for width in (4, 8)]
 
 # What one rank may have another remember. A single larger layout is kept alone.
@@ -41,9 +35,8 @@ class Message(NamedTuple):
     """``nbytes`` from ``start`` of a layout at ``offset`` in segment ``key``; then a signal.
 
     Layout 0 is adjacent bytes, overwritten. ``DEFINE`` carries bytes from ``start`` of a pickled
-    layout that is ``offset`` long. ``CONTROL`` does so of a collective's data or a notice, whose
-    topic is ``key`` and whose number is ``amount``. ``FETCH`` carries an operand for each element,
-    and then any expected values; ``FETCHES[amount]`` is its op and its elements' width.
+    layout that is ``offset`` long. ``FETCH`` carries an operand for each element, and then
+    any expected values; ``FETCHES[amount]`` is its op and its elements' width.
     """
 
     kind: int
@@ -73,23 +66,13 @@ def memory_of(place: Local) -> memoryview | None:
     return None
 
 
-def encode(sender: int, applied: int, message: Message, payload: Local | None) -> Bytes:
+def encode(message: Message, payload: Local | None) -> Bytes:
     """The message in a buffer of its own."""
     buffer = np.empty(HEADER.size + (payload.nbytes if payload else 0), np.uint8)
-    HEADER.pack_into(buffer.data, 0, sender, applied, *message)
+    HEADER.pack_into(buffer.data, 0, *message)
     if payload:
         copy(payload, adjacent(buffer, HEADER.size, payload.nbytes))
     return buffer
-
-
-_digests: WeakKeyDictionary[Form, bytes] = WeakKeyDictionary()
-
-
-def _digest(form: Form) -> bytes:
-    """Equal for forms that differ by their offset alone, such as the columns of one window."""
-    if (digest := _digests.get(form)) is None:
-        digest = _digests[form] = hashlib.blake2b(form.code[1:].data, digest_size=32).digest()
-    return digest
 
 
 class MessageWriter:
@@ -111,7 +94,7 @@ class MessageWriter:
         form = there.form
         layout = 0
         if reduction or not form.is_run:
-            identity = (None if form.is_run else _digest(form), reduction)
+            identity = (None if form.is_run else form_digest(form), reduction)
             if identity not in self._known:
                 yield from self._define(identity, None if form.is_run else form, reduction)
             self._known.move_to_end(identity)

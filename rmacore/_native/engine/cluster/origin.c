@@ -1,0 +1,396 @@
+/* Cuts operations into messages, and follows them until they have ended. */
+#include <string.h>
+
+#include "peer.h"
+
+/* The large buffers of one peer: enough that packing overlaps sending. */
+#define DEPTH 3
+/* Data that moves in place is cut only so that a long transfer shows signs of progress. */
+#define IN_PLACE_BYTES (16 << 20)
+/* What one rank may have another remember. A single larger form is kept alone. */
+#define LAYOUT_BYTES (16 << 20)
+
+static bool is_run(const int64_t *code) { return form_root(code)[NODE_KIND] == NODE_RUN; }
+static bool has_credit(const Peer *peer) { return peer->sent - peer->confirmed < CREDIT; }
+
+static bool has_long_form(const Messenger *messenger, const Operation *operation)
+{
+    return operation->nbytes && operation->there_words > messenger->inline_words;
+}
+
+/* Sending */
+
+LinkBuffer *new_message(Messenger *messenger, Header header, int64_t payload)
+{
+    LinkBuffer *message =
+        new_buffer(messenger, (int64_t)sizeof header + form_room(header.words) + payload);
+    if (message)
+        *(Header *)message->data = header;
+    return message;
+}
+
+static void hold(Messenger *messenger, Peer *peer, BufferQueue *queue, LinkBuffer *buffer)
+{
+    peer->large_count += buffer->is_large, messenger->packing_count += buffer->is_large;
+    enqueue(queue, buffer);
+    mark_busy(messenger, peer);
+}
+
+static void retire(Messenger *messenger, LinkBuffer *buffer)
+{
+    if (buffer->done)
+        counter_add(buffer->done, 1, messenger->bell);
+    free_buffer(messenger, buffer);
+}
+
+static void retire_first(Messenger *messenger, Peer *peer, BufferQueue *queue)
+{
+    LinkBuffer *buffer = dequeue(queue);
+    peer->large_count -= buffer->is_large, messenger->packing_count -= buffer->is_large;
+    retire(messenger, buffer);
+}
+
+static void send_on(Messenger *messenger, Peer *peer, LinkChannel channel, LinkBuffer *buffer,
+                    const char *data, int64_t nbytes)
+{
+    buffer->request = messenger->link->send(messenger->link, peer->rank, channel, data, nbytes);
+    if (buffer->request || peer->sends.first)
+        hold(messenger, peer, &peer->sends, buffer);
+    else
+        retire(messenger, buffer);
+}
+
+void send_message(Messenger *messenger, Peer *peer, LinkBuffer *message, int64_t payload)
+{
+    Header *header = (Header *)message->data;
+    header->sender = (int32_t)messenger->rank;
+    header->applied = peer->reported = peer->applied;
+    peer->sent += header->kind < MESSAGE_REPLY;
+    send_on(messenger, peer, CHANNEL_MESSAGES, message, message->data,
+            body_of(header) + payload - message->data);
+}
+
+void send_bare(Messenger *messenger, Peer *peer, int kind)
+{
+    LinkBuffer *message = new_message(messenger, (Header){.kind = (uint8_t)kind}, 0);
+    if (message)
+        send_message(messenger, peer, message, 0);
+}
+
+/* Pieces */
+
+typedef struct {
+    Header header;
+    Place here;
+    char *adjacent; /* its bytes, if the link may move them where they lie */
+    Ticket ticket;
+    Counter *done;
+} Piece;
+
+static bool asks(int kind) { return kind == OPERATION_READ || kind == OPERATION_FETCH; }
+
+/* Readies the place of an answer, before its question leaves. */
+static bool expect_answer(Messenger *messenger, Peer *peer, const Piece *piece, int64_t words)
+{
+    const Header *header = &piece->header;
+    bool unpacks = header->is_apart && !piece->adjacent;
+    int64_t room = unpacks ? (header->nbytes + 15) / 16 * 16 : 0;
+    LinkBuffer *answer = new_buffer(messenger, room + words * (int64_t)sizeof(int64_t));
+    if (!answer)
+        return false;
+    answer->ticket = piece->ticket, answer->done = piece->done;
+    answer->place = piece->here, answer->nbytes = unpacks ? header->nbytes : 0;
+    if (words)
+        answer->place.code = memcpy(answer->data + room, piece->here.code, (size_t)words * 8);
+    if (header->is_apart) {
+        answer->request =
+            messenger->link->receive_into(messenger->link, peer->rank, CHANNEL_REPLIES,
+                                          unpacks ? answer->data : piece->adjacent, header->nbytes);
+        answer->is_placed = true;
+    }
+    hold(messenger, peer, &peer->answers, answer);
+    return true;
+}
+
+static void fill_payload(char *payload, const Piece *piece, const char *expected)
+{
+    pack_bytes(payload, piece->here, piece->header.nbytes);
+    if (expected)
+        memcpy(payload + piece->header.nbytes, expected, (size_t)piece->header.nbytes);
+}
+
+static bool send_piece(Messenger *messenger, Peer *peer, const Piece *piece, const int64_t *code,
+                       const char *expected)
+{
+    const Header *header = &piece->header;
+    int64_t payload = payload_bytes(header), carried = header->is_apart ? 0 : payload;
+    LinkBuffer *message = new_message(messenger, *header, carried), *apart = NULL;
+    if (!message)
+        return false;
+    if (header->words)
+        memcpy(message->data + sizeof *header, code, (size_t)header->words * sizeof *code);
+    bool in_place = piece->adjacent && header->kind == OPERATION_WRITE;
+    if (carried) {
+        fill_payload(body_of((Header *)message->data), piece, expected);
+    } else if (payload && !(apart = new_buffer(messenger, in_place ? 0 : payload))) {
+        free_buffer(messenger, message);
+        return false;
+    }
+    message->ticket = piece->ticket;
+    (apart ? apart : message)->done = asks(header->kind) ? NULL : piece->done;
+    /* The header goes first, so that the target has the receive ready while this rank packs. */
+    send_message(messenger, peer, message, carried);
+    if (apart) {
+        apart->ticket = piece->ticket, apart->is_source = in_place;
+        if (!in_place)
+            fill_payload(apart->data, piece, expected);
+        send_on(messenger, peer, CHANNEL_PAYLOADS, apart, in_place ? piece->adjacent : apart->data,
+                payload);
+    }
+    return true;
+}
+
+/* Fills in the length of a piece, and how it travels. False if it must wait for a buffer. */
+static bool cut(const Messenger *messenger, const Peer *peer, Piece *piece, int64_t left,
+                bool may_move_in_place)
+{
+    Header *header = &piece->header;
+    /* The expected values of a compare-and-swap take the other half. */
+    int64_t parts = header->kind == OPERATION_FETCH ? 2 : 1;
+    int64_t most = messenger->inline_bytes;
+    if (left * parts > most && messenger->link->receive_into) {
+        if (may_move_in_place && is_run(piece->here.code))
+            most = IN_PLACE_BYTES;
+        else if (messenger->packing_count < MOST_BUFFERS)
+            most = messenger->piece_bytes;
+    } else if (header->kind != OPERATION_CONTROL) {
+        most = min64(most, messenger->piece_bytes);
+    }
+    header->nbytes = (int32_t)min64(left, most / parts);
+    header->is_apart = header->nbytes * parts > messenger->inline_bytes;
+    piece->adjacent = header->is_apart ? adjacent_bytes(piece->here, header->nbytes) : NULL;
+    return header->nbytes * parts <= SMALL_BYTES || peer->large_count < DEPTH;
+}
+
+/* Long forms */
+
+static int least_recent_layout(const Peer *peer, bool is_taken)
+{
+    int found = 0;
+    for (int i = 1; i < LAYOUTS; i++) {
+        const SentLayout *layout = &peer->sent_layouts[i];
+        if ((layout->nbytes || !is_taken) && (!found || layout->used < peer->sent_layouts[found].used))
+            found = i;
+    }
+    return found;
+}
+
+/* Finds the form among the peer's, or else a number to give it. False if that must wait. */
+static bool choose_layout(Messenger *messenger, Peer *peer, Waiting *waiting, int64_t nbytes)
+{
+    const char *digest = waiting->operation.digest;
+    if (!digest)
+        return waiting->layout = 0, true;
+    if (!peer->sent_layouts &&
+        !(peer->sent_layouts = messenger_allocate(messenger, LAYOUTS * sizeof(SentLayout), true)))
+        return false;
+    int64_t held = 0;
+    for (int i = 1; i < LAYOUTS; i++) {
+        SentLayout *layout = &peer->sent_layouts[i];
+        if (layout->nbytes && !memcmp(layout->digest, digest, DIGEST_BYTES)) {
+            layout->used = waiting->ticket;
+            return waiting->layout = (int16_t)i, waiting->defined = nbytes, true;
+        }
+        held += layout->nbytes;
+    }
+    while (held && held + nbytes > LAYOUT_BYTES) {
+        int oldest = least_recent_layout(peer, true);
+        Piece forget = {{.kind = MESSAGE_DEFINE, .layout = (int16_t)oldest, .slot = NO_SLOT}};
+        if (!has_credit(peer) || !send_piece(messenger, peer, &forget, NULL, NULL))
+            return false;
+        held -= peer->sent_layouts[oldest].nbytes;
+        peer->sent_layouts[oldest] = (SentLayout){0};
+    }
+    waiting->layout = (int16_t)least_recent_layout(peer, false);
+    SentLayout *layout = &peer->sent_layouts[waiting->layout];
+    memcpy(layout->digest, digest, DIGEST_BYTES);
+    layout->nbytes = nbytes, layout->used = waiting->ticket;
+    return true;
+}
+
+static bool define_layout(Messenger *messenger, Peer *peer, Waiting *waiting)
+{
+    const Operation *operation = &waiting->operation;
+    int64_t nbytes = operation->there_words * (int64_t)sizeof(int64_t);
+    const int64_t run[] = {0, NODE_RUN, nbytes};
+    if (waiting->layout == NO_LAYOUT && !choose_layout(messenger, peer, waiting, nbytes))
+        return false;
+    while (waiting->defined < nbytes) {
+        Piece piece = {
+            .header = {.kind = MESSAGE_DEFINE, .layout = waiting->layout, .slot = NO_SLOT,
+                       .offset = nbytes, .start = waiting->defined},
+            .here = {(char *)operation->there.code, run, waiting->defined},
+            .ticket = waiting->ticket,
+        };
+        if (!has_credit(peer) || !cut(messenger, peer, &piece, nbytes - waiting->defined, false) ||
+            !send_piece(messenger, peer, &piece, NULL, NULL))
+            return false;
+        waiting->defined += piece.header.nbytes;
+    }
+    return true;
+}
+
+/* Operations */
+
+static Header header_of(const Waiting *waiting)
+{
+    const Operation *operation = &waiting->operation;
+    Header header = {.kind = (uint8_t)operation->kind, .layout = waiting->layout,
+                     .detail = operation->detail, .key = operation->key, .slot = NO_SLOT};
+    if (operation->kind == OPERATION_CONTROL) {
+        header.offset = operation->nbytes, header.start = waiting->issued;
+    } else if (!operation->nbytes) {
+        header.start = (int64_t)operation->amount;
+    } else {
+        header.offset = (int64_t)(intptr_t)operation->there.base + operation->there.code[0];
+        header.start = operation->there.start + waiting->issued;
+        if (header.layout == NO_LAYOUT && !is_run(operation->there.code))
+            header.words = (int32_t)operation->there_words;
+    }
+    return header;
+}
+
+/* Gives the link as much of an operation as there are credits and buffers for. True if all. */
+static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
+{
+    const Operation *operation = &waiting->operation;
+    if (has_long_form(messenger, operation) && !define_layout(messenger, peer, waiting))
+        return false;
+    do {
+        Piece piece = {header_of(waiting), operation->here, NULL, waiting->ticket, NULL};
+        piece.here.start += waiting->issued;
+        int64_t left = operation->nbytes - waiting->issued;
+        bool is_copy = operation->kind <= OPERATION_READ && operation->detail <= 0;
+        bool lands_in_place = left && is_copy && is_run(operation->there.code);
+        if (!has_credit(peer) || !cut(messenger, peer, &piece, left, lands_in_place))
+            return false;
+        if (piece.header.nbytes == left)
+            piece.header.slot = operation->slot, piece.done = operation->done;
+        const char *expected = operation->expected ? operation->expected + waiting->issued : NULL;
+        if ((asks(operation->kind) &&
+             !expect_answer(messenger, peer, &piece, operation->here_words)) ||
+            !send_piece(messenger, peer, &piece, operation->there.code, expected))
+            return false;
+        waiting->issued += piece.header.nbytes;
+    } while (waiting->issued < operation->nbytes);
+    if (waiting->ticket <= peer->latest_data)
+        peer->data_sent = peer->sent;
+    return true;
+}
+
+/* Queues the rest of an operation, with copies of what its caller does not keep. */
+static void keep_waiting(Messenger *messenger, Peer *peer, const Waiting *given)
+{
+    const Operation *operation = &given->operation;
+    int64_t here = operation->here_words;
+    int64_t there = operation->nbytes && !has_long_form(messenger, operation) ? operation->there_words : 0;
+    int64_t data = operation->kind == OPERATION_CONTROL ? operation->nbytes : 0;
+    Waiting *waiting =
+        messenger_allocate(messenger, (int64_t)sizeof *waiting + 8 * (here + there) + data, false);
+    if (!waiting)
+        return;
+    *waiting = *given;
+    Operation *kept = &waiting->operation;
+    if (here)
+        kept->here.code = memcpy(waiting->copies, operation->here.code, (size_t)here * 8);
+    if (there)
+        kept->there.code = memcpy(waiting->copies + here, operation->there.code, (size_t)there * 8);
+    if (data)
+        kept->here.base = memcpy(waiting->copies + here + there, operation->here.base, (size_t)data);
+    *(peer->waiting ? &peer->last_waiting->next : &peer->waiting) = waiting;
+    peer->last_waiting = waiting;
+    mark_busy(messenger, peer);
+}
+
+Ticket messenger_submit(Messenger *messenger, const Operation *operation)
+{
+    Peer *peer = messenger->failure ? NULL : peer_of(messenger, operation->rank);
+    if (!peer)
+        return 0;
+    Waiting waiting = {.operation = *operation, .ticket = ++peer->submitted, .layout = NO_LAYOUT};
+    bool is_question = operation->kind == OPERATION_READ && !operation->nbytes &&
+                       operation->slot == NO_SLOT && !operation->done;
+    if (operation->kind != OPERATION_CONTROL && !is_question) {
+        peer->latest_data = waiting.ticket;
+        if (!peer->is_dirty)
+            peer->is_dirty = true, peer->next_dirty = messenger->dirty, messenger->dirty = peer;
+    }
+    if (peer->waiting || !issue(messenger, peer, &waiting))
+        keep_waiting(messenger, peer, &waiting);
+    return messenger->failure ? 0 : waiting.ticket;
+}
+
+Ticket messenger_latest(const Messenger *messenger, int64_t rank)
+{
+    return !messenger->failure && messenger->peers[rank] ? messenger->peers[rank]->submitted : 0;
+}
+
+bool messenger_has_reached(const Messenger *messenger, int64_t rank, Ticket ticket, Stage stage)
+{
+    if (messenger->failure)
+        return false;
+    const Peer *peer = messenger->peers[rank];
+    if (!peer || stage == STAGE_ISSUED || (peer->waiting && peer->waiting->ticket <= ticket))
+        return !peer || !peer->waiting || peer->waiting->ticket > ticket;
+    for (const LinkBuffer *send = peer->sends.first; send; send = send->next)
+        if (send->ticket && send->ticket <= ticket && (send->is_source || stage > STAGE_FREED))
+            return false;
+    return stage < STAGE_ENDED || !peer->answers.first || peer->answers.first->ticket > ticket;
+}
+
+void messenger_forget_counter(Messenger *messenger, const Counter *done)
+{
+    for (Peer *peer = messenger->busy; peer; peer = peer->next_busy) {
+        for (Waiting *waiting = peer->waiting; waiting; waiting = waiting->next)
+            if (waiting->operation.done == done)
+                waiting->operation.done = NULL;
+        LinkBuffer *queues[] = {peer->sends.first, peer->answers.first};
+        for (int i = 0; i < 2; i++)
+            for (LinkBuffer *buffer = queues[i]; buffer; buffer = buffer->next)
+                if (buffer->done == done)
+                    buffer->done = NULL;
+    }
+}
+
+/* What is under way */
+
+void take_reply(Messenger *messenger, Peer *peer, const Header *header)
+{
+    LinkBuffer *answer = peer->answers.first;
+    while (answer && answer->is_placed)
+        answer = answer->next;
+    if (!answer) {
+        messenger_fail(messenger, "a reply came that nothing had asked for");
+        return;
+    }
+    unpack_bytes(answer->place, body_of(header), header->nbytes, 0);
+    answer->is_placed = true;
+}
+
+bool advance_origin(Messenger *messenger, Peer *peer)
+{
+    bool moved = false;
+    while (peer->sends.first && request_has_ended(messenger, &peer->sends.first->request))
+        retire_first(messenger, peer, &peer->sends), moved = true;
+    for (LinkBuffer *answer; (answer = peer->answers.first) && answer->is_placed &&
+                         request_has_ended(messenger, &answer->request);) {
+        unpack_bytes(answer->place, answer->data, answer->nbytes, 0);
+        retire_first(messenger, peer, &peer->answers), moved = true;
+    }
+    uint32_t sent = peer->sent;
+    for (Waiting *waiting; (waiting = peer->waiting) && issue(messenger, peer, waiting);) {
+        peer->waiting = waiting->next;
+        free(waiting);
+    }
+    return moved || peer->sent != sent;
+}
