@@ -15,6 +15,7 @@ from rmacore._memory import overlap
 from rmacore._memory.arrays import Array, describe
 from rmacore._team.collectives.wiring import run_on_host
 from rmacore._team.regions import operands
+from rmacore._team.regions.reductions import accepted
 from rmacore._team.regions.selection import Selection
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
@@ -87,8 +88,10 @@ def exchange_schedule(
         outgoing = sends(known) if callable(sends) else sends
         if check_overlap:
             _refuse_overlap(team, name, outgoing, receives, op is not None)
-        own.marks["casts"] = any(isinstance(side, Converted) for _, side in (*outgoing, *receives))
         reductions = _reductions(receives, op, dtypes)
+        # A released plugin knows no casts, and no reductions of timedeltas.
+        casts = any(isinstance(side, Converted) for _, side in (*outgoing, *receives))
+        own.marks["new"] = casts or not all(accepted(team._transport, r) for r in reductions if r)
         offers.clear()
         legs[0][:] = _offered(team, outgoing, [None] * len(outgoing), offers, 0)
         legs[1][:] = _offered(team, receives, reductions, offers, 1)
@@ -108,7 +111,7 @@ def exchange_schedule(
 
     # Offers can be wrong only in naming a window that some rank has left by an exception.
     exchange = team._together(name, match) if "the windows" in everyone.differing else match()
-    run = team._group.communicate(_planned, team._transport, exchange, everyone.marks["casts"])
+    run = team._group.communicate(_planned, team._transport, exchange, everyone.marks["new"])
     legs_used = [*exchange.sends, *exchange.receives]
     return Schedule(
         team,
@@ -120,8 +123,8 @@ def exchange_schedule(
     )
 
 
-def _planned(transport: api.Transport, exchange: Exchange, casts: int) -> api.Run:
-    if casts and not is_extended(transport):
+def _planned(transport: api.Transport, exchange: Exchange, is_new: int) -> api.Run:
+    if is_new and not is_extended(transport):
         lowered = lower_exchange(transport, exchange, compact=True)
         steps = with_local_casts(lowered.steps, lambda segment, rank: None)
         return run_on_host(transport, exchange.name, steps, lowered)

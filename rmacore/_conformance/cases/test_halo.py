@@ -71,6 +71,14 @@ def test_random_reverse_halos(team, rng, kind):
                 np.testing.assert_array_equal(read(array), after[team.rank], f"{layout}, {op}")
 
 
+@pytest.mark.needs("host_memory")
+def test_a_reverse_halo_sums_timedeltas(team):
+    layout = rma.Block(team.size, team.size)
+    array = placed(team, "window", np.array([1, 10, 100], "m8[s]"))
+    rma.plan_halo(team, array, layout, periodic=True, reverse="sum").run()
+    assert read(array).astype(int).tolist() == [1, 111, 100]
+
+
 def test_a_reverse_halo_gives_the_same_bits_whoever_is_late(team, rng):
     layout = rma.Block((team.size, 2), (team.size, 1))
     shape = team.size, *layout.local_shape(team.rank, halo=2)
