@@ -140,11 +140,13 @@ class Patch:
             at = self._window.at
             return [(at(p.rank)[interior][*p.in_part, ...], (*p.in_patch, ...)) for p in pieces]
 
-        owned = list(split(False))
-        if missing := count - sum(piece.size for piece in owned):
+        # A slice of the further axes may leave nothing, wherever the rest points.
+        owned = list(split(False)) if all(shape) else []
+        if all(shape) and (missing := count - sum(piece.size for piece in owned)):
             raise ValueError(f"no rank holds {missing} of these elements in {array._layout}")
+        self._is_sliced = all(type(each) is slice for piece in owned for each in piece.in_patch)
         self._owned = self._copies = placed(owned)
-        if isinstance(array._layout, Boxes):
+        if owned and isinstance(array._layout, Boxes):
             copies = list(split(True))
             if sum(piece.size for piece in copies) > count:
                 self._copies = placed(copies)
@@ -169,7 +171,9 @@ class Patch:
         is_direct = self._is_direct(side, target)
         if not is_direct:
             side = self._aside()
-        arranged = self._arranged(side)
+        # NumPy's views take the native way, but its index arrays would make copies.
+        has_views = is_direct and self._is_sliced and type(result) is np.ndarray
+        arranged = result[self._arranging] if has_views else self._arranged(side)
         for region, place in self._owned:
             region.get(arranged[place])
         if not is_direct:
