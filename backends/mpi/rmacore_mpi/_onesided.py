@@ -126,6 +126,10 @@ class OneSided(Owner):
             self._pump()
         return busy
 
+    def drive_library(self) -> None:
+        """Enters MPI, which without RDMA is when other ranks' puts and gets take effect."""
+        self._comm.Iprobe()
+
     def _receive(self, sender: int) -> None:
         inbox = self._windows[_INBOX]
         inbox.Sync()

@@ -12,14 +12,12 @@ import pickle
 from collections.abc import Callable, Sequence
 from functools import partial
 
-from mpi4py import MPI
-
 from rmacore import api, toolkit
 from rmacore.api import Form, Leg, Local, Scratch
 from rmacore.toolkit._agreement import Agreement, Round
+from rmacore.toolkit._cluster.transport import ClusterTransport
 from rmacore.toolkit._common import by_peer
 from rmacore.toolkit._memory import LINE, round_up
-from rmacore.toolkit._reference.transport import BaseTransport
 from rmacore.toolkit._schedule.executor import ServedRun
 from rmacore.toolkit._schedule.lowering import Lowered
 from rmacore.toolkit._schedule.staged import stream_bytes
@@ -28,10 +26,12 @@ from rmacore_mpi._onesided import EVERY_BYTE, OneSided
 
 # For one peer, each way. With more, it pays to put long runs in place and to pipeline the rest.
 _MOST_BYTES = 64 << 10
+# A run has three hops, each of which waits for a poll. So a wait begins with some that do no more.
+_QUICK_POLLS = 24
 
 
 def plan_pulls(
-    transport: BaseTransport,
+    transport: ClusterTransport,
     route: OneSided,
     exchange: api.Exchange,
     budget: int,
@@ -64,9 +64,8 @@ def plan_pulls(
             if peer in ends:
                 ends[peer].peers_offset = offset
     lowered = Lowered((), (), scratch, dict.fromkeys([*outgoing, *incoming], "packed and got"))
-    window = route.get_window(scratch.segment)
     return PullRun(
-        transport, exchange.name, lowered, window, [*outgoing.values()], [*incoming.values()]
+        transport, exchange.name, lowered, route, [*outgoing.values()], [*incoming.values()]
     )
 
 
@@ -102,15 +101,17 @@ class _End:
 class PullRun(ServedRun):
     def __init__(
         self,
-        transport: BaseTransport,
+        transport: ClusterTransport,
         name: str,
         lowered: Lowered,
-        window: MPI.Win,
+        route: OneSided,
         outgoing: list[_End],
         incoming: list[_End],
     ) -> None:
         super().__init__(transport, name, lowered)
-        self._engine, self._window = transport.engine, window
+        self._engine, self._route = transport.engine, route
+        self._window = route.get_window(lowered.scratch.segment)
+        self._quick_polls = range(0 if transport.topology.crowded else _QUICK_POLLS)
         self._outgoing, self._incoming = outgoing, incoming
         self._tasks: list[Task] = []
         self._turn = 0
@@ -135,7 +136,13 @@ class PullRun(ServedRun):
         return not self._tasks
 
     def finish(self, timeout: float) -> None:
-        super().finish(timeout)
+        for _ in self._quick_polls if timeout else ():
+            with LOCK:
+                if self.advance():
+                    break
+                self._route.drive_library()
+        else:
+            super().finish(timeout)
         self._engine.remove(self._take_turn)
 
     def moved(self) -> int:
