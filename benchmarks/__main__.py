@@ -20,19 +20,28 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import blocks_planning, collectives_planning, planning, programs, report, scale
+from benchmarks import (
+    blocks_planning,
+    collectives_planning,
+    planning,
+    programs,
+    report,
+    scale,
+    tensors_planning,
+)
 from benchmarks.case import Setting
 from benchmarks.catalogue import all_cases
 from benchmarks.contenders import Contender, contenders
 from benchmarks.measure import Arena, Effort
 from benchmarks.results import Result
 
-# These start no ranks, and give tables of their own.
+# These have no peers, and give tables of their own.
 _PLANNING = {
     "planning/layouts": planning.measure,
     "planning/blocks": blocks_planning.measure,
     "planning/scale": scale.measure,
     "planning/collectives": collectives_planning.measure,
+    "planning/tensors": tensors_planning.measure,
 }
 
 
@@ -50,7 +59,7 @@ def _parser() -> argparse.ArgumentParser:
     environment: dict[str, Any] = {"type": _python, "metavar": "PYTHON"}
     add("--mpich", **environment, help="a Python with rmacore, mpi4py and MPICH")
     add("--openmpi", **environment, help="a Python with rmacore, mpi4py and Open MPI")
-    add("--torch", **environment, help="a Python with PyTorch, to add DTensor as a peer")
+    add("--torch", **environment, help="a Python with PyTorch, to add DTensor and gloo as peers")
     add("--only", action="append", metavar="PATTERN", help="such as halo, halo/16 or '*/face-*'")
     add("--list", action="store_true", help="name the cases, and run none")
     add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages")

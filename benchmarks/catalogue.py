@@ -11,10 +11,23 @@ from benchmarks import (
     patterns,
     reshard,
     routers,
+    tensors,
 )
 from benchmarks.case import Case
 
 
 def all_cases(quick: bool) -> list[Case]:
-    modules = latency, link, halo, reshard, blocks, routers, patterns, collectives, atomics, costs
+    modules = (
+        latency,
+        link,
+        halo,
+        reshard,
+        tensors,
+        blocks,
+        routers,
+        patterns,
+        collectives,
+        atomics,
+        costs,
+    )
     return [case for module in modules for case in module.cases(quick)]

@@ -39,17 +39,16 @@ class Cast:
         self.source, self.target = source, target
         self.unit = min(source.itemsize, target.itemsize)
         """The size of the narrower type, which is the one that travels."""
+        self.scale = max(source.itemsize, target.itemsize) // self.unit
+        """The wider type's bytes for each one that travels."""
         self.first = _first_rounding(source, target)
         given = _SINGLE if self.first else source
         self.method = _FORMULAS.get((given.name, target.name), 0)
         self.table = np.empty(0, target) if self.method else _table(given, target)
         words = self.method, self.first, source.itemsize, target.itemsize
         self._words = np.array([*words, core.address_of(self.table)], np.int64)
-
-    @property
-    def code(self) -> int:
+        self.code = _CASTING + core.address_of(self._words)
         """What stands for it in place of the engine's number for a reduction."""
-        return _CASTING + core.address_of(self._words)
 
 
 _casts: dict[tuple[np.dtype[Any], np.dtype[Any]], Cast] = {}

@@ -228,6 +228,14 @@ class Form:
         - ``4, nbytes, n, offsets[n], ends[n], nodes[n]``: parts. ``nodes`` are their places,
           counted from this node's first word.
         """
+        if self._code is None and self.is_regular:
+            # The same words, without the general way's cost to a plan of thousands of forms.
+            words, nbytes = [self.offset], self.nbytes
+            for times, step in self.loops:
+                words += _STRIDE, nbytes, times, step
+                nbytes //= times
+            self._code = np.array([*words, _RUN, nbytes], np.int64)
+            self._code.setflags(False)
         if self._code is None:
             pieces: list[Any] = [[self.offset]]
             self._encode(pieces)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -124,15 +124,15 @@ def flow_schedule(team: Team, name: str, flows: Sequence[Flow], op: str | None =
         if flow.target:
             array, transfers = flow.target.array, flow.traffic.receives
             order, theirs = own_orders.get(number), flow.source_dtype
-            receives += (receive_leg(array, each, order, theirs) for each in transfers)
+            receives += (_leg(array, each, order, theirs, received_from) for each in transfers)
             dtypes += [array.dtype] * len(transfers)
 
     def sends(orders: Mapping[int, Orders]) -> list[tuple[int, Local]]:
         return [
-            send_leg(source.array, each, orders[each.peer].get(number), theirs.get(each.peer))
+            _leg(source.array, t, orders[t.peer].get(number), theirs.get(t.peer), sent_as)
             for number, (source, _, traffic, _, theirs) in enumerate(flows)
             if source
-            for each in traffic.sends
+            for t in traffic.sends
         ]
 
     return exchange_schedule(
@@ -140,24 +140,17 @@ def flow_schedule(team: Team, name: str, flows: Sequence[Flow], op: str | None =
     )
 
 
-def send_leg(
-    array: Array, transfer: Transfer, order: Sequence[int] | None, theirs: np.dtype[Any] | None
+def _leg(
+    array: Array,
+    transfer: Transfer,
+    order: Sequence[int] | None,
+    theirs: np.dtype[Any] | None,
+    cast: Callable[..., Local],
 ) -> tuple[int, Local]:
     """``theirs`` is the dtype at the other end, if that may differ."""
-    side = _side(array, transfer, order)
-    return transfer.peer, side if theirs is None else sent_as(side, array.dtype, theirs)
-
-
-def receive_leg(
-    array: Array, transfer: Transfer, order: Sequence[int] | None, theirs: np.dtype[Any] | None
-) -> tuple[int, Local]:
-    side = _side(array, transfer, order)
-    return transfer.peer, side if theirs is None else received_from(side, array.dtype, theirs)
-
-
-def _side(array: Array, transfer: Transfer, order: Sequence[int] | None) -> Local:
     form = transfer.form(element_form(array.dtype), array.shape, array.strides, order)
-    return Local(form, array.address, array.owner, array.on_device)
+    side = Local(form, array.address, array.owner, array.on_device)
+    return transfer.peer, side if theirs is None else cast(side, array.dtype, theirs)
 
 
 def memory_order(array: Array) -> Sequence[int] | None:

@@ -6,19 +6,20 @@ Every rank hears what all hold. Each receiver then chooses its suppliers, and as
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from functools import partial
+from operator import mul
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from rmacore._datatypes.elements import element_form
 from rmacore._memory.casts import check_receivable
-from rmacore._planners.picks import Transfer
 from rmacore._planners.tensors import Chooser, Holder, Holdings, Index, box_at
 from rmacore._plans.binding import Argument, Parts, bindable
-from rmacore._plans.casts import checked_cast
+from rmacore._plans.casts import checked_cast, received_from, sent_as
 from rmacore._plans.legs import exchange_schedule
-from rmacore._plans.parts import HeldPart, memory_order, receive_leg, refuse_overlap, send_leg
+from rmacore._plans.parts import HeldPart, memory_order, refuse_overlap
 from rmacore._plans.tensors_arguments import Listing, Place, read_again, read_tensors, ties
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
@@ -28,14 +29,9 @@ from rmacore.toolkit._agreement import Round
 _CALL = "plan_tensors"
 
 
-class _End(NamedTuple):
-    """A transfer of this rank's ``number``-th part."""
-
-    number: int
-    transfer: Transfer
-    order: Sequence[int] | None
-    """In which both ends walk the axes."""
-    their_dtype: np.dtype[Any]
+_End = tuple[int, int, Index, Index, Sequence[int] | None, np.dtype[Any]]
+"""One end of a transfer: the peer; the number of this rank's part, and the start and the shape in
+it; the order in which both ends walk the axes; and the peer's dtype. Plain tuples pickle quickly."""
 
 
 class _Statement(NamedTuple):
@@ -91,8 +87,8 @@ def plan_tensors(
         suppliers = _Suppliers(statements, team.rank, receivers, cast)
         for number, (place, target) in enumerate(zip(wanted.places, targets, strict=True)):
             if number not in tied:
-                for peer, request, end in suppliers.ends(number, place, target):
-                    requests[peer].append(request)
+                for request, end in suppliers.ends(number, place, target):
+                    requests[end[0]].append(request)
                     receives.append(end)
         return {peer: ends for peer, ends in requests.items() if peer != team.rank}
 
@@ -122,22 +118,22 @@ class _Suppliers:
         for sender, statement in enumerate(statements):
             for number, place in enumerate(statement.held.places):
                 if 0 not in place.shape:
-                    self._held[place.name].append((Holder(sender, number), place))
+                    self._held[place.name].append(((sender, number), place))
 
-    def ends(self, number: int, place: Place, target: HeldPart) -> list[tuple[int, _End, _End]]:
-        """For each transfer into a target: its sender, the sender's end and this rank's."""
+    def ends(self, number: int, place: Place, target: HeldPart) -> list[tuple[_End, _End]]:
+        """For each transfer into a target: the sender's end and this rank's."""
         if 0 in place.shape:
             return []
         name, rank, wanted = place.name, self._rank, box_at(place.start, place.shape)
         holdings, what = self._holdings_of(name), f"{target.name} on rank {rank}"
-        holder, first = self._held[name][0]
+        (first_rank, _), first = self._held[name][0]
         if len(first.shape) != len(place.shape):
             raise ValueError(
-                f"{name!r} has {len(first.shape)} axes on rank {holder.rank}, "
+                f"{name!r} has {len(first.shape)} axes on rank {first_rank}, "
                 f"but {what} has {len(place.shape)}"
             )
         if first.dtype != place.dtype:
-            source = f"send[{name!r}] on rank {holder.rank}"
+            source = f"send[{name!r}] on rank {first_rank}"
             check_receivable(first.dtype, place.dtype, self._cast, source, what)
         if (pieces := self._chooser.pieces(holdings, wanted)) is None:
             raise ValueError(
@@ -147,11 +143,10 @@ class _Suppliers:
         order = memory_order(target.array)
         return [
             (
-                holder.rank,
-                _End(holder.number, Transfer(rank, source_picks), order, place.dtype),
-                _End(number, Transfer(holder.rank, target_picks), order, first.dtype),
+                (rank, their_number, there, shape, order, place.dtype),
+                (sender, number, here, shape, order, first.dtype),
             )
-            for holder, source_picks, target_picks in pieces
+            for (sender, their_number), there, here, shape in pieces
         ]
 
     def _holdings_of(self, name: str) -> Holdings:
@@ -159,7 +154,7 @@ class _Suppliers:
             if not (held := self._held[name]):
                 raise ValueError(f"rank {self._rank} wants {name!r}, but no rank holds any of it")
             for holder, place in held:
-                self._check_fits(holder.rank, place, held[0][0].rank, held[0][1])
+                self._check_fits(holder[0], place, held[0][0][0], held[0][1])
             boxes = [(holder, box_at(place.start, place.shape)) for holder, place in held]
             self._holdings[name] = Holdings(boxes, self._rank)
         return self._holdings[name]
@@ -202,11 +197,23 @@ def _stated_shapes(statements: Sequence[_Statement]) -> dict[str, tuple[Index, i
 def _schedule(
     team: Team, sends: Sequence[_End], receives: Sequence[_End], sources: Parts, targets: Parts
 ) -> Schedule:
-    def legs(make: Any, ends: Sequence[_End], parts: Parts) -> list[tuple[int, Local]]:
-        return [make(part.array, *end[1:]) for end in ends if (part := parts[end.number])]
-
-    outgoing, incoming = legs(send_leg, sends, sources), legs(receive_leg, receives, targets)
+    outgoing, incoming = _legs(sends, sources, sent_as), _legs(receives, targets, received_from)
     return exchange_schedule(team, "tensors", outgoing, incoming, check_overlap=False)
+
+
+def _legs(
+    ends: Sequence[_End], parts: Parts, cast: Callable[..., Local]
+) -> list[tuple[int, Local]]:
+    legs = []
+    for peer, number, start, shape, order, their_dtype in ends:
+        part = parts[number]
+        assert part
+        address, _, strides, dtype, _, on_device, owner = part.array
+        form = element_form(dtype).shifted(sum(map(mul, start, strides)))
+        for axis in reversed(order or range(len(shape))):
+            form = form.repeated(shape[axis], strides[axis])
+        legs.append((peer, cast(Local(form, address, owner, on_device), dtype, their_dtype)))
+    return legs
 
 
 def _refuse_overlap(sources: Parts, targets: Parts, tied: Container[int]) -> None:

@@ -78,19 +78,14 @@ class Converted(Local):
 
     def __post_init__(self) -> None:
         if self.nbytes < 0:
-            self.nbytes = self.form.nbytes // self.scale - self.start
-
-    @property
-    def scale(self) -> int:
-        """The stored bytes for each one that travels."""
-        return max(self.cast.source.itemsize, self.cast.target.itemsize) // self.cast.unit
+            self.nbytes = self.form.nbytes // self.cast.scale - self.start
 
 
 def stored(side: Local) -> Local:
     """The bytes in memory that a side reads or writes."""
     if not isinstance(side, Converted):
         return side
-    start, nbytes = side.start * side.scale, side.nbytes * side.scale
+    start, nbytes = side.start * side.cast.scale, side.nbytes * side.cast.scale
     return Local(side.form, side.address, side.owner, side.on_device, start=start, nbytes=nbytes)
 
 

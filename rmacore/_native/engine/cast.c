@@ -1,10 +1,7 @@
 #include "cast.h"
 
+#include "cast_avx2.h"
 #include "floats.h"
-
-#ifdef __x86_64__
-#include <immintrin.h>
-#endif
 
 /* A source is fetched this far ahead, in pieces of this many elements. */
 #define PREFETCH_BYTES 2048
@@ -66,23 +63,6 @@ INLINE void look_up(char *restrict target, const char *restrict source, int64_t 
     }
 }
 
-#ifdef __x86_64__
-/* Eight at a time, up to the first NaN, whose bits the instruction would change. Returns how many. */
-__attribute__((target("avx2,f16c"))) static int64_t halves_by_f16c(char *target, const char *source,
-                                                                   int64_t count)
-{
-    int64_t done = 0;
-    for (; done + 8 <= count; done += 8) {
-        __m256 given = _mm256_loadu_ps((const float *)(source + 4 * done));
-        if (_mm256_movemask_ps(_mm256_cmp_ps(given, given, _CMP_UNORD_Q)))
-            break;
-        __m128i made = _mm256_cvtps_ph(given, _MM_FROUND_TO_NEAREST_INT);
-        _mm_storeu_si128((__m128i *)(target + 2 * done), made);
-    }
-    return done;
-}
-#endif
-
 INLINE void round_to_singles(char *restrict target, const char *restrict source, int64_t count,
                              int64_t rounding)
 {
@@ -93,16 +73,17 @@ INLINE void round_to_singles(char *restrict target, const char *restrict source,
 }
 
 INLINE void convert_piece(char *restrict target, const char *restrict source, int64_t count,
-                          const Cast *cast, bool has_avx2)
+                          const Cast *cast, bool by_avx2)
 {
     int64_t source_size = cast->first ? (int64_t)sizeof(float) : cast->source_size;
 #ifdef __x86_64__
-    if (has_avx2 && cast->method == CAST_SINGLE_TO_HALF) {
-        int64_t done = halves_by_f16c(target, source, count);
-        target += 2 * done, source += 4 * done, count -= done;
-    }
+    int64_t done = !by_avx2                                ? 0
+                   : cast->method == CAST_SINGLE_TO_HALF   ? halves_by_avx2(target, source, count)
+                   : cast->method == CAST_SINGLE_TO_BFLOAT ? bfloats_by_avx2(target, source, count)
+                                                           : 0;
+    target += 2 * done, source += 4 * done, count -= done;
 #else
-    (void)has_avx2;
+    (void)by_avx2;
 #endif
     switch (cast->method) {
     case CAST_SINGLE_TO_BFLOAT: CONVERT(uint32_t, uint16_t, single_to_bfloat(given)) break;
@@ -114,7 +95,7 @@ INLINE void convert_piece(char *restrict target, const char *restrict source, in
     }
 }
 
-INLINE void convert(char *target, const char *source, int64_t count, const Cast *cast, bool has_avx2)
+INLINE void convert(char *target, const char *source, int64_t count, const Cast *cast, bool by_avx2)
 {
     char singles[PIECE * sizeof(float)];
     for (; count > 0; count -= PIECE) {
@@ -122,7 +103,7 @@ INLINE void convert(char *target, const char *source, int64_t count, const Cast 
             __builtin_prefetch(source + PREFETCH_BYTES + line);
         if (cast->first)
             round_to_singles(singles, source, min64(count, PIECE), cast->first);
-        convert_piece(target, cast->first ? singles : source, min64(count, PIECE), cast, has_avx2);
+        convert_piece(target, cast->first ? singles : source, min64(count, PIECE), cast, by_avx2);
         target += PIECE * cast->target_size;
         source += PIECE * cast->source_size;
     }
@@ -140,7 +121,6 @@ __attribute__((target("avx2"))) static void convert_by_avx2(char *target, const 
 void cast_elements(char *target, const char *source, int64_t count, const Cast *cast)
 {
 #ifdef __x86_64__
-    /* Every processor with AVX2 has F16C. */
     if (__builtin_cpu_supports("avx2")) {
         convert_by_avx2(target, source, count, cast);
         return;

@@ -1,14 +1,15 @@
 /* Casts of strided elements, which pass through a tile that stays in the first cache. */
 #include "cast.h"
 
+#include "cast_avx2.h"
 #include "transpose.h"
 
 /* Shorter runs are gathered, so that the cast has whole vectors to work on. */
 #define LONG_RUN 16
 #define GATHERED 1024
 /* A transposing tile has this many bytes in each row of the source, once cast, and of the target. */
-#define TILE_SOURCE_BYTES 256
-#define TILE_TARGET_BYTES 128
+#define TILE_SOURCE_BYTES 512
+#define TILE_TARGET_BYTES 64
 
 static const Loop once = {1, 0, 0};
 
@@ -21,8 +22,14 @@ static void prefetch_run(const char *start, int64_t nbytes)
 /* The source is dense along `outer`, and the target along `inner`. */
 static void cast_transposed(char *target, const char *source, Loop outer, Loop inner, const Cast *cast)
 {
+#ifdef __x86_64__
+    if (cast->method == CAST_SINGLE_TO_BFLOAT && !cast->first && __builtin_cpu_supports("avx2") &&
+        min64(outer.count, inner.count) >= LEAST_TRANSPOSED &&
+        transposed_bfloats_by_avx2(target, source, outer, inner))
+        return;
+#endif
     /* Padded, so that a column of it does not fall into one cache set. */
-    enum { PITCH = TILE_SOURCE_BYTES + LINE, ROWS_AHEAD = 8 };
+    enum { PITCH = TILE_SOURCE_BYTES + LINE, ROWS_AHEAD = 4 };
     _Alignas(LINE) char tile[TILE_TARGET_BYTES * PITCH];
     const int64_t size = cast->target_size, rows = TILE_TARGET_BYTES / size;
     for (int64_t j = 0; j < inner.count; j += rows) {
