@@ -37,6 +37,14 @@ def test_every_value_has_the_bits_of_astype(source):
         assert not wrong.any(), (dtype, values[wrong][:3].tobytes().hex())
 
 
+def test_a_transposing_cast_keeps_the_bits_of_nans_too():
+    values = telling_values("float32", 1 << 12)[: 100 * 150].reshape(100, 150)
+    for source in values, np.where(np.isnan(values), np.float32(1), values):
+        target = np.zeros(source.shape[::-1], "bfloat16")
+        toolkit.copy(*ends(source.T, target))
+        assert target.tobytes() == astype(source.T, "bfloat16").tobytes()
+
+
 def scattered(rng, shape, dtype):
     """A view with any order of axes, steps and alignment, and the zeros that it lies in."""
     order, steps = rng.permutation(len(shape)), rng.choice([1, 1, 1, 2, -1], len(shape))

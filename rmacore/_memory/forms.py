@@ -235,7 +235,7 @@ class Form:
                 words += _STRIDE, nbytes, times, step
                 nbytes //= times
             self._code = np.array([*words, _RUN, nbytes], np.int64)
-            self._code.setflags(False)
+            self._code.setflags(write=False)
         if self._code is None:
             pieces: list[Any] = [[self.offset]]
             self._encode(pieces)

@@ -79,8 +79,8 @@ class _Footprint(NamedTuple):
     low: int
     high: int
     number: int
-    axes: list[Stride]
-    """Those that are left, by ascending step."""
+    axes: list[tuple[int, int]]
+    """The step and the length of those that are left, in ascending order."""
 
 
 def interleaved_groups(arrays: Sequence[Array]) -> Iterator[list[int]]:
@@ -91,11 +91,15 @@ def interleaved_groups(arrays: Sequence[Array]) -> Iterator[list[int]]:
     pending: list[list[_Footprint]] = [[], []]
     for number, array in enumerate(arrays):
         if 0 not in array.shape:
-            axes = [Stride(*axis) for axis in zip(array.shape, array.strides, strict=True)]
-            low = array.address + sum(min(step * (times - 1), 0) for times, step in axes)
-            axes = sorted((Stride(n, abs(step)) for n, step in axes if n > 1), key=lambda a: a.step)
-            high = low + array.dtype.itemsize + sum(step * (times - 1) for times, step in axes)
-            pending[array.on_device].append(_Footprint(low, high, number, axes))
+            low, high, axes = array.address, array.address + array.dtype.itemsize, []
+            for times, step in zip(array.shape, array.strides, strict=True):
+                if times > 1:
+                    axes.append((abs(step), times))
+                    if step < 0:
+                        low += step * (times - 1)
+                    else:
+                        high += step * (times - 1)
+            pending[array.on_device].append(_Footprint(low, high, number, sorted(axes)))
     while pending:
         for cluster in _touching(pending.pop()):
             if folded := _folded(cluster):
@@ -120,14 +124,14 @@ def _touching(footprints: list[_Footprint]) -> Iterator[list[_Footprint]]:
 
 def _folded(cluster: list[_Footprint]) -> list[_Footprint] | None:
     """The same, modulo the longest stride. None if there is none, or any would wrap around."""
-    period = max((each.axes[-1].step for each in cluster if each.axes), default=0)
+    period = max((each.axes[-1][0] for each in cluster if each.axes), default=0)
     if not period:
         return None
     folded = []
     for low, high, number, axes in cluster:
         start, length = (low - cluster[0].low) % period, high - low
-        if axes and axes[-1].step == period:
-            length, axes = length - period * (axes[-1].times - 1), axes[:-1]
+        if axes and axes[-1][0] == period:
+            length, axes = length - period * (axes[-1][1] - 1), axes[:-1]
         if start + length > period:
             return None
         folded.append(_Footprint(start, start + length, number, axes))

@@ -25,13 +25,16 @@ from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
 from rmacore.api import Local
 from rmacore.toolkit._agreement import Round
+from rmacore.toolkit._node.program import NativeRun
 
 _CALL = "plan_tensors"
+# Targets of this size in all would have left the cache before they are read.
+_UNCACHED_BYTES = 32 << 20
 
 
 _End = tuple[int, int, Index, Index, Sequence[int] | None, np.dtype[Any]]
 """One end of a transfer: the peer; the number of this rank's part, and the start and the shape in
-it; the order in which both ends walk the axes; and the peer's dtype. Plain tuples pickle quickly."""
+it; the order in which both ends walk the axes; and the peer's dtype. It is quick to pickle."""
 
 
 class _Statement(NamedTuple):
@@ -198,7 +201,11 @@ def _schedule(
     team: Team, sends: Sequence[_End], receives: Sequence[_End], sources: Parts, targets: Parts
 ) -> Schedule:
     outgoing, incoming = _legs(sends, sources, sent_as), _legs(receives, targets, received_from)
-    return exchange_schedule(team, "tensors", outgoing, incoming, check_overlap=False)
+    schedule = exchange_schedule(team, "tensors", outgoing, incoming, check_overlap=False)
+    is_large = sum(side.nbytes for _, side in incoming) >= _UNCACHED_BYTES
+    if is_large and isinstance(schedule._run, NativeRun):
+        schedule._run.stream_into([side.address for _, side in incoming])
+    return schedule
 
 
 def _legs(

@@ -4,8 +4,6 @@
 #include <immintrin.h>
 
 #define AVX2 __attribute__((target("avx2,f16c")))
-/* A transpose follows this many rows of the source to their ends, and fetches the next as many. */
-#define BAND 64
 
 AVX2 INLINE __m256 load(const char *source) { return _mm256_loadu_ps((const float *)source); }
 AVX2 INLINE __m256 either_is_nan(__m256 a, __m256 b) { return _mm256_cmp_ps(a, b, _CMP_UNORD_Q); }
@@ -87,28 +85,26 @@ AVX2 INLINE __m256 transpose_block(char *target, int64_t target_step, const char
     return nans;
 }
 
-/* A last block overlaps the one before it. */
+/* It follows a band of source rows to their ends, and meanwhile fetches the next band in the order
+ * of its memory. A last block overlaps the one before it. */
 AVX2 bool transposed_bfloats_by_avx2(char *target, const char *source, Loop outer, Loop inner)
 {
+    const int64_t side = LEAST_TRANSPOSED;
     __m256 nans = _mm256_setzero_ps();
-    for (int64_t band = 0; band < inner.count; band += BAND) {
-        /* The next band is fetched in the order of its memory, as many lines as are used here. */
-        const char *ahead = source + (band + BAND) * inner.source_step;
-        int64_t fetched = 0;
-        for (int64_t i = 0; i < outer.count; i += 16) {
-            int64_t column = min64(i, outer.count - 16);
-            for (int64_t j = band; j < min64(band + BAND, inner.count); j += 16) {
-                for (int line = 0; line < 16; line++) {
-                    __builtin_prefetch(ahead + fetched, 0, 2);
-                    if ((fetched += LINE) >= 4 * outer.count)
-                        fetched = 0, ahead += inner.source_step;
-                }
-                int64_t row = min64(j, inner.count - 16);
-                __m256 found = transpose_block(
-                    target + column * outer.target_step + 2 * row, outer.target_step,
-                    source + 4 * column + row * inner.source_step, inner.source_step);
-                nans = _mm256_or_ps(nans, found);
+    for (int64_t j = 0; j < inner.count; j += side) {
+        int64_t row = min64(j, inner.count - side), fetched = 0;
+        const char *ahead = source + (j + side) * inner.source_step;
+        for (int64_t i = 0; i < outer.count; i += side) {
+            for (int line = 0; line < side; line++) {
+                __builtin_prefetch(ahead + fetched, 0, 2);
+                if ((fetched += LINE) >= 4 * outer.count)
+                    fetched = 0, ahead += inner.source_step;
             }
+            int64_t column = min64(i, outer.count - side);
+            __m256 found =
+                transpose_block(target + column * outer.target_step + 2 * row, outer.target_step,
+                                source + 4 * column + row * inner.source_step, inner.source_step);
+            nans = _mm256_or_ps(nans, found);
         }
     }
     return !_mm256_movemask_ps(nans);

@@ -79,7 +79,8 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
         return;
     }
 
-    bool streaming = transfer->reduction != CACHED_COPY && form_bytes(target.code) >= STREAMING_BYTES;
+    bool streaming = transfer->reduction ? transfer->reduction == STREAMED_COPY
+                                         : form_bytes(target.code) >= STREAMING_BYTES;
     if (is_run(target) && is_run(source))
         copy_run(run_address(target), run_address(source), nbytes, streaming);
     else if (!nest_copy(target, source, nbytes, streaming))

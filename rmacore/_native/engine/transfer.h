@@ -5,6 +5,8 @@
 
 /* In place of a reduction: a copy whose target stays in the cache, however large it is. */
 #define CACHED_COPY (-1)
+/* And one whose target bypasses it, however small, since it is one of many. */
+#define STREAMED_COPY (-2)
 /* In place of a reduction: this plus the address of a Cast. The transfer's length and starts then
  * count bytes of the narrower type. */
 #define CASTING (INT64_C(1) << 62)

@@ -23,7 +23,7 @@ from rmacore.toolkit._schedule.lowering import Lowered
 # A row is a Step of _native/engine/program.h.
 _AWAIT, _COPY, _SHARE, _STEAL, _READ, _REPEAT, _ALTERNATE = range(7)
 _ROW_WORDS, _TARGET_WORD, _SOURCE_WORD, _REDUCTION_WORD = 16, 6, 9, 13
-_CACHED_COPY = -1
+_CACHED_COPY, _STREAMED_COPY = -1, -2
 _NO_TRANSFER = (0,) * 8
 # Added to a counter, it leaves it below every count, since counters are compared cyclically.
 _WITHDRAWN = -(2**62) % 2**64
@@ -160,6 +160,12 @@ class NativeRun(ServedRun):
         """Makes copies leave their targets in the cache, however large those are."""
         reductions = self._rows.reshape(-1, _ROW_WORDS)[:, _REDUCTION_WORD]
         reductions[reductions == 0] = _CACHED_COPY
+
+    def stream_into(self, bases: Sequence[int]) -> None:
+        """Makes copies to the arrays at these addresses bypass the cache, however small each is."""
+        rows = self._rows.reshape(-1, _ROW_WORDS)
+        copies = (rows[:, 0] == _COPY) & (rows[:, _REDUCTION_WORD] == 0)
+        rows[copies & np.isin(rows[:, _TARGET_WORD], bases), _REDUCTION_WORD] = _STREAMED_COPY
 
     def _reached_ranks(self) -> set[int]:
         """The peers whose arrays its steps may touch, or whose steps may touch this rank's."""
