@@ -5,12 +5,14 @@ import math
 import shutil
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
 import pytest
 
 import rmacore as rma
+from rmacore._native import core
 from rmacore.api import Condition
 
 SOURCE = """
@@ -19,6 +21,7 @@ SOURCE = """
 extern "C" {
 #endif
 void write_word(rmacore_word *word, rmacore_word value) { rmacore_write_value(word, value); }
+void add_to_flag(rmacore_word handle, rmacore_word n) { rmacore_flag_add(handle, n); }
 int wait_word(rmacore_word *word, rmacore_word value, int cmp, double timeout)
 {
     const rmacore_comparison all[] = {RMACORE_GEQ, RMACORE_EQ, RMACORE_AND, RMACORE_NOR};
@@ -47,6 +50,7 @@ def kernels(request, tmp_path_factory):
     kernels = ctypes.CDLL(str(library))
     kernels.write_word.argtypes = [ctypes.c_void_p, ctypes.c_uint64]
     kernels.wait_word.argtypes = [ctypes.c_void_p, ctypes.c_uint64, ctypes.c_int, ctypes.c_double]
+    kernels.add_to_flag.argtypes = [ctypes.c_uint64, ctypes.c_uint64]
     return kernels
 
 
@@ -77,6 +81,40 @@ def test_a_sleeping_wait_sees_a_kernels_write(kernels):
         word = team.window(1, "u8").at(0)[0]
         stream.launch(write_late, word.address)
         word.wait_value(1, timeout=30)
+
+
+def test_a_kernels_signal_wakes_a_sleeper(kernels):
+    with rma.init("shm") as team:
+        flag, doorbell = team.flag(), team._transport.doorbell(0)
+        ticket, began = core.arm(doorbell), time.monotonic()
+        kernel = threading.Timer(0.05, kernels.add_to_flag, [flag.handle(0), 3])
+        kernel.start()
+        core.sleep_on(doorbell, ticket, 40)
+        kernel.join()
+        assert (flag.value, time.monotonic() - began < 30) == (3, True)
+
+
+@pytest.mark.parametrize("lend", ["view", "handle"])
+def test_a_kernel_that_was_lent_something_may_yet_signal(lend):
+    with rma.init("shm") as team:
+        owner = team.window(1, "u8") if lend == "view" else team.flag()
+        assert not team._group.monitor.has_lent_addresses
+        assert getattr(owner, lend)(0) is not None
+        assert team._group.monitor.has_lent_addresses
+
+
+def test_sim_lends_only_a_ranks_own_part():
+    def lent(team):
+        window, flag = team.window(1, "u8"), team.flag()
+        return [(window.view(rank) is None, flag.handle(rank)) for rank in range(2)]
+
+    assert rma.run(lent, 2, backend="sim")[0] == [(False, None), (True, None)]
+
+
+@pytest.mark.parametrize("options", [[], ["--trace", "trace.json"]], ids=["plain", "traced"])
+def test_the_fused_ring_example(shell, options):
+    example = Path(__file__).resolve().parents[1] / "examples" / "fused_ring.py"
+    assert "launch: ok" in shell.output(*shell.rmacore, "run", "-n", 3, *options, example)
 
 
 def test_the_handshake_example(tmp_path):

@@ -146,7 +146,7 @@ class Monitor:
         self._processes = np.array(processes)
         self.stall_seconds = stall_seconds()
         self.has_lent_addresses = False
-        """Whether a kernel may have the address of a word, and so may end a wait at any time."""
+        """Whether a kernel may have an address, a view or a handle, and so may yet end a wait."""
         self.binding: InBind | None = None
         self.polled: weakref.WeakSet[LongWait] = weakref.WeakSet()
         """The waits that block no thread, for runs that are tested again and again."""

@@ -11,6 +11,7 @@ import numpy as np
 from rmacore._errors import PeerError, StaleFlag, WaitTimeout, checks
 from rmacore._native import core
 from rmacore._team.group import Group, Member
+from rmacore._team.lending import handle_of
 from rmacore._team.streams import expect_generation, operations, revoke, wait_while_open
 from rmacore.api import Condition, Counter
 from rmacore.toolkit._agreement import Round
@@ -94,6 +95,15 @@ class Flag(core.FlagBase, Member):
             if not self._holds(condition):
                 raise
         return self._holds(condition)
+
+    def handle(self, rank: int) -> int | None:
+        """Names that rank's counter for ``rmacore_flag_add`` and ``rmacore_flag_wait`` in a kernel.
+
+        It serves this rank's kernels until the flag is closed. None where a kernel may not add to
+        the counter: on a rank that is not mapped, and on some backends on any.
+        """
+        counter = self._counter_on(checks.rank(rank, self._group.size))
+        return handle_of(self._group, counter, self._own)
 
     def _add(self, n: int = 1, *, rank: int, stream: Any = None) -> None:
         """``add``, where the native one does not apply."""

@@ -15,6 +15,7 @@ from rmacore._errors import checks
 from rmacore._memory import dlpack
 from rmacore._team.flags import Flag
 from rmacore._team.group import Group, Member
+from rmacore._team.lending import view_of
 from rmacore._team.regions.region import Region
 from rmacore._team.regions.selection import Selection
 from rmacore._team.regions.storage import WindowStorage
@@ -94,6 +95,22 @@ class Window(Member):
             selection = Selection(shape, _strides(shape, self._dtype, order), 0, self._dtype)
             self._regions.setdefault(rank, Region._make(storage, selection, distinct=True))
         return self._regions[rank]
+
+    def view(self, rank: int) -> Any:
+        """A rank's part as a ``team.xp`` array, or None unless the rank is this one or is mapped.
+
+        Loads and stores through it are ordered as gets and puts are, by flags and barriers.
+        """
+        storage = self.at(rank)._storage
+        assert isinstance(storage, WindowStorage) and self._segment is not None
+        if not storage.is_addressable:
+            shape, dtype, order = self._get_part(storage.rank)
+            found = view_of(self._group, self._segment, storage.rank, shape, dtype, order)
+            if found is None:
+                return None
+            storage.note_view(*found)
+        self._group.monitor.has_lent_addresses = True
+        return storage.array
 
     def put_sametype(
         self,

@@ -1,5 +1,6 @@
 """NVRTC compiles the kernels and the header, and the Python side agrees with the kernels."""
 
+import runpy
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,8 @@ extern "C" __global__ void handshake(rmacore_word *word, int *held) {
     *held += rmacore_wait_value(word, 2, RMACORE_EQ, 1.0);
     *held += rmacore_wait_value(word, 2, RMACORE_AND, 1.0);
     *held += rmacore_wait_value(word, 2, RMACORE_NOR, 1.0);
+    rmacore_flag_add(word[1], 1);
+    *held += rmacore_flag_wait(word[2], 1, 1.0);
 }
 """
 
@@ -27,6 +30,13 @@ def test_the_kernels_and_the_header_compile_to_machine_code(architecture):
         assert f".text.rmacore_{name}\0".encode() in kernels
     header = Path(rma.get_include(), "rmacore.h").read_text()
     assert b".text.handshake\0" in _compile.compile_cubin(header + USES_THE_HEADER, architecture)
+
+
+def test_the_examples_kernel_compiles_as_cuda():
+    kernel = runpy.run_path(str(Path(__file__).parents[2] / "examples/fused_ring.py"))["KERNEL"]
+    header = Path(rma.get_include(), "rmacore.h").read_text()
+    source = kernel.replace("#include <rmacore.h>", header)
+    assert b".text.solve\0" in _compile.compile_cubin(source, 90)
 
 
 def test_a_wrong_instruction_does_not_compile():

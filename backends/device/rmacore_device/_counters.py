@@ -11,9 +11,11 @@ import ctypes
 from collections import deque
 
 from rmacore import api, toolkit
+from rmacore.toolkit._handles import RECORD_WORDS, handle_record
 from rmacore_device._cuda_stream import PinnedWord
 from rmacore_device._driver import call, cu
 from rmacore_device._gpu import Gpu
+from rmacore_device._heap import Piece
 
 SLOTS = 16384
 STEP = 8 * SLOTS
@@ -60,6 +62,14 @@ class Counters:
     def signal_address(self, counter: api.Counter) -> int:
         """Where this rank's GPU adds to a counter."""
         return self.word(counter, self._rank).address
+
+    def new_handle(self, gpu: Gpu, counter: api.Counter) -> Piece:
+        """The record by which the application's kernels add to a counter, and read it."""
+        piece = gpu.pinned.take(8 * RECORD_WORDS, lent=True)
+        added, first = self.signal_address(counter), self.word(counter).address
+        record = handle_record(piece.address, added, first=first, terms=self.terms, step=STEP)
+        (ctypes.c_int64 * RECORD_WORDS).from_address(piece.host)[:] = [*record]
+        return piece
 
     def new(self) -> api.Counter:
         try:

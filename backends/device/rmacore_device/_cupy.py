@@ -12,6 +12,7 @@ import numpy as np
 
 if TYPE_CHECKING:
     from rmacore_device._heap import Piece
+    from rmacore_device._segments import PeerPart
 
 xp: ModuleType = cupy
 
@@ -45,7 +46,7 @@ def is_array(candidate: object) -> bool:
 
 
 def array_over(
-    piece: Piece, ordinal: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
+    piece: Piece | PeerPart, ordinal: int, shape: tuple[int, ...], dtype: np.dtype[Any], order: str
 ) -> Any:
     """An array over GPU memory, which stays valid as long as it is referenced."""
     memory = cupy.cuda.UnownedMemory(piece.address, piece.nbytes, piece, ordinal)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import threading
 import time
+import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
@@ -102,6 +103,8 @@ class Gpu:
         """The runs that are not yet wholly submitted, oldest first."""
         self.abandoned: list[object] = []
         """Memory that a lost peer may still have open, and that so may never be freed."""
+        self.viewed: weakref.WeakKeyDictionary[object, list[range]] = weakref.WeakKeyDictionary()
+        """The addresses of peers' parts that the application has views of, by their owner."""
         self._deferred: deque[tuple[Callable[[], bool], Callable[[], object]]] = deque()
         self._events: list[Any] = []
         self._streams: list[int] = []

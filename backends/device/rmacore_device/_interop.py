@@ -66,6 +66,8 @@ def check_reachable(gpu: Gpu, local: api.Local) -> None:
     if not local.on_device or not local.nbytes or isinstance(local.owner, PeerAddresses | Piece):
         return
     address = local.address + local.form.low
+    if gpu.viewed and any(address in part for each in [*gpu.viewed.values()] for part in each):
+        return
     attributes = cu.CUpointer_attribute
     try:
         ordinal = call(

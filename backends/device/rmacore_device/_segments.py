@@ -39,6 +39,14 @@ class PeerAddresses:
         self.addresses = addresses
 
 
+class PeerPart(NamedTuple):
+    """A peer's part that the application has a view of."""
+
+    address: int
+    nbytes: int
+    parts: PeerAddresses
+
+
 class Segments:
     """A team's segments."""
 
@@ -53,6 +61,7 @@ class Segments:
         self._retiring: set[api.Counter] = set()
         self._slabs: dict[bytes, int] = {}
         self._opened: set[int] = set()
+        self._has_lent = False
 
     def allocate(
         self, nbytes: int, clear: Callable[[Piece], None], together: Together
@@ -110,6 +119,8 @@ class Segments:
         return address
 
     def _release(self, allocations: list[int], counters: list[api.Counter]) -> None:
+        if self._has_lent:  # The application's kernels may still be using a view.
+            self._gpu.synchronize()
         for address in self._opened.intersection(allocations):
             self._opened.remove(address)
             call(cu.cuIpcCloseMemHandle, address)
@@ -124,6 +135,14 @@ class Segments:
         return api.Local(
             remote.form, address, parts, True, start=remote.start, nbytes=remote.nbytes
         )
+
+    def lend(self, segment: api.Segment, rank: int, nbytes: int) -> PeerPart:
+        """A peer's part, which stays open while the result is referenced and the team is."""
+        parts = self._find(segment)
+        self._has_lent = True
+        part = PeerPart(parts.addresses[rank], nbytes, parts)
+        self._gpu.viewed.setdefault(parts, []).append(range(part.address, part.address + nbytes))
+        return part
 
     def word(self, word: api.Word) -> tuple[int, PeerAddresses]:
         """A word's address in this process, and what keeps it valid."""

@@ -224,6 +224,19 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
     ) -> Any:
         return _cupy.array_over(segment.owner, self._gpu.ordinal, shape, dtype, order)
 
+    @instead_of("array")
+    def _view_part(
+        self,
+        segment: api.Segment,
+        rank: int,
+        shape: tuple[int, ...],
+        dtype: np.dtype[Any],
+        order: str,
+    ) -> tuple[int, Any]:
+        """It is said to be on this GPU, so that CuPy launches its kernels here."""
+        part = self._here.segments.lend(segment, rank, math.prod(shape) * dtype.itemsize)
+        return part.address, _cupy.array_over(part, self._gpu.ordinal, shape, dtype, order)
+
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         gpu = self._gpu
         gpu.enter()
@@ -244,6 +257,11 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
 
     def generation(self, counter: api.Counter) -> int:
         return self._here.counters.generation(counter)
+
+    @instead_of("signal")
+    def _new_handle(self, counter: api.Counter) -> Piece:
+        self._gpu.enter()
+        return self._here.counters.new_handle(self._gpu, counter)
 
     def read(self, place: api.Counter | api.Word) -> int:
         if isinstance(place, api.Counter):

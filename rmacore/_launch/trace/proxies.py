@@ -138,6 +138,8 @@ class _Transport(_Operations):
 
     def _find_shortcut(self, name: str) -> Any:
         """All ranks must take the same short cuts in a collective call, traced or not."""
+        if name == "_get_untraced":
+            return lambda: self._inner
         inner = None if name in _NATIVE_SHORTCUTS else shortcut(self._inner, name)
         if name not in _TRACED_SHORTCUTS or inner is None:
             return inner

@@ -61,7 +61,7 @@ class Region(AtomicOperations, WordOperations):
             self.put(array, flag=flag, local_flag=local_flag, stream=stream)
             return
         plain = local_flag is None and stream is None and type(source) is np.ndarray
-        if plain and not self._storage.here and self._put_by_sender(source, flag):
+        if plain and not self._storage.is_addressable and self._put_by_sender(source, flag):
             return
         data = operands.source_bytes(source, selection)
         self._check_writable("the target")
@@ -142,7 +142,7 @@ class Region(AtomicOperations, WordOperations):
         if stream is not None or done:
             data = _held_until_used(storage.group, data, stream)
         ops = operations(storage.group, stream)
-        if storage.here and overlap.may_overlap(data, storage.local(form)):
+        if storage.is_addressable and overlap.may_overlap(data, storage.local(form)):
             data = self._copy_aside(ops, data)
         if reduction:
             transport = storage.group.transport
@@ -162,7 +162,7 @@ class Region(AtomicOperations, WordOperations):
         if stream is not None or done:
             target = _held_until_used(storage.group, target, stream)
         ops = operations(storage.group, stream)
-        if storage.here and overlap.may_overlap(target, storage.local(selection.form)):
+        if storage.is_addressable and overlap.may_overlap(target, storage.local(selection.form)):
             ops.copy(self._copy_aside(ops, storage.local(selection.form)), target)
             for counter in filter(None, (signal, done)):
                 ops.signal(counter, 1)

@@ -20,12 +20,14 @@ class Storage(core.StorageBase):
     group: Group | None = None
     """None for the application's array."""
     name = "an array"
+    is_addressable = True
+    """Whether an array of the application may lie in it: it is here, or has been viewed."""
 
     def check_open(self) -> None:
         pass
 
     def local(self, form: Form) -> Local:
-        """The bytes of a storage that is ``here``."""
+        """The bytes of a storage that ``is_addressable``."""
         raise NotImplementedError
 
     def remote(self, form: Form) -> Remote:
@@ -51,16 +53,21 @@ class WindowStorage(Storage):
 
     def __init__(self, group: Group, label: str, segment: Segment, rank: int, array: Any) -> None:
         self.group, self.name = group, f"{label} on rank {rank}"
-        self._segment, self._array = segment, array
+        self._segment, self._address, self.array = segment, segment.address, array
         self._closed: str | None = None
         self.team_number, self.rank = group.number, rank
         self.here, self.writable = rank == group.rank, True
+        self.is_addressable = self.here
         transport = group.transport
         self.mapped_address = transport.mapped(segment, rank) or 0
         if address := messenger_address(transport):
             self.messenger_address, self.key = address, segment.key
         if self.mapped_address:
             self.doorbell = extensions.doorbell_for_atomics(transport, rank)
+
+    def note_view(self, address: int, array: Any) -> None:
+        """The application has a peer's part, at that address of this process."""
+        self._address, self.array, self.is_addressable = address, array, True
 
     def shut(self, message: str) -> None:
         # The memory stays referenced, since another thread may be copying.
@@ -73,7 +80,7 @@ class WindowStorage(Storage):
 
     def local(self, form: Form) -> Local:
         on_device = not self.group.transport.capabilities.host_memory
-        return Local(form, self._segment.address, self._array, on_device)
+        return Local(form, self._address, self.array, on_device)
 
     def remote(self, form: Form) -> Remote:
         return Remote(form, self._segment, self.rank)

@@ -192,7 +192,10 @@ class ndarray(np.lib.mixins.NDArrayOperatorsMixin):
 
 
 class RawKernel:
-    """A kernel of one thread, built for the host. Its arguments are 64-bit integers or arrays."""
+    """A kernel of one block, built for the host, where one thread must do the block's work.
+
+    Its arguments are 64-bit integers or arrays.
+    """
 
     def __init__(self, code, name, options=()):
         with tempfile.NamedTemporaryFile(suffix=".so") as library:
@@ -202,7 +205,7 @@ class RawKernel:
             self._function = ctypes.CDLL(library.name)[name]
 
     def __call__(self, grid, block, args):
-        assert math.prod((*grid, *block)) == 1
+        assert math.prod(grid) == 1
         words = (each.data.ptr if isinstance(each, ndarray) else int(each) for each in args)
         _queue(self._function, *(ctypes.c_uint64(word & ~_DEVICE_BIT) for word in words))
 
