@@ -27,7 +27,7 @@ def cases(quick: bool) -> list[Case]:
             limit=_in_c,
             must=3,
             goal=6,
-            must_on_fast_link=0.75,
+            must_on_fast_link=1,
             must_on_two_hosts=1,
         )
     ]

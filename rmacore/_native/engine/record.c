@@ -39,11 +39,14 @@ static RankSpan span_of(const char *record, int64_t index)
     return span;
 }
 
+/* To a multiple of a power of two, as every width is. */
+static int64_t rounded_down(int64_t number, int64_t width) { return number & -width; }
+
 /* How many ranks the largest subtree that begins at `first` has room for. */
 static int64_t subtree_width(int64_t first, int64_t size)
 {
     int64_t width = 1;
-    while (width < size && first % (width * FOLD_WIDTH) == 0)
+    while (width < size && rounded_down(first, width * FOLD_WIDTH) == first)
         width *= FOLD_WIDTH;
     return width;
 }
@@ -56,7 +59,7 @@ static int32_t value_end(RankSpan span, int64_t size)
         return (int32_t)min64(span.first + width, size);
     while (width > ranks)
         width /= FOLD_WIDTH;
-    return (int32_t)(span.first + ranks / width * width);
+    return (int32_t)(span.first + rounded_down(ranks, width));
 }
 
 static int64_t count_values(RankSpan span, int64_t size)
@@ -81,7 +84,7 @@ static bool can_fold(RankSpan left, RankSpan right, int64_t size)
 {
     int64_t width = subtree_width(right.first, size);
     return left.end == right.first && right.end == min64(right.first + width, size) &&
-           left.first == right.first - right.first % (width * FOLD_WIDTH);
+           left.first == rounded_down(right.first, width * FOLD_WIDTH);
 }
 
 /* The values so far, in rank order, each folded as far as the tree allows. */

@@ -18,7 +18,8 @@
 #define STEAL_SHARE 0.5
 #define SPINS_PER_CLOCK_READ 32
 #define BRIEF_SPINS 48
-#define BRIEF_POLLS 64
+#define BRIEF_POLL_SECONDS 5e-6
+#define POLLS_PER_CLOCK_READ 16
 /* A program of another team rings another doorbell, so it is polled. */
 #define POLL_SECONDS 200e-6
 /* In place of a yield, where a sleep is wanted while messages are moving. */
@@ -182,13 +183,20 @@ bool wait_briefly(Counter *counter, uint64_t value)
 bool poll_briefly(Messenger *messenger, Test is_over, void *context)
 {
     poll_now_and_then();
-    int polls = atomic_load_explicit(&crowded, memory_order_relaxed) ? 1 : BRIEF_POLLS;
-    while (!is_over(context)) {
-        if (!polls--)
-            return false;
+    if (!links_try_lock())
+        return false;
+    bool over, may_spin = !atomic_load_explicit(&crowded, memory_order_relaxed);
+    double deadline = 0;
+    for (int polls = 1; !(over = is_over(context)) && (may_spin || polls == 1); polls++) {
         poll_messenger(messenger);
+        if (polls % POLLS_PER_CLOCK_READ == 0) {
+            double now = os_now();
+            deadline = deadline ? deadline : now + BRIEF_POLL_SECONDS;
+            may_spin = now < deadline;
+        }
     }
-    return true;
+    links_unlock();
+    return over;
 }
 
 /* The end of a program, or a test, or else a counter's value. */

@@ -12,7 +12,7 @@ bool wait_briefly(Counter *counter, uint64_t value);
 
 /* Whether a wait is over. It may do work of its own. */
 typedef bool (*Test)(void *context);
-/* The same for what a messenger's peers bring, which it polls for. */
+/* Polls a messenger for a few microseconds, with the lock of the links. */
 bool poll_briefly(Messenger *messenger, Test is_over, void *context);
 
 /* These return false after `seconds`, which callers keep short so as to notice signals. */

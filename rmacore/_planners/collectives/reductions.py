@@ -12,6 +12,8 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from rmacore._planners.collectives.steps import (
+    LARGEST_CHUNK,
+    LARGEST_MESSAGE,
     CollectivePlan,
     Operand,
     Pipeline,
@@ -121,15 +123,19 @@ def add_allreduce(
         _add_copy(plan, array)
         return
     ranks: Sequence[int] = range(len(nodes))
+    largest = LARGEST_CHUNK
     if any_order:
         ranks = sorted(ranks, key=nodes.__getitem__)
+    # Ranks that are nodes to themselves have no traffic to save, and all should work at once.
+    if len(nodes) <= RUN and len(set(nodes)) == len(nodes):
+        nodes, largest = [0] * len(nodes), LARGEST_MESSAGE
     trees = _Trees(ranks, nodes, max(array.nbytes // _BYTES_A_HOP, _FEW_HOPS))
     count = min(trees.longest, max(array.nbytes // _LEAST_STRIP, 1))
     # In a flat tree, each result is spread while it is still in the cache. In a deep one that
     # would leave a single chunk on its way, so all are folded first.
     if flat := trees.longest == len(nodes):
         up = down = Pipeline(plan, 1)
-        parts = strips(array.nbytes, count, trees.longest + count, chunks=1)
+        parts = strips(array.nbytes, count, trees.longest + count, chunks=1, largest=largest)
     else:
         up, down = Pipeline(plan, _DEPTH), Pipeline(plan, _DEPTH)
         slots = _DEPTH * len(trees.levels) * (2 * count + trees.longest)

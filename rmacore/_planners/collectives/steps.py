@@ -20,7 +20,9 @@ STAGING = -1
 _ALIGNMENT = 64
 # A message has several chunks, so that its two copies overlap. They are long enough to repay
 # their signals, and short enough to stay in a core's own cache.
-_CHUNKS, _LEAST_CHUNK, _LARGEST_CHUNK = 4, 16 << 10, 128 << 10
+_CHUNKS, _LEAST_CHUNK, LARGEST_CHUNK = 4, 16 << 10, 128 << 10
+LARGEST_MESSAGE = 512 << 10
+"""The same between nodes, where each chunk costs a handshake."""
 
 Event: TypeAlias = Literal["arrived", "granted"]
 """What a rank counts for a peer: the chunks that came from it, and the rounds it has room for."""
@@ -84,7 +86,7 @@ class Strip(NamedTuple):
         return max(-((self.start - self.end) // self.step), 0)
 
 
-def strips(nbytes: int, count: int, slots: int, *, chunks: int = _CHUNKS) -> list[Strip]:
+def strips(nbytes: int, count: int, slots: int, *, chunks: int = _CHUNKS, largest: int = LARGEST_CHUNK) -> list[Strip]:
     """Deals ``nbytes`` out to at most ``count`` strips, of which ``slots`` chunks fit the staging.
 
     A strip that is long enough gets at least so many ``chunks``.
@@ -93,7 +95,7 @@ def strips(nbytes: int, count: int, slots: int, *, chunks: int = _CHUNKS) -> lis
         return []
     share = -(-nbytes // count)
     room = STAGING_BYTES // slots // _ALIGNMENT * _ALIGNMENT
-    longest = min(max(share // chunks, _LEAST_CHUNK), _LARGEST_CHUNK, room)
+    longest = min(max(share // chunks, _LEAST_CHUNK), largest, room)
     rounds = -(-share // longest)
     chunk = -(-share // (rounds * _ALIGNMENT)) * _ALIGNMENT
     starts = range(0, min(count * chunk, nbytes), chunk)

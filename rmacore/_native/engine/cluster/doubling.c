@@ -8,7 +8,8 @@
 void doubling_begin(Doubling *doubling, Control *own, bool joins)
 {
     doubling->held = own, doubling->joins = joins, doubling->next = 0;
-    memset(doubling->tickets, 0, (size_t)doubling->step_count * sizeof(Ticket));
+    for (int64_t i = 0; i < doubling->step_count; i++)
+        doubling->tickets[i] = 0;
 }
 
 static Ticket send_held(const Doubling *doubling, int64_t partner)

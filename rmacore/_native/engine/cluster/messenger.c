@@ -5,6 +5,8 @@
 
 /* Room for the header and the form beside a large buffer's payload. */
 #define LARGE_CAPACITY (LARGE_BYTES + (16 << 10))
+/* For a message this short, even malloc and the copy engine count. */
+#define TINY_BYTES 256
 #define MOST_INLINE_WORDS 1024
 /* What a rank sent before it abandoned the team still counts, if it arrives within this time. */
 #define PARTING_SECONDS 0.5
@@ -34,26 +36,33 @@ Peer *new_peer(Messenger *messenger, int64_t rank)
 
 LinkBuffer *new_buffer(Messenger *messenger, int64_t nbytes)
 {
-    bool is_large = SMALL_BYTES < nbytes && nbytes <= LARGE_CAPACITY;
-    LinkBuffer *buffer = is_large ? messenger->spare_buffers : NULL;
+    bool is_tiny = nbytes <= TINY_BYTES, is_large = SMALL_BYTES < nbytes && nbytes <= LARGE_CAPACITY;
+    SpareBuffers *spare = is_tiny ? &messenger->tiny : is_large ? &messenger->large : NULL;
+    LinkBuffer *buffer = spare ? spare->first : NULL;
+    if (buffer) {
+        spare->first = buffer->next, spare->count--;
+    } else {
+        int64_t room = is_tiny ? TINY_BYTES : is_large ? LARGE_CAPACITY : nbytes;
+        buffer = messenger_allocate(messenger, (int64_t)sizeof *buffer + room, false);
+    }
     if (buffer)
-        messenger->spare_buffers = buffer->next, messenger->spare_count--;
-    else
-        buffer = messenger_allocate(
-            messenger, (int64_t)sizeof(LinkBuffer) + (is_large ? LARGE_CAPACITY : nbytes), false);
-    if (buffer)
-        *buffer = (LinkBuffer){.is_large = is_large};
+        *buffer = (LinkBuffer){.is_tiny = is_tiny, .is_large = is_large};
     return buffer;
 }
 
 void free_buffer(Messenger *messenger, LinkBuffer *buffer)
 {
-    if (buffer->is_large && messenger->spare_count < MOST_BUFFERS) {
-        buffer->next = messenger->spare_buffers;
-        messenger->spare_buffers = buffer, messenger->spare_count++;
-    } else {
+    SpareBuffers *spare = buffer->is_tiny ? &messenger->tiny : &messenger->large;
+    if ((buffer->is_tiny || buffer->is_large) && spare->count < MOST_BUFFERS)
+        buffer->next = spare->first, spare->first = buffer, spare->count++;
+    else
         free(buffer);
-    }
+}
+
+static void free_spare(SpareBuffers *spare)
+{
+    for (LinkBuffer *buffer; (buffer = spare->first); free(buffer))
+        spare->first = buffer->next;
 }
 
 char *adjacent_bytes(Place place, int64_t nbytes)
@@ -66,16 +75,27 @@ char *adjacent_bytes(Place place, int64_t nbytes)
     return cursor_run_left(&cursor) >= nbytes ? row_at(cursor.row, 0) + cursor.used : NULL;
 }
 
+static bool is_short_run(Place place, int64_t nbytes)
+{
+    return 0 < nbytes && nbytes <= TINY_BYTES && form_root(place.code)[NODE_KIND] == NODE_RUN;
+}
+
 void pack_bytes(char *target, Place source, int64_t nbytes)
 {
     const int64_t run[] = {0, NODE_RUN, nbytes};
-    transfer_all(&(Transfer){{target, run, 0}, source, nbytes, 0});
+    if (is_short_run(source, nbytes))
+        memcpy(target, adjacent_bytes(source, nbytes), (size_t)nbytes);
+    else
+        transfer_all(&(Transfer){{target, run, 0}, source, nbytes, 0});
 }
 
 void unpack_bytes(Place target, const char *source, int64_t nbytes, int64_t reduction)
 {
     const int64_t run[] = {0, NODE_RUN, nbytes};
-    transfer_all(&(Transfer){target, {(char *)source, run, 0}, nbytes, reduction});
+    if (reduction <= 0 && is_short_run(target, nbytes))
+        memcpy(adjacent_bytes(target, nbytes), source, (size_t)nbytes);
+    else
+        transfer_all(&(Transfer){target, {(char *)source, run, 0}, nbytes, reduction});
 }
 
 /* Opening */
@@ -296,8 +316,8 @@ bool messenger_stop(Messenger *messenger)
         messenger->rounds = control->next;
     for (Control *control; (control = messenger_take_control(messenger));)
         free(control);
-    for (LinkBuffer *buffer; (buffer = messenger->spare_buffers); free(buffer))
-        messenger->spare_buffers = buffer->next;
+    free_spare(&messenger->tiny);
+    free_spare(&messenger->large);
     free(messenger->peers);
     free(messenger->segments);
     messenger->peers = NULL, messenger->segments = NULL, messenger->busy = messenger->dirty = NULL;

@@ -69,6 +69,11 @@ typedef struct {
     char *address;
 } AttachedSegment;
 
+typedef struct {
+    LinkBuffer *first;
+    int64_t count;
+} SpareBuffers;
+
 typedef struct Messenger {
     Link *link;
     int64_t rank, size;
@@ -88,8 +93,8 @@ typedef struct Messenger {
     AttachedSegment *segments;
     int64_t segment_count;
     Control *rounds, *controls, **last_control;
-    LinkBuffer *spare_buffers;
-    int64_t spare_count, packing_count, unpacking_count; /* of large buffers */
+    SpareBuffers tiny, large;
+    int64_t packing_count, unpacking_count; /* of the buffers in use */
     struct Messenger *next_listed;
 } Messenger;
 

@@ -65,7 +65,7 @@ struct LinkBuffer {
     LinkRequest request;
     Ticket ticket;  /* 0 for a reply or a report */
     Counter *done;
-    bool is_large;
+    bool is_tiny, is_large;
     bool is_source; /* the request reads the operation's own source, and not `data` */
     bool is_placed; /* an answer that has arrived */
     Place place;    /* where an answer goes */

@@ -4,6 +4,7 @@
 #include <pthread.h>
 
 #define CALLS_PER_POLL 32
+#define YIELDS_FOR_LOCK 100
 /* A wait does not sleep until nothing has moved for this long. A large message shows no sign of
  * progress, and may advance only while both of its ends poll. */
 #define QUIET_SECONDS 2e-3
@@ -19,45 +20,52 @@
 
 _Atomic int listed_messengers, threaded_messengers;
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static _Thread_local int depth;
+/* A mutex would cost a tenth of a short message. This is seldom held for long, and never by a
+ * thread that has nothing to do, so those that want it can poll. */
+static _Atomic pthread_t holder;
+static int depth;
 static _Atomic int lock_waiters;
 static Messenger *first;
 
 static atomic_bool has_moved, is_in_flight, has_polled;
 static _Atomic double moved_at;
 
-void links_lock(void)
+static bool take_lock(bool gives_way)
 {
-    if (depth++)
-        return;
-    atomic_fetch_add(&lock_waiters, 1);
-    pthread_mutex_lock(&lock);
-    atomic_fetch_sub(&lock_waiters, 1);
-}
-
-bool links_try_lock(void)
-{
-    /* A thread that polls would otherwise have the lock back before a sleeper has woken. */
-    if (!depth && (atomic_load_explicit(&lock_waiters, memory_order_relaxed) ||
-                   pthread_mutex_trylock(&lock)))
+    pthread_t self = pthread_self(), seen = atomic_load_explicit(&holder, memory_order_relaxed);
+    if (seen != self &&
+        (seen || (gives_way && atomic_load_explicit(&lock_waiters, memory_order_relaxed)) ||
+         !atomic_compare_exchange_strong_explicit(&holder, &seen, self, memory_order_acquire,
+                                                  memory_order_relaxed)))
         return false;
     depth++;
     return true;
 }
 
+void links_lock(void)
+{
+    if (take_lock(false))
+        return;
+    atomic_fetch_add(&lock_waiters, 1);
+    for (int tries = 0; !take_lock(false); tries += tries < YIELDS_FOR_LOCK)
+        tries < YIELDS_FOR_LOCK ? os_yield() : os_nap(SHORTEST_NAP);
+    atomic_fetch_sub(&lock_waiters, 1);
+}
+
+/* A thread that polls would otherwise have the lock back before a waiter has looked. */
+bool links_try_lock(void) { return take_lock(true); }
+
 void links_unlock(void)
 {
     if (!--depth)
-        pthread_mutex_unlock(&lock);
+        atomic_store_explicit(&holder, 0, memory_order_release);
 }
 
 /* A forked child has no other threads, and must not touch its parent's network. */
 static void forget_in_child(void)
 {
-    pthread_mutex_init(&lock, NULL);
-    if (depth)
-        pthread_mutex_lock(&lock);
+    if (holder != pthread_self())
+        depth = 0, holder = 0;
     for (; first; first = first->next_listed)
         messenger_fail(first, "the team was inherited through fork");
     listed_messengers = threaded_messengers = lock_waiters = 0;
