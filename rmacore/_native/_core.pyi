@@ -134,6 +134,8 @@ class Program:
         doorbell: int,
         referenced: object,
         messenger: int = 0,
+        piece_bytes: int = 0,
+        sends_on_request: bool = False,
         /,
     ) -> Self: ...
     def start(self) -> None: ...

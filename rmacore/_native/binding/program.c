@@ -23,9 +23,10 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
 {
     (void)keywords;
     PyObject *table, *lane_ends, *referenced;
-    long long bell, messenger = 0;
-    if (!PyArg_ParseTuple(args, "O!O!LO|L", &PyArray_Type, &table, &PyList_Type, &lane_ends, &bell,
-                          &referenced, &messenger))
+    long long bell, messenger = 0, piece_bytes = 0;
+    int sends_on_request = false;
+    if (!PyArg_ParseTuple(args, "O!O!LO|LLp", &PyArray_Type, &table, &PyList_Type, &lane_ends, &bell,
+                          &referenced, &messenger, &piece_bytes, &sends_on_request))
         return NULL;
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (!self)
@@ -37,6 +38,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     atomic_flag_clear(&program->busy);
     program->bell = AS_POINTER(bell);
     program->messenger = messenger ? &((MessengerBase *)AS_POINTER(messenger))->messenger : NULL;
+    program->piece_bytes = piece_bytes, program->sends_on_request = sends_on_request;
     program->lane_count = PyList_Size(lane_ends);
     program->lanes = PyMem_Calloc((size_t)program->lane_count + 1, sizeof(Lane));
     if (!program->lanes) {

@@ -98,6 +98,7 @@ static Ticket submit(const Program *program, const Lane *lane, const Step *step,
         .detail = (int32_t)transfer.reduction,
         .slot = (int32_t)step->slot,
         .amount = 1,
+        .piece_bytes = program->piece_bytes,
     };
     *moved += put.nbytes;
     return messenger_submit(program->messenger, &put);

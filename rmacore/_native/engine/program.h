@@ -54,6 +54,8 @@ typedef struct Program {
     int64_t lane_count;
     Doorbell *bell; /* of this rank */
     Messenger *messenger; /* NULL unless it sends */
+    int64_t piece_bytes;  /* its receivers share the messenger's buffers */
+    bool sends_on_request; /* a lane waits for a peer before it sends */
     uint64_t runs;  /* started so far */
     _Atomic int64_t lanes_left, moved;
     const Step *_Atomic failed; /* a read that did */

@@ -299,7 +299,7 @@ void serve_eagerly(Program *program, double seconds)
     if (program_advance(program, false) && !program_done(program)) {
         double deadline = os_now() + seconds;
         while ((program_advance(program, false) ||
-                (program->messenger && poll_messenger(program->messenger))) &&
+                (program->sends_on_request && poll_messenger(program->messenger))) &&
                os_now() < deadline) {
         }
     }

@@ -31,7 +31,7 @@ MAIL, NOTICE = 1, 2
 SENT, ENDED = 2, 3
 NO_SLOT = ANY_RANK = -1
 
-PIECE_BYTES = 256 << 10
+PIECE_BYTES = 512 << 10
 """What is packed at a time, unless a backend chooses. It stays in the cache until it is sent."""
 
 _POLLS = range(100)

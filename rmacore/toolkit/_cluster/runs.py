@@ -16,13 +16,15 @@ from rmacore.toolkit._memory import LINE, Converted, local_bytes
 from rmacore.toolkit._node import packing
 from rmacore.toolkit._node.program import MappedMemory, NativeRun, StepTable
 from rmacore.toolkit._node.sharing import PACKED, MappedLowering
-from rmacore.toolkit._schedule.lowering import DIRECT, STAGED, Lowered, Lowering, fused
+from rmacore.toolkit._schedule.lowering import DIRECT, STAGED, STAGING_BYTES, Lowered, Lowering, fused
 
 # As in _native/engine/program.h.
 _SEND, _SEND_ALTERNATE, _DRAIN = range(7, 10)
 # From here on, a copy out of staging costs more than the receiver's word that it has started.
 _LEAST_DIRECT_BYTES = 128 << 10
 _LEAST_OUTBOX = 4 << 10
+# As in _native/engine/cluster/origin.c.
+_PIECES_A_PEER = 3
 
 _array_keys = itertools.count()
 
@@ -132,7 +134,10 @@ def _packed_messages(legs: Sequence[Leg], buffer: Remote, most: int, lane: int) 
 
 class _ClusterTable(StepTable):
     def __init__(self, transport: MappedMemory, steps: Iterable[Any]) -> None:
-        self._receivers: dict[int, None] = {}
+        self.receivers: set[int] = set()
+        """The distant ranks that get data."""
+        self.sends_on_request = self._has_awaited = False
+        self._to_drain: dict[int, None] = {}
         super().__init__(transport, steps)
 
     def add(self, step: Any, advances: tuple[int, int] = (0, 0)) -> None:
@@ -141,14 +146,15 @@ class _ClusterTable(StepTable):
         elif isinstance(step, Put) and self._is_far(step.target.rank):
             self._send(_SEND, step, advances)
         elif isinstance(step, Signal) and self._is_far(rank := step.counter.rank):
-            self._receivers[rank] = None
+            self._to_drain[rank] = None
             self.rows.append((_SEND, step.counter.slot, 0, rank, *(0,) * 12))
         else:
+            self._has_awaited |= isinstance(step, api.Await)
             super().add(step, advances)
 
     def end_lane(self) -> None:
-        self.rows += [(_DRAIN, 0, 0, rank, *(0,) * 12) for rank in self._receivers]
-        self._receivers.clear()
+        self.rows += [(_DRAIN, 0, 0, rank, *(0,) * 12) for rank in self._to_drain]
+        self._to_drain, self._has_awaited = {}, False
         super().end_lane()
 
     def _is_far(self, rank: int) -> bool:
@@ -157,7 +163,9 @@ class _ClusterTable(StepTable):
     def _send(self, kind: int, put: Put | SendAlternately, advances: tuple[int, int]) -> None:
         there, slot = put.target, put.signal.slot if put.signal else NO_SLOT
         target = Local(there.form, 0, None, start=there.start, nbytes=there.nbytes)
-        self._receivers[there.rank] = None
+        self._to_drain[there.rank] = None
+        self.receivers.add(there.rank)
+        self.sends_on_request |= self._has_awaited
         head = kind, slot, there.form.code.size, there.rank, there.segment.key, 0
         self.rows.append((*head, *self.transfer(put.source, target), *advances))
 
@@ -184,10 +192,14 @@ class ClusterRun(NativeRun):
             self._owners[side.address][id(side.owner)] = side.owner
             messenger.attach(key, side.address, None)
 
-    def _compile(self, lane_ends: list[int], referenced: object) -> core.Program:
-        messenger = self._messenger
+    def _compile(self, table: StepTable, referenced: object) -> core.Program:
+        assert isinstance(table, _ClusterTable)
+        share = STAGING_BYTES // (_PIECES_A_PEER * len(table.receivers) or 1)
         return core.Program(
-            self._rows, lane_ends, self._doorbell, (referenced, messenger), messenger.address
+            *(self._rows, table.lane_ends, self._doorbell, (referenced, self._messenger)),
+            self._messenger.address,
+            max(share - share % _LEAST_OUTBOX, _LEAST_OUTBOX),
+            table.sends_on_request,
         )
 
     def _move_bases(

@@ -146,11 +146,11 @@ class NativeRun(ServedRun):
         self._owners = table.owners
         self._base_words: dict[tuple[int | None, int], list[int]] | None = None
         referenced = list(table.referenced.values()), self._owners
-        self._program = self._compile(table.lane_ends, referenced)
+        self._program = self._compile(table, referenced)
         self._closed = False
 
-    def _compile(self, lane_ends: list[int], referenced: object) -> core.Program:
-        return core.Program(self._rows, lane_ends, self._doorbell, referenced)
+    def _compile(self, table: StepTable, referenced: object) -> core.Program:
+        return core.Program(self._rows, table.lane_ends, self._doorbell, referenced)
 
     def numbered_buffers(self, count: int) -> core.Buffers:
         """What points the steps at other memory, if they name buffer ``n`` by address ``n + 1``."""

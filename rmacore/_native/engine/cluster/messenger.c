@@ -7,6 +7,9 @@
 #define LARGE_CAPACITY (LARGE_BYTES + (16 << 10))
 /* For a message this short, even malloc and the copy engine count. */
 #define TINY_BYTES 256
+/* Up to this size, malloc keeps freed memory without a system call. */
+#define SMALL_BYTES (64 << 10)
+#define MOST_SPARES 6
 #define MOST_INLINE_WORDS 1024
 /* What a rank sent before it abandoned the team still counts, if it arrives within this time. */
 #define PARTING_SECONDS 0.5
@@ -34,26 +37,31 @@ Peer *new_peer(Messenger *messenger, int64_t rank)
     return peer;
 }
 
+static SpareBuffers *spares_for(Messenger *messenger, int64_t nbytes)
+{
+    bool is_large = SMALL_BYTES < nbytes && nbytes <= LARGE_CAPACITY;
+    return nbytes <= TINY_BYTES ? &messenger->tiny : is_large ? &messenger->large : NULL;
+}
+
 LinkBuffer *new_buffer(Messenger *messenger, int64_t nbytes)
 {
-    bool is_tiny = nbytes <= TINY_BYTES, is_large = SMALL_BYTES < nbytes && nbytes <= LARGE_CAPACITY;
-    SpareBuffers *spare = is_tiny ? &messenger->tiny : is_large ? &messenger->large : NULL;
+    SpareBuffers *spare = spares_for(messenger, nbytes);
     LinkBuffer *buffer = spare ? spare->first : NULL;
     if (buffer) {
         spare->first = buffer->next, spare->count--;
     } else {
-        int64_t room = is_tiny ? TINY_BYTES : is_large ? LARGE_CAPACITY : nbytes;
+        int64_t room = !spare ? nbytes : spare == &messenger->tiny ? TINY_BYTES : LARGE_CAPACITY;
         buffer = messenger_allocate(messenger, (int64_t)sizeof *buffer + room, false);
     }
     if (buffer)
-        *buffer = (LinkBuffer){.is_tiny = is_tiny, .is_large = is_large};
+        *buffer = (LinkBuffer){.room = nbytes};
     return buffer;
 }
 
 void free_buffer(Messenger *messenger, LinkBuffer *buffer)
 {
-    SpareBuffers *spare = buffer->is_tiny ? &messenger->tiny : &messenger->large;
-    if ((buffer->is_tiny || buffer->is_large) && spare->count < MOST_BUFFERS)
+    SpareBuffers *spare = spares_for(messenger, buffer->room);
+    if (spare && spare->count < MOST_SPARES)
         buffer->next = spare->first, spare->first = buffer, spare->count++;
     else
         free(buffer);
@@ -296,8 +304,8 @@ static bool free_peer(Messenger *messenger, Peer *peer)
         in_use |= let_go(messenger, buffer, buffer->request, false);
     for (LinkBuffer *buffer; peer->answers.first && (buffer = dequeue(&peer->answers));)
         in_use |= let_go(messenger, buffer, buffer->request, true);
-    while (peer->backlog.first)
-        free(dequeue(&peer->backlog));
+    for (LinkBuffer *buffer; peer->backlog.first && (buffer = dequeue(&peer->backlog));)
+        in_use |= let_go(messenger, buffer, buffer->request, true);
     for (Waiting *waiting; (waiting = peer->waiting); free(waiting))
         peer->waiting = waiting->next;
     free(peer->layouts);

@@ -41,6 +41,7 @@ typedef struct {
     int32_t detail;
     int32_t slot; /* the target's counter, which then grows by `amount` */
     uint64_t amount;
+    int64_t piece_bytes; /* 0, or a further limit on what is packed at a time */
     Counter *done; /* this rank's, which grows by 1 once the operation has ended; or NULL */
 } Operation;
 
@@ -94,7 +95,7 @@ typedef struct Messenger {
     int64_t segment_count;
     Control *rounds, *controls, **last_control;
     SpareBuffers tiny, large;
-    int64_t packing_count, unpacking_count; /* of the buffers in use */
+    int64_t packed_bytes, unpacking_bytes; /* in the buffers of origins, and of targets */
     struct Messenger *next_listed;
 } Messenger;
 

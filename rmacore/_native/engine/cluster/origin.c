@@ -3,8 +3,10 @@
 
 #include "peer.h"
 
-/* The large buffers of one peer: enough that packing overlaps sending. */
+/* The packed pieces that are on their way to one peer: enough that packing overlaps sending. */
 #define DEPTH 3
+/* Only the credits limit messages that are no longer than this. */
+#define SHORT_BYTES 4096
 /* Data that moves in place is cut only so that a long transfer shows signs of progress. */
 #define IN_PLACE_BYTES (16 << 20)
 /* What one rank may have another remember. A single larger form is kept alone. */
@@ -31,7 +33,7 @@ LinkBuffer *new_message(Messenger *messenger, Header header, int64_t payload)
 
 static void hold(Messenger *messenger, Peer *peer, BufferQueue *queue, LinkBuffer *buffer)
 {
-    peer->large_count += buffer->is_large, messenger->packing_count += buffer->is_large;
+    peer->piece_count += buffer->room > SHORT_BYTES, messenger->packed_bytes += buffer->room;
     enqueue(queue, buffer);
     mark_busy(messenger, peer);
 }
@@ -46,7 +48,7 @@ static void retire(Messenger *messenger, LinkBuffer *buffer)
 static void retire_first(Messenger *messenger, Peer *peer, BufferQueue *queue)
 {
     LinkBuffer *buffer = dequeue(queue);
-    peer->large_count -= buffer->is_large, messenger->packing_count -= buffer->is_large;
+    peer->piece_count -= buffer->room > SHORT_BYTES, messenger->packed_bytes -= buffer->room;
     retire(messenger, buffer);
 }
 
@@ -150,26 +152,27 @@ static bool send_piece(Messenger *messenger, Peer *peer, const Piece *piece, con
     return true;
 }
 
-/* Fills in the length of a piece, and how it travels. False if it must wait for a buffer. */
+/* Fills in the length of a piece, and how it travels. False if it must wait for a buffer.
+ * `most` is 0, a further limit, or IN_PLACE_BYTES for data that needs no buffer at either end. */
 static bool cut(const Messenger *messenger, const Peer *peer, Piece *piece, int64_t left,
-                bool may_move_in_place)
+                int64_t most)
 {
     Header *header = &piece->header;
+    /* Peers that make no progress may hold all the buffers, and must not stop the others. */
+    bool is_short_of_buffers = messenger->packed_bytes >= BUFFERED_BYTES;
+    if (most != IN_PLACE_BYTES) {
+        most = most ? min64(most, messenger->piece_bytes) : messenger->piece_bytes;
+        if (is_short_of_buffers || !messenger->link->receive_into)
+            most = min64(most, messenger->inline_bytes);
+        if (header->kind == OPERATION_CONTROL && most < messenger->inline_bytes)
+            most = messenger->inline_bytes;
+    }
     /* The expected values of a compare-and-swap take the other half. */
     int64_t parts = header->kind == OPERATION_FETCH ? 2 : 1;
-    int64_t most = messenger->inline_bytes;
-    if (left * parts > most && messenger->link->receive_into) {
-        if (may_move_in_place && is_run(piece->here.code))
-            most = IN_PLACE_BYTES;
-        else if (messenger->packing_count < MOST_BUFFERS)
-            most = messenger->piece_bytes;
-    } else if (header->kind != OPERATION_CONTROL) {
-        most = min64(most, messenger->piece_bytes);
-    }
     header->nbytes = (int32_t)min64(left, most / parts);
     header->is_apart = header->nbytes * parts > messenger->inline_bytes;
     piece->adjacent = header->is_apart ? adjacent_bytes(piece->here, header->nbytes) : NULL;
-    return header->nbytes * parts <= SMALL_BYTES || peer->large_count < DEPTH;
+    return header->nbytes <= SHORT_BYTES || peer->piece_count < (is_short_of_buffers ? 1 : DEPTH);
 }
 
 /* Long forms */
@@ -232,7 +235,7 @@ static bool define_layout(Messenger *messenger, Peer *peer, Waiting *waiting)
             .here = {(char *)operation->there.code, run, waiting->defined},
             .ticket = waiting->ticket,
         };
-        if (!has_credit(peer) || !cut(messenger, peer, &piece, nbytes - waiting->defined, false) ||
+        if (!has_credit(peer) || !cut(messenger, peer, &piece, nbytes - waiting->defined, 0) ||
             !send_piece(messenger, peer, &piece, NULL, NULL))
             return false;
         waiting->defined += piece.header.nbytes;
@@ -272,7 +275,9 @@ static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
         int64_t left = operation->nbytes - waiting->issued;
         bool is_copy = operation->kind <= OPERATION_READ && operation->detail <= 0;
         bool lands_in_place = left && is_copy && is_run(operation->there.code);
-        if (!has_credit(peer) || !cut(messenger, peer, &piece, left, lands_in_place))
+        bool in_place = lands_in_place && is_run(piece.here.code) && messenger->link->receive_into;
+        if (!has_credit(peer) ||
+            !cut(messenger, peer, &piece, left, in_place ? IN_PLACE_BYTES : operation->piece_bytes))
             return false;
         if (piece.header.nbytes == left)
             piece.header.slot = operation->slot, piece.done = operation->done;

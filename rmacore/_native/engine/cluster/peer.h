@@ -10,10 +10,8 @@
 #define CREDIT 24
 /* The most that a piece of packed data holds. */
 #define LARGE_BYTES (512 << 10)
-/* A shorter buffer comes from malloc, which keeps those without a system call. */
-#define SMALL_BYTES (64 << 10)
-/* The large buffers that a rank sends from, and those that it receives into. */
-#define MOST_BUFFERS 8
+/* What a rank's buffers hold, of packed data on its way out and of data to be unpacked. */
+#define BUFFERED_BYTES (2 << 20)
 /* The long forms that a peer remembers. The first is for one that will not come again. */
 #define LAYOUTS 257
 #define NO_LAYOUT (-1)
@@ -65,9 +63,9 @@ struct LinkBuffer {
     LinkRequest request;
     Ticket ticket;  /* 0 for a reply or a report */
     Counter *done;
-    bool is_tiny, is_large;
+    int64_t room;   /* what was asked for */
     bool is_source; /* the request reads the operation's own source, and not `data` */
-    bool is_placed; /* an answer that has arrived */
+    bool is_placed; /* an answer or a payload that is in its place, or on its way there */
     Place place;    /* where an answer goes */
     int64_t nbytes;
     _Alignas(16) char data[];
@@ -121,7 +119,7 @@ struct Peer {
     Ticket submitted, latest_data, flushed;
     Waiting *waiting, *last_waiting;
     BufferQueue sends, answers;
-    int64_t large_count; /* among those */
+    int64_t piece_count; /* of the buffers among those that are not short */
     SentLayout *sent_layouts;
 
     /* As a target */

@@ -136,10 +136,10 @@ static bool begin_apart(Messenger *messenger, Peer *peer, const Header *header, 
     char *data = is_copy ? adjacent_bytes(place, header->nbytes) : NULL;
     int64_t payload = payload_bytes(header);
     if (!data) {
-        if (messenger->unpacking_count == MOST_BUFFERS ||
+        if (messenger->unpacking_bytes >= BUFFERED_BYTES ||
             !(peer->scratch = new_buffer(messenger, payload ? payload : header->nbytes)))
             return false;
-        messenger->unpacking_count++;
+        messenger->unpacking_bytes += peer->scratch->room;
         data = peer->scratch->data;
         if (header->kind == OPERATION_READ)
             pack_bytes(data, place, header->nbytes);
@@ -167,8 +167,9 @@ static bool continue_apart(Messenger *messenger, Peer *peer, const Header *heade
     if (scratch) {
         if (peer->applying == APPLYING_PAYLOAD && place.base)
             unpack_bytes(place, scratch, header->nbytes, reduction_of(header));
+        messenger->unpacking_bytes -= peer->scratch->room;
         free_buffer(messenger, peer->scratch);
-        peer->scratch = NULL, messenger->unpacking_count--;
+        peer->scratch = NULL;
     }
     peer->applying = APPLYING_NOTHING;
     finish(messenger, peer, header, NULL);
@@ -222,10 +223,51 @@ void take_message(Messenger *messenger, const Header *header)
     }
 }
 
+/* Where a write's payload goes, if it can be received there. */
+static char *landing_place(Messenger *messenger, const Peer *peer, const Header *header)
+{
+    if (header->kind != OPERATION_WRITE || !header->is_apart || header->detail > 0)
+        return NULL;
+    int64_t run[3];
+    Place place = place_of(messenger, peer, header, run);
+    return place.base ? adjacent_bytes(place, header->nbytes) : NULL;
+}
+
+/* Begins the receives of the writes that follow the current one, so that their handshakes overlap
+ * it. They count in their turn. Since each lies beyond the last, no byte shows the difference. */
+static void receive_ahead(Messenger *messenger, Peer *peer)
+{
+    LinkBuffer *last = peer->backlog.first;
+    if (!last || peer->applying != APPLYING_PAYLOAD)
+        return;
+    while (last->next && last->next->is_placed)
+        last = last->next;
+    const Header *header = (Header *)last->data;
+    char *end = last->next ? landing_place(messenger, peer, header) : NULL;
+    for (LinkBuffer *next = last->next; end && next; next = next->next) {
+        end += header->nbytes;
+        char *data = landing_place(messenger, peer, header = (Header *)next->data);
+        if (!data || data < end)
+            return;
+        next->request = messenger->link->receive_into(messenger->link, peer->rank, CHANNEL_PAYLOADS,
+                                                      end = data, header->nbytes);
+        next->is_placed = true;
+    }
+}
+
 bool advance_target(Messenger *messenger, Peer *peer)
 {
     bool moved = false;
-    while (peer->backlog.first && apply(messenger, peer, (Header *)peer->backlog.first->data))
-        free_buffer(messenger, dequeue(&peer->backlog)), moved = true;
+    for (LinkBuffer *first; (first = peer->backlog.first); moved = true) {
+        if (first->is_placed) {
+            peer->applying = APPLYING_PAYLOAD, peer->request = first->request;
+            first->is_placed = false, first->request = 0;
+        }
+        if (!apply(messenger, peer, (Header *)first->data))
+            break;
+        free_buffer(messenger, dequeue(&peer->backlog));
+    }
+    if (!messenger->failure)
+        receive_ahead(messenger, peer);
     return moved;
 }
