@@ -4,9 +4,12 @@
 handler: as a function begins, and as one that is written in C returns.
 """
 
+import contextlib
 import os
 import random
+import signal
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -96,7 +99,7 @@ def schedule(team):
 
     def step(i):
         array[1] = i + 1
-        plan.run()
+        plan.run(timeout=30)  # With no argument it has no such point.
         return np.all(array == i + 1)
 
     return step
@@ -108,8 +111,8 @@ def start_and_wait(team):
 
     def step(i):
         array[1] = i + 1
-        plan.start()
-        plan.wait()
+        plan.start(stream=None)
+        plan.wait(timeout=30)
         return np.all(array == i + 1)
 
     return step
@@ -248,3 +251,35 @@ def test_an_exception_anywhere_leaves_things_right_or_refusing(seed):
         return outcomes
 
     assert rma.run(main, 2, backend=BACKEND, timeout=30)[0] == {True, False}
+
+
+@pytest.mark.parametrize("calls", [["run"], ["start", "wait"]], ids=str)
+def test_a_signal_during_a_native_run_never_passes_for_one_after_it(calls):
+    def interrupt(*_):
+        raise Interrupt
+
+    def main(team):
+        array = np.zeros(3)
+        plan = rma.plan_halo(team, array, ring(team), periodic=True)
+        plan.run()
+        array[1] = 1
+        signal.signal(signal.SIGUSR1, interrupt)
+        first, ready = team.allgather(os.getpid())[0], team.flag()
+        if team.rank == 1:
+            ready.wait(1)
+            time.sleep(0.02)
+            os.kill(first, signal.SIGUSR1)
+            return plan.run()
+        with pytest.raises(Interrupt):
+            ready.add(rank=1)
+            for call in calls:
+                getattr(plan, call)()
+        # Another run would be one too many, and wait for ever.
+        with pytest.raises(rma.RmaError, match=r"interrupted|broken off"):
+            plan.run()
+        with contextlib.suppress(rma.RmaError):
+            plan.wait()
+            assert np.all(array == 1)
+        return None
+
+    rma.run(main, 2, backend=BACKEND, timeout=30)

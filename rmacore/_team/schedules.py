@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
@@ -21,23 +20,19 @@ from rmacore._errors import (
 from rmacore._layouts.pictures import traffic_svg
 from rmacore._memory.arrays import Held
 from rmacore._memory.watch import Watch
+from rmacore._native import core
 from rmacore._team.group import Member
 from rmacore._team.streams import Stream, check_in_turn, operations
 from rmacore._team.team import Team
 from rmacore._team.windows import Window
 from rmacore.toolkit._agreement import Round, require_agreement
+from rmacore.toolkit._node.program import NativeRun
 from rmacore.toolkit._waiting import LongWait
 
-
-class _RunState(enum.Enum):
-    IDLE = "idle"
-    STARTED = "started"
-    BUSY = "in a call"
-    UNFINISHED = "unfinished"  # A run() expired, and may be called again.
-    INTERRUPTED = "interrupted"  # A foreign exception ended a wait, which only wait() resumes.
-
-
-_IDLE, _STARTED, _BUSY, _UNFINISHED, _INTERRUPTED = _RunState
+# As in _native/binding/schedule.c. An unfinished run() has expired, and may be called again. An
+# interrupted wait was ended by a foreign exception, and only wait() resumes it.
+_IDLE, _STARTED, _BUSY, _UNFINISHED, _INTERRUPTED = range(5)
+_STATES = ("idle", "started", "in a call", "unfinished", "interrupted")
 
 
 class Binder(Protocol):
@@ -48,7 +43,7 @@ class Binder(Protocol):
     ) -> None: ...
 
 
-class Schedule(Member):
+class Schedule(core.ScheduleBase, Member):
     """A plan, good for any number of runs. Every rank runs it equally often.
 
     A fast rank never overwrites what a slow one has not released, so runs need no barrier.
@@ -89,7 +84,7 @@ class Schedule(Member):
         self._watches = _watches_of(arrays)
         """The tensors whose memory may move, by the names that errors give them."""
         self._pins: Sequence[object] = ()
-        self._runs = 0
+        self._default_timeout, self._runs = team._group.timeout, 0
         """Those started since it was planned."""
         self._has_ended = False
         """Whether ``test`` has seen the end of the started run."""
@@ -98,17 +93,18 @@ class Schedule(Member):
         """For each stream, how many of its calls there are up to this schedule's last."""
         self._enrol(team._group, f"schedule {serial} ({name})")
 
-    def run(self, *, timeout: float | None = None, stream: Any = None) -> None:
-        """``start`` and ``wait`` in one call. After a ``WaitTimeout``, either resumes the run."""
+    def _run_once(self, *, timeout: float | None = None, stream: Any = None) -> None:
+        """``run``, where the native one does not apply. So are the next two for theirs."""
         limit = self._group.timeout if timeout is None else checks.timeout(timeout, 0)
         direct = stream is None and not (self._streamed or self._closed_because)
-        if self._state is _IDLE and direct and self._runs_in_one_call:
+        if self._state == _IDLE and direct and self._runs_in_one_call:
             if self._watches:
                 self._pins = self._pinned()
             self._state = _BUSY
             try:
                 self._runs += 1
                 self._run.run(limit)
+                self._allow_native_calls()
             except FailedRead as error:
                 self._break(error)
                 raise
@@ -120,19 +116,14 @@ class Schedule(Member):
                 raise
             self._state, self._pins = _IDLE, ()
             return
-        if self._state is not _UNFINISHED:
-            self.start(stream=stream)
+        if self._state != _UNFINISHED:
+            self._start(stream=stream)
         self._finish(limit, stream, _UNFINISHED)
 
-    def start(self, *, stream: Any = None) -> None:
-        """Says that this rank's sources are ready and its targets may be overwritten.
-
-        It does not wait for a peer. Leave both alone until ``wait`` returns. Raises ``RmaError``,
-        on this rank alone, if a tensor's memory has moved or been freed: see ``bind``.
-        """
+    def _start(self, *, stream: Any = None) -> None:
         self._check_usable()
-        if self._state is not _IDLE:
-            how = "was interrupted" if self._state is _INTERRUPTED else "is already started"
+        if self._state != _IDLE:
+            how = "was interrupted" if self._state == _INTERRUPTED else "is already started"
             raise RmaError(f"{self._label} {how}: wait() for it first")
         if self._watches:
             self._pins = self._pinned()
@@ -154,11 +145,7 @@ class Schedule(Member):
             raise
         self._state = _STARTED
 
-    def wait(self, *, timeout: float | None = None, stream: Any = None) -> None:
-        """Returns when this rank's targets are filled and its sources may be reused.
-
-        Raises ``WaitTimeout``, after which it may be tried again, or ``PeerError``.
-        """
+    def _wait(self, *, timeout: float | None = None, stream: Any = None) -> None:
         self._finish(checks.timeout(timeout, self._group.timeout), stream, _STARTED)
 
     def test(self) -> bool:
@@ -175,7 +162,8 @@ class Schedule(Member):
                 if isinstance(error, PeerError | DeadlockError):
                     raise
             else:
-                self._state, self._has_ended = _STARTED if state is _IDLE else state, True
+                self._program = None
+                self._state, self._has_ended = _STARTED if state == _IDLE else state, True
                 return True
             self._polled = self._group.monitor.poll(getattr(self._run, "_inner", self._run), polled)
         return self._has_ended
@@ -191,6 +179,7 @@ class Schedule(Member):
         self._check_open()
         if not self._binding:
             raise TypeError(f"{self._label} has no arrays to bind: plan it again")
+        self._program = None
         self._group.in_step(self._binding.bind, self, arrays, named)
         return self
 
@@ -219,18 +208,18 @@ class Schedule(Member):
 
     _repr_svg_ = svg
 
-    def _finish(self, limit: float, stream: Any, if_expired: _RunState) -> None:
+    def _finish(self, limit: float, stream: Any, if_expired: int) -> None:
         self._check_usable()
-        if self._state is _BUSY:
+        if self._state == _BUSY:
             raise RmaError(f"another thread is in a call of {self._label}, or one was interrupted")
         # Only the backend knows whether a queued wait has failed, and so may be tried again.
-        if self._state is _IDLE and not self._streamed:
+        if self._state == _IDLE and not self._streamed:
             raise RmaError(f"{self._label} is not started: call start() first, or run()")
         if self._has_ended:
             operations(self._group, stream)
             self._state, self._has_ended = _IDLE, False
             return
-        if self._watches and self._state is not _IDLE:
+        if self._watches and self._state != _IDLE:
             self._check_run_kept_its_memory()
         ops = self._operations(stream)
         self._state, self._polled = _BUSY, None
@@ -239,6 +228,7 @@ class Schedule(Member):
                 ops.finish(self._run, limit)
             else:
                 self._run.finish(limit)
+                self._allow_native_calls()
         except FailedRead as error:
             self._break(error)
             raise
@@ -256,9 +246,15 @@ class Schedule(Member):
         if stream is None:
             self._pins = ()
 
+    def _allow_native_calls(self) -> None:
+        """Until ``_program`` is cleared, which whatever makes a check necessary does."""
+        if not (self._streamed or self._watches or self._closed_because or self._stopped):
+            self._program = self._run._plain_program() if isinstance(self._run, NativeRun) else None
+
     def _operations(self, stream: Any) -> api.Operations:
         ops = operations(self._group, stream)
-        self._streamed = self._streamed or stream is not None
+        if stream is not None:
+            self._streamed, self._program = True, None
         if isinstance(stream, Stream):
             if stream not in self._queued_on:
                 self._queued_on = {
@@ -293,8 +289,8 @@ class Schedule(Member):
     def _check_between_runs(self, own: Round) -> None:
         """This rank's part in the round of ``bind``, which gives up a run that cannot end."""
         is_over = getattr(self._run, "_is_over", None)
-        is_started = self._state is not _IDLE or bool(self._streamed and is_over and not is_over())
-        may_give_up = self._state is not _BUSY and hasattr(self._run, "_has_met_bind")
+        is_started = self._state != _IDLE or bool(self._streamed and is_over and not is_over())
+        may_give_up = self._state != _BUSY and hasattr(self._run, "_has_met_bind")
         own.marks["cut short"] = self._stopped or (is_started and may_give_up)
         if self._is_queued():
             raise RmaError(f"{self._label} is queued on a stream: synchronize() before bind")
@@ -322,6 +318,7 @@ class Schedule(Member):
         self._group.communicate(self._free)
         names = {"_identity": self._identity, "_label": self._label}
         vars(self).update(vars(planned) | names)
+        self._state, self._runs = _IDLE, 0
         planned._use_windows(set())
         planned._leave()
         self._rejoin()
@@ -359,7 +356,7 @@ class Schedule(Member):
             raise copy.copy(self._broken_by)
 
     def _is_running(self) -> bool:
-        return self._state is not _IDLE and not (self._stopped or self._has_ended)
+        return self._state != _IDLE and not (self._stopped or self._has_ended)
 
     def _is_queued(self) -> bool:
         return any(
@@ -390,6 +387,7 @@ class Schedule(Member):
             )
             if self._is_running() or is_queued:
                 return False
+            self._program = None
             getattr(self._run, "_drop_arrays", tuple)()
         self._is_let_go = True
         self._binding, self._watches, self._pins = None, [], ()
@@ -403,14 +401,18 @@ class Schedule(Member):
     def _was_cut_short(self) -> bool:
         return self._stopped
 
+    def _shut(self, because: str) -> None:
+        self._program = None
+        super()._shut(because)
+
     def _stop(self) -> None:
         if not self._stopped:
-            self._stopped = True
+            self._stopped, self._program = True, None
             self._run.close(abandoned=True)
 
     def _free(self) -> None:
         if not self._stopped:
-            self._stopped = True
+            self._stopped, self._program = True, None
             self._run.close(abandoned=False)
         if self._cleanup:
             self._cleanup()
@@ -423,12 +425,21 @@ class Schedule(Member):
         self._free()
 
     def __repr__(self) -> str:
-        state = "broken" if self._broken_by else self._state.value
+        state = "broken" if self._broken_by else _STATES[self._state]
         state = "closed" if self._closed_because else state
         return (
             f"<rmacore.Schedule: {self._name} on rank {self._group.rank}, "
             f"{sum(self._sent.values())} bytes out, {sum(self._received.values())} in, {state}>"
         )
+
+
+# Python's own complaints about arguments should name the method that was called.
+for _method, _name in (
+    (Schedule._run_once, "run"),
+    (Schedule._start, "start"),
+    (Schedule._wait, "wait"),
+):
+    _method.__qualname__ = f"Schedule.{_name}"
 
 
 def _watches_of(arrays: Sequence[api.Local | api.Remote]) -> list[tuple[str, Watch]]:

@@ -203,3 +203,35 @@ def test_an_atomic_on_elements_that_fill_several_messages(team, rng, call):
     np.testing.assert_array_equal(old, [0 * values, values])
     team.barrier()
     np.testing.assert_array_equal(window.local[places], -values * (call != "fetch_add"))
+
+
+def test_short_operations_never_overtake_long_ones(team):
+    """Long data travels apart from its message, and some is received ahead of its turn."""
+    _, right = neighbours(team)
+    window, arrived, free = team.window(300_000, "i8"), team.flag(), team.flag()
+    theirs, expected = window.at(right), np.zeros(300_000, "i8")
+    sources = [
+        np.repeat(np.arange(150_000) + turn, 2)[:: 1 + turn % 2][:150_000] for turn in range(6)
+    ]
+    for turn, source in enumerate(sources):
+        part = slice(150_000 * (turn % 2), 150_000 * (turn % 2 + 1))
+        theirs[part].put(source, local_flag=free)
+        expected[part] = source
+        arrived.add(rank=right)
+        if turn % 2:
+            arrived.wait(turn + 1)
+            np.testing.assert_array_equal(window.local, expected)
+            free.wait(turn + 1)
+            team.barrier()
+
+
+def test_ranks_may_get_long_data_from_each_other_at_once(team):
+    peer, done = (team.rank + team.size // 2) % team.size, team.flag()
+    window = team.window((4, 100_000), "i8")
+    window.local[:] = np.arange(100_000) + team.rank
+    team.barrier()
+    indices = [np.s_[0], np.s_[1, :3], np.s_[2, ::2], np.s_[3]] * 4
+    results = [window.at(peer)[index].get(local_flag=done) for index in indices]
+    done.wait(len(indices))
+    for index, result in zip(indices, results, strict=True):
+        np.testing.assert_array_equal(result, window.local[index] - team.rank + peer)

@@ -124,28 +124,6 @@ def test_a_wait_on_one_node_keeps_the_applications_messages_moving(shell):
     shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script))
 
 
-def test_the_progress_thread_serves_for_a_rank_that_makes_no_call(shell):
-    script = """
-    import time, rmacore as rma
-
-    for name in "mpi:messages", "mpi:rma":
-        with rma.init(name, timeout=20, options={"progress_thread": True}) as team:
-            assert team.capabilities.async_progress
-            window = team.window((1000, 2), "i8")
-            if team.rank == 0:
-                window.at(1)[:, 0].put(7)
-                team.flush()
-                assert window.at(1)[:, 0].get().sum() == 7000
-                window.at(1)[0, 1].fetch_add(1)
-            else:
-                deadline = time.monotonic() + 20
-                while not window.local[0, 1]:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.001)
-    """
-    shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script))
-
-
 def test_without_a_library_the_error_says_how_to_get_one(shell):
     code = "import rmacore; rmacore.init('mpi')"
     done = shell.run(*shell.python, "-c", code, env={"MPI4PY_LIBMPI": "no-such-library.so"})

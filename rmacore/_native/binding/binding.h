@@ -134,7 +134,7 @@ typedef struct {
 
 extern PyTypeObject *flag_type, *storage_type, *region_type;
 extern PyType_Spec flag_spec, storage_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
-extern PyType_Spec router_spec, messenger_spec, link_lock_spec;
+extern PyType_Spec router_spec, schedule_spec, messenger_spec, link_lock_spec;
 extern PyType_Spec buffers_spec, calls_spec;
 
 /* How many transports and runs of this process need Python to make progress. */
@@ -200,6 +200,10 @@ typedef PyObject *Method(PyObject *self, PyObject *const *args, Py_ssize_t count
                          PyObject *keywords);
 Method region_put, region_get, region_accumulate, region_fetch_add, region_swap,
     region_compare_swap;
+
+/* These take a Program. The second says whether its run has ended. */
+void start_program(PyObject *program);
+bool run_for_one_slice(PyObject *program, double seconds, bool begins);
 
 PyObject *new_record(RecordHead head, int64_t rank, const void *value);
 /* Merges `count` records of a team of `size`. `record_at` may fail, with an error set. */

@@ -312,7 +312,7 @@ PyMODINIT_FUNC PyInit__core(void)
         (region_type = add_type(module, &region_spec)) && add_type(module, &mapping_spec) &&
         add_type(module, &program_spec) && add_type(module, &mailboxes_spec) &&
         add_type(module, &router_spec) && add_type(module, &messenger_spec) &&
-        add_type(module, &link_lock_spec) &&
+        add_type(module, &link_lock_spec) && add_type(module, &schedule_spec) &&
         add_type(module, &buffers_spec) && add_type(module, &calls_spec) &&
         PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&

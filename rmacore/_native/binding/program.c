@@ -63,29 +63,39 @@ static void program_dealloc(PyObject *self)
     free_instance(self);
 }
 
-static PyObject *program_start(PyObject *self, PyObject *unused)
+void start_program(PyObject *self)
 {
-    (void)unused;
     Py_BEGIN_ALLOW_THREADS
     program_begin(program_of(self));
     serve_eagerly(program_of(self), EAGER_SECONDS);
     Py_END_ALLOW_THREADS
+}
+
+bool run_for_one_slice(PyObject *self, double seconds, bool begins)
+{
+    seconds = one_slice(seconds);
+    bool done;
+    Py_BEGIN_ALLOW_THREADS
+    if (begins)
+        program_begin(program_of(self));
+    done = wait_for_program(program_of(self), seconds);
+    Py_END_ALLOW_THREADS
+    return done;
+}
+
+static PyObject *program_start(PyObject *self, PyObject *unused)
+{
+    (void)unused;
+    start_program(self);
     Py_RETURN_NONE;
 }
 
-static PyObject *wait_one_slice(PyObject *self, PyObject *timeout, bool begin)
+static PyObject *wait_one_slice(PyObject *self, PyObject *timeout, bool begins)
 {
     double seconds = PyFloat_AsDouble(timeout);
     if (seconds < 0 && PyErr_Occurred())
         return NULL;
-    seconds = one_slice(seconds);
-    bool done;
-    Py_BEGIN_ALLOW_THREADS
-    if (begin)
-        program_begin(program_of(self));
-    done = wait_for_program(program_of(self), seconds);
-    Py_END_ALLOW_THREADS
-    return PyBool_FromLong(done);
+    return PyBool_FromLong(run_for_one_slice(self, seconds, begins));
 }
 
 static PyObject *program_run(PyObject *self, PyObject *timeout)

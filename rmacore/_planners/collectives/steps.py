@@ -86,7 +86,9 @@ class Strip(NamedTuple):
         return max(-((self.start - self.end) // self.step), 0)
 
 
-def strips(nbytes: int, count: int, slots: int, *, chunks: int = _CHUNKS, largest: int = LARGEST_CHUNK) -> list[Strip]:
+def strips(
+    nbytes: int, count: int, slots: int, *, chunks: int = _CHUNKS, largest: int = LARGEST_CHUNK
+) -> list[Strip]:
     """Deals ``nbytes`` out to at most ``count`` strips, of which ``slots`` chunks fit the staging.
 
     A strip that is long enough gets at least so many ``chunks``.

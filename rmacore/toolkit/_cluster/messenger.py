@@ -63,6 +63,7 @@ class Messenger(core.MessengerBase):
         self.also_poll: Callable[[], bool] | None = None
         """Advances a way of the backend's own, with the lock. True if data was seen to move."""
         self._pump = None if link._table else _Pump(self, link)
+        self.is_in_python = not link._table
         self._awake_until = 0.0
         self._owners: dict[int, object] = {}
         self._held: list[object] = []

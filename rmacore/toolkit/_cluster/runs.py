@@ -16,7 +16,14 @@ from rmacore.toolkit._memory import LINE, Converted, local_bytes
 from rmacore.toolkit._node import packing
 from rmacore.toolkit._node.program import MappedMemory, NativeRun, StepTable
 from rmacore.toolkit._node.sharing import PACKED, MappedLowering
-from rmacore.toolkit._schedule.lowering import DIRECT, STAGED, STAGING_BYTES, Lowered, Lowering, fused
+from rmacore.toolkit._schedule.lowering import (
+    DIRECT,
+    STAGED,
+    STAGING_BYTES,
+    Lowered,
+    Lowering,
+    fused,
+)
 
 # As in _native/engine/program.h.
 _SEND, _SEND_ALTERNATE, _DRAIN = range(7, 10)
@@ -208,6 +215,9 @@ class ClusterRun(NativeRun):
         super()._move_bases(bases, owners)
         for key, planned in self._arrays.items():
             self._messenger.attach(key, bases[None, planned], None)
+
+    def _plain_program(self) -> core.Program | None:
+        return None if self._messenger.is_in_python else self._program
 
     def start(self) -> None:
         super().start()

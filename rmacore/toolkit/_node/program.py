@@ -152,6 +152,10 @@ class NativeRun(ServedRun):
     def _compile(self, table: StepTable, referenced: object) -> core.Program:
         return core.Program(self._rows, table.lane_ends, self._doorbell, referenced)
 
+    def _plain_program(self) -> core.Program | None:
+        """The program, if starting and waiting for it is all that a run takes."""
+        return self._program
+
     def numbered_buffers(self, count: int) -> core.Buffers:
         """What points the steps at other memory, if they name buffer ``n`` by address ``n + 1``."""
         return core.Buffers(self._rows, count)
