@@ -17,6 +17,7 @@ from rmacore._errors import (
     RmaError,
     WaitTimeout,
 )
+from rmacore._lazy import on_first_use as _on_first_use
 
 if _typing.TYPE_CHECKING:
     from rmacore import api
@@ -124,18 +125,12 @@ def get_include() -> str:
 
 
 if not _typing.TYPE_CHECKING:
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
+    _find, __dir__ = _on_first_use(globals(), _LAZY_NAMES)
 
     def __getattr__(name: str) -> object:
         if name in ("api", "toolkit"):
             return _importlib.import_module(f"rmacore.{name}")
-        for module, names in _LAZY_NAMES.items():
-            if name in names:
-                globals()[name] = getattr(_importlib.import_module(f"rmacore.{module}"), name)
-                return globals()[name]
-        raise AttributeError(f"module 'rmacore' has no attribute {name!r}")
+        return _find(name)
 
 
 # A rank of an MPI launcher that fails before `init` would leave the others waiting in it.

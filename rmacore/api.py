@@ -46,6 +46,7 @@ from rmacore._errors import (
     RmaError,
     WaitTimeout,
 )
+from rmacore._lazy import on_first_use as _on_first_use
 
 # The launcher loads backends, and so this module, and must not wait for NumPy to load.
 if TYPE_CHECKING:
@@ -53,15 +54,7 @@ if TYPE_CHECKING:
 
     from rmacore._memory.forms import Form, Runs, Stride
 else:
-
-    def __dir__() -> list[str]:
-        return sorted({*globals(), *__all__})
-
-    def __getattr__(name: str) -> Any:
-        if name not in ("Form", "Runs", "Stride"):
-            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        globals()[name] = getattr(import_module("rmacore._memory.forms"), name)
-        return globals()[name]
+    __getattr__, __dir__ = _on_first_use(globals(), {"_memory.forms": ("Form", "Runs", "Stride")})
 
 
 class _LazyNumPy:

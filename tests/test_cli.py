@@ -265,6 +265,16 @@ def test_the_launcher_imports_no_numpy(shell):
     shell.output(*shell.python, "-c", code, "run", script)
 
 
+def test_an_empty_script_loads_only_what_a_team_needs(shell):
+    code = "import sys, rmacore; rmacore.init().close(); print(*sys.modules)"
+    loaded = shell.output(*shell.rmacore, "run", shell.write("job.py", code)).split()
+    ours = ["_cli", "_conformance", "_layouts", "_planners", "_plans", "toolkit._cluster"]
+    ours += ["_launch.supervisor", "_launch.trace", "_team.collectives", "_team.routers"]
+    others = ["cloudpickle", "importlib.metadata", "ml_dtypes", "mpi4py", "subprocess"]
+    assert "rmacore._team.team" in loaded
+    assert not {*(f"rmacore.{name}" for name in ours), *others} & {*loaded}
+
+
 def test_conformance_gets_the_other_arguments_untouched(monkeypatch):
     calls = []
     monkeypatch.setattr("rmacore._conformance.main", lambda *args: calls.append(args) or 5)

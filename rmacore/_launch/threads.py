@@ -76,9 +76,9 @@ def hosting(program: Function | PythonScript, outcome: Outcome, grace: float) ->
 
 def import_public_names() -> None:
     """An import by a rank could take so long that the order of a seeded run changes."""
-    package = importlib.import_module("rmacore")
-    for name in package.__all__:
-        getattr(package, name)
+    for module in map(importlib.import_module, ["rmacore", "rmacore._team.optional"]):
+        for name in module.__all__:
+            getattr(module, name)
 
 
 _all_globals: list[dict[str, Any]] = []

@@ -7,25 +7,22 @@ import functools
 import os
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from types import ModuleType
-from typing import Any, Literal, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from rmacore import api
 from rmacore._errors import checks
-from rmacore._team.collectives import objects
-from rmacore._team.collectives.allreduce import allreduce
-from rmacore._team.collectives.alltoallv import alltoallv
-from rmacore._team.collectives.broadcast import broadcast
-from rmacore._team.collectives.ops import OpOrMean
-from rmacore._team.collectives.runner import Runner
-from rmacore._team.collectives.scan import scan
+from rmacore._team import optional
 from rmacore._team.flags import Flag, make_flag, make_private_flag
 from rmacore._team.group import Closable, Group
-from rmacore._team.routers.router import Router
 from rmacore._team.streams import Stream, close_streams, warn_of_skipped_work
 from rmacore._team.windows import Window, WindowIndex
+
+if TYPE_CHECKING:
+    from rmacore._team.collectives.ops import OpOrMean
+    from rmacore._team.routers.router import Router
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -48,9 +45,7 @@ class Team(Closable):
         self._windows = WindowIndex()
         self._segments = self._windows.segments
         self._together = self._group.together
-        self._runner = Runner(self._group)
         self._barrier = self._group.barrier
-        self._allreduce = functools.partial(self._group.communicate, allreduce, self._runner)
         self._has_finished = self._has_lost_work = False
         self._children: list[Team] = []
 
@@ -101,7 +96,7 @@ class Team(Closable):
         ``neighbors`` lists the ranks that this one may send to besides itself, and need not be
         symmetric; None is all. An entry that is None, as at a grid's edge, is skipped.
         """
-        return self._group.in_step(Router, self._group, self._windows, neighbors)
+        return self._group.in_step(optional.Router, self._group, self._windows, neighbors)
 
     def stream(self) -> Stream:
         """Not collective. A new in-order queue."""
@@ -128,11 +123,11 @@ class Team(Closable):
 
     def allgather(self, obj: T) -> list[T]:
         """Collective. Every rank's object, in rank order. All but its large arrays is pickled."""
-        return self._group.communicate(objects.allgather, self._runner, obj)
+        return self._group.communicate(optional.allgather, self._runner, obj)
 
     def exchange(self, messages: Mapping[int, T]) -> dict[int, T]:
         """Collective. Sends ``{rank: obj}``, and returns ``{sender: obj}`` in rank order."""
-        return self._group.communicate(objects.exchange, self._runner, messages)
+        return self._group.communicate(optional.exchange, self._runner, messages)
 
     def allreduce(self, value: Any, op: OpOrMean = "sum", *, out: Any = None) -> Any:
         """Collective. Reduces arrays, or numbers promoted as Python does, in rank order.
@@ -151,14 +146,14 @@ class Team(Closable):
 
         An array comes back as a new ``team.xp`` array, or in ``out`` on a rank that gives one.
         """
-        return self._group.communicate(broadcast, self._runner, value, root, out)
+        return self._group.communicate(optional.broadcast, self._runner, value, root, out)
 
     def scan(self, value: Any, op: checks.Op = "sum", *, exclusive: bool = False) -> Any:
         """Collective. The reduction over ranks 0 to this one, of numbers or of arrays.
 
         ``exclusive`` leaves this rank out. It takes "sum" or "prod": rank 0 gets zeros or ones.
         """
-        return self._group.communicate(scan, self._runner, value, op, exclusive)
+        return self._group.communicate(optional.scan, self._runner, value, op, exclusive)
 
     def alltoallv(self, array: Any, counts: Any) -> tuple[Any, NDArray[np.int64]]:
         """Collective. Sends the first ``counts[0]`` rows to rank 0, the next to rank 1, and so on.
@@ -166,7 +161,7 @@ class Team(Closable):
         Returns the rows received, by sender, as a new ``team.xp`` array, and how many each sent.
         The counts must add up to the rows, whose shape and dtype the ranks must agree on.
         """
-        return self._group.communicate(alltoallv, self._runner, array, counts)
+        return self._group.communicate(optional.alltoallv, self._runner, array, counts)
 
     @overload
     def split(self, color: None, key: int = 0) -> None: ...
@@ -237,6 +232,14 @@ class Team(Closable):
         for team in teams:
             team._has_finished = True
             team._group.announce_close()
+
+    @functools.cached_property
+    def _runner(self) -> optional.Runner:
+        return optional.Runner(self._group)
+
+    @functools.cached_property
+    def _allreduce(self) -> Callable[..., Any]:
+        return functools.partial(self._group.communicate, optional.allreduce, self._runner)
 
     @property
     def _closed(self) -> bool:
