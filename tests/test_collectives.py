@@ -140,3 +140,14 @@ def test_windows_are_reduced_with_no_staging_though_one_is_empty():
         return rma.plan_allreduce(team, windows).explain()
 
     assert all("scratch: 0 bytes" in text for text in run(main, 2))
+
+
+def test_a_refused_dtype_is_blamed_on_its_byte_order_only_where_that_is_the_cause():
+    with rma.init("shm") as team:
+        for op, dtype in ("min", "c8"), ("min", ">c8"), ("mean", "i8"), ("xor", ">f8"):
+            for call in rma.Team.allreduce, rma.plan_allreduce:
+                with pytest.raises(TypeError, match=f"cannot take the {op}") as caught:
+                    call(team, np.zeros(2, dtype), op)
+                assert "byte order" not in str(caught.value)
+        with pytest.raises(TypeError, match="byte order"):
+            team.window(2, ">f8").at(0).accumulate(np.zeros(2, ">f8"))

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from rmacore._memory import overlap
 from rmacore._planners.collectives.reductions import RUN, add_allreduce, add_mapped_allreduce
-from rmacore._planners.collectives.steps import CollectivePlan
+from rmacore._planners.collectives.steps import CollectivePlan, Move, Position
 from rmacore._plans.collective import collective_schedule
 from rmacore._plans.parts import named
 from rmacore._team.collectives import elements, ops
@@ -16,9 +16,16 @@ from rmacore._team.collectives.runner import nodes_of
 from rmacore._team.collectives.wiring import mapped
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
-from rmacore.api import Local, Reduction, Remote
+from rmacore.api import Form, Local, Reduction, Remote
 
 _CALL = "plan_allreduce"
+
+
+class _Array(NamedTuple):
+    source: OtherArray
+    target: OtherArray
+    twin: OtherArray | None
+    """For a byte-swapped array, one in this machine's byte order, which is reduced in its place."""
 
 
 @collective
@@ -43,14 +50,15 @@ def plan_allreduce(
     """
     group = team._group
 
-    def facts(pairs: Sequence[tuple[OtherArray, OtherArray]]) -> dict[str, object]:
-        kinds = (elements.described(source.shape, source.dtype) for source, _ in pairs)
+    def facts(checked: Sequence[_Array]) -> dict[str, object]:
+        kinds = (elements.described(source.shape, source.dtype) for source, _, _ in checked)
         each = {f"array {number}": kind for number, kind in enumerate(kinds)}
-        return {"op": op, "the number of arrays": len(pairs), **each}
+        return {"op": op, "the number of arrays": len(checked), **each}
 
-    pairs = group.together(_CALL, lambda: _checked(team, array, op, out), facts)
+    checked = group.together(_CALL, lambda: _checked(team, array, op, out), facts)
     # An empty array lies in no window, and must not keep the others from the mapped way.
-    pairs = [pair for pair in pairs if pair[0].nbytes]
+    checked = [each for each in checked if each.source.nbytes]
+    pairs = [(twin or source, twin or target) for source, target, twin in checked]
     sides = [side.local() for pair in pairs for side in pair]
     places = _places_on_every_rank(team, sides)
     # Where all ranks can reach each other's arrays, each of those is a buffer.
@@ -72,7 +80,13 @@ def plan_allreduce(
         foldings.append(ops.folding(source.nbytes, op, firsts, len(reductions)))
         reductions += own
 
-    plan = CollectivePlan()
+    plan, swaps_back = CollectivePlan(), []
+    for source, target, twin in checked:
+        if twin:
+            out_of, swapped, into = (Position(len(buffers) + step, 0) for step in range(3))
+            buffers += source.local(), _with_bytes_reversed(twin), target.local()
+            plan.steps.append(Move(out_of, swapped, twin.nbytes))
+            swaps_back.append(Move(swapped, into, twin.nbytes))
     if places:
         add_mapped_allreduce(plan, team.rank, team.size, foldings)
     else:
@@ -85,25 +99,27 @@ def plan_allreduce(
                 ops.is_exact(source.dtype),
                 team._runner.is_mapped(),
             )
+    plan.steps += swaps_back
 
-    arrays: list[Local | Remote] = [*sides, *(place for side in places for place in side)]
-    return collective_schedule(team, "allreduce", plan, buffers, reductions, arrays)
+    arrays: list[Local | Remote] = [side.local() for each in checked for side in each[:2]]
+    arrays += (place for side in places for place in side)
+    twins = sum(each.twin.nbytes for each in checked if each.twin)
+    return collective_schedule(team, "allreduce", plan, buffers, reductions, arrays, twins)
 
 
-def _checked(team: Team, array: Any, op: Any, out: Any) -> list[tuple[OtherArray, OtherArray]]:
-    """Each source, with its target."""
+def _checked(team: Team, array: Any, op: Any, out: Any) -> list[_Array]:
     ops.op_or_mean(op)
     given = named(array, "array")
     wanted = given if out is None else named(out, "out")
     if len(given) != len(wanted):
         raise ValueError(f"out must have one array for each of {len(given)}, not {len(wanted)}")
-    pairs, read, written = [], [], []
+    checked, read, written = [], [], []
     for (name, each), (out_name, each_out) in zip(given, wanted, strict=True):
         source = elements.in_place(team._group, each, name, written=False)
         target = elements.in_place(team._group, each_out, out_name, written=True)
-        ops.check_plannable(team._group, op, source.dtype)
+        ops.check_plannable(team._group, op, ops.native(source.dtype))
         elements.check_out(target, source.shape, source.dtype)
-        pairs.append((source, target))
+        checked.append(_Array(source, target, _native_twin(team, source)))
         written.append(target.local())
         if not elements.is_same(source.local(), written[-1]):
             read.append(source.local())
@@ -112,7 +128,22 @@ def _checked(team: Team, array: Any, op: Any, out: Any) -> list[tuple[OtherArray
             "arrays of this allreduce overlap in memory, but a target must share none with another "
             "array, unless it is its own source"
         )
-    return pairs
+    return checked
+
+
+def _native_twin(team: Team, array: OtherArray) -> OtherArray | None:
+    if array.dtype.isnative:
+        return None
+    on_host = not array.on_device
+    twin, _ = elements.new_array(team._group, array.shape, ops.native(array.dtype), on_host=on_host)
+    return elements.in_place(team._group, twin, "", written=True)
+
+
+def _with_bytes_reversed(twin: OtherArray) -> Local:
+    """Each number from its last byte to its first, so that a copy changes the byte order."""
+    size = twin.dtype.itemsize // (2 if twin.dtype.kind == "c" else 1)
+    form = Form.strided((twin.nbytes // size, size), (size, -1), 1, offset=size - 1)
+    return Local(form, twin.address, twin.owner, twin.on_device)
 
 
 def _places_on_every_rank(team: Team, sides: Sequence[Any]) -> list[list[Remote]]:

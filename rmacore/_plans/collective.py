@@ -19,6 +19,7 @@ def collective_schedule(
     buffers: Sequence[Local | None],
     reductions: Sequence[Reduction],
     arrays: Sequence[Local | Remote],
+    more_scratch_bytes: int = 0,
 ) -> Schedule:
     """Collective. ``arrays`` are the application's, on this rank and on any that it reaches."""
     group, transport = team._group, team._transport
@@ -30,7 +31,7 @@ def collective_schedule(
         steps = wiring.steps(buffers, reductions)
         run = group.together(name, lambda: plan_run(transport, name, steps, reductions))
         wiring.tune(run)
-        run.scratch_bytes += staging.nbytes
+        run.scratch_bytes += staging.nbytes + more_scratch_bytes
         return Schedule(
             team,
             name,

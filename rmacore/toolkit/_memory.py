@@ -75,15 +75,21 @@ def reduction_code(reduction: Reduction | None) -> int:
     if dtype.kind == "b":
         name, op = "uint8", _ON_BOOLEANS.get(op, op)
     types, needed = _OPERANDS[op]
-    if name not in types or not dtype.isnative:
-        raise TypeError(
-            f"cannot take the {op} of dtype {dtype}: that needs {needed} in this machine's "
-            "byte order"
-        )
+    if name not in types:
+        raise TypeError(f"cannot take the {op} of dtype {dtype}: that needs {needed}")
+    check_byte_order(reduction.op, dtype)
     if dtype.kind == "c" and op == "sum":
         name = f"float{dtype.itemsize * 4}"
     code = _TYPES.index(name) * len(_OPS) + _OPS.index(op)
     return code if reduction._is_atomic else code + _NOT_ATOMIC
+
+
+def check_byte_order(op: str, dtype: np.dtype[Any]) -> None:
+    if not dtype.isnative:
+        raise TypeError(
+            f"cannot take the {op} of dtype {dtype}: this call needs this machine's byte order, so "
+            "use astype()"
+        )
 
 
 def transfer_arguments(source: Local, target: Local, reduction: Reduction | None) -> Any:

@@ -560,6 +560,21 @@ def test_plan_allreduce_fills_out_and_runs_on_a_stream(team, rng, op):
     assert_holds(source, parts[team.rank])
 
 
+@pytest.mark.parametrize(("op", "dtype"), [("mean", ">f4"), ("sum", ">c16"), ("min", ">i2")])
+def test_plan_allreduce_keeps_a_byte_order(team, rng, op, dtype):
+    long, short, out = (team.window(n, dtype) for n in (LONG, 3, (3, 2)))
+    plain = team.window(3, "f8")
+    targets = [long, out.local[:, 1], plain]
+    plan = rma.plan_allreduce(team, [long, short, plain], op, out=targets)
+    for _ in range(2):
+        wholes = [values(rng, (team.size, *w.shape), w.dtype) for w in (long, short, plain)]
+        for window, parts in zip((long, short, plain), wholes, strict=True):
+            write(window, parts[team.rank])
+        plan.run()
+        for target, parts in zip(targets, wholes, strict=True):
+            assert_holds(target, folded(parts, op))
+
+
 def test_a_wrong_argument_of_plan_allreduce_raises_on_all(team):
     array, plan = own(team, np.ones(6)), functools.partial(rma.plan_allreduce, team)
     for error, wrong in [

@@ -18,7 +18,7 @@ from rmacore._team.collectives.elements import Buffer, Elements
 from rmacore._team.group import Group
 from rmacore.api import Reduction, Transport
 from rmacore.toolkit._agreement import agreed
-from rmacore.toolkit._memory import NonAtomicReduction, reduction_code
+from rmacore.toolkit._memory import NonAtomicReduction, check_byte_order, reduction_code
 
 OpOrMean = Literal["sum", "min", "max", "prod", "and", "or", "xor", "mean"]
 
@@ -39,11 +39,12 @@ def reductions_of(op: OpOrMean, dtype: np.dtype[Any]) -> Sequence[Reduction]:
     if op != "mean":
         reduction_code(fold := NonAtomicReduction(op, dtype))
         return [fold]
-    if not (dtype.kind in "fc" or dtype.name == "bfloat16") or not dtype.isnative:
+    if not (dtype.kind in "fc" or dtype.name == "bfloat16"):
         raise TypeError(
-            f"cannot take the mean of dtype {dtype}: that needs floats in this machine's byte "
-            "order, so use astype(), or divide the sum"
+            f"cannot take the mean of dtype {dtype}: that needs floats, so use astype(), or divide "
+            "the sum"
         )
+    check_byte_order(op, dtype)
     real = np.empty(0, dtype).real.dtype
     return [NonAtomicReduction("sum", dtype), NonAtomicReduction(cast(Any, "divide"), real)]
 
@@ -95,14 +96,15 @@ def operand(group: Group, value: Any, op: OpOrMean) -> tuple[Elements, np.dtype[
         # Truths are counted, as numpy.sum does.
         array = _counts_of(group, array)
         dtype = array.dtype
-    elif not dtype.isnative and dtype.names is None:
-        array = elements.readable(group, elements.on_host(group, array).astype(_native(dtype)), "")
+    elif native(dtype) is not dtype:
+        array = elements.readable(group, elements.on_host(group, array).astype(native(dtype)), "")
     reductions_of(op, array.dtype)
     return array, dtype
 
 
-def _native(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    return dtype.newbyteorder("=")
+def native(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """The dtype in which numbers of ``dtype`` are folded."""
+    return dtype if dtype.isnative or dtype.names else dtype.newbyteorder("=")
 
 
 def _counts_of(group: Group, truths: Elements) -> Elements:
