@@ -94,8 +94,9 @@ def main() -> int:
     wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and not two_hosts]
     plans = [name for name in _PLANNING if chosen(name) and not two_hosts]
     if options.list:
-        lines = [f"{c.name:24}{c.title}" for c in cases] + [f"{p.name:24}{p.title}" for p in wholes]
-        print(*lines, *plans, sep="\n")
+        titles = {c.name: c.title for c in cases} | {p.name: p.title for p in wholes}
+        width = max(map(len, titles), default=0) + 2
+        print(*(name.ljust(width) + title for name, title in titles.items()), *plans, sep="\n")
         return 0
     if not (cases or wholes or plans):
         parser.error("no case matches --only: --list names them")
