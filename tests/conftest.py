@@ -40,8 +40,10 @@ class Shell:
         return str(path)
 
     def start(self, *command, env=None, **settings):
+        # Unbuffered, the words of ranks that mpiexec or srun started would be shuffled.
+        unwanted = "RMACORE_", "PYTHONUNBUFFERED"
         environment = {
-            **{name: text for name, text in os.environ.items() if not name.startswith("RMACORE_")},
+            **{name: text for name, text in os.environ.items() if not name.startswith(unwanted)},
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",

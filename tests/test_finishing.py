@@ -82,13 +82,19 @@ def test_a_collective_that_meets_the_close_of_its_team_fails_on_the_other_ranks_
     run(main, 3)
 
 
-def test_waits_fail_while_a_rank_is_closing_a_smaller_team():
+def test_waits_fail_while_a_rank_is_closing_a_smaller_team(tmp_path):
     def main(team):
-        flag = team.flag()
+        flag, culprit, told = team.flag(), None, tmp_path / "told"
         with team.split(team.rank // 2):
-            if team.rank:
-                return blamed(team.barrier) if team.rank == 1 else blamed(flag.wait, 1)
-        return None
+            if team.rank == 1:
+                culprit = blamed(team.barrier)
+                # Leaving now abandons the team, and rank 2 might hear of that first.
+                while not told.exists():
+                    time.sleep(0.01)
+            elif team.rank == 2:
+                culprit = blamed(flag.wait, 1)
+                told.touch()
+        return culprit
 
     assert run(main, 3) == [None, 0, 0]
 

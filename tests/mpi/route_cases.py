@@ -197,8 +197,6 @@ def test_collectives_carry_long_and_uneven_data(team):
 def test_an_atomic_on_many_elements_takes_few_messages(team, rng, call, count, most_messages):
     """One describes the places, and one has the operands, unless they need more room."""
     route, old = team._group.transport._progress.route, []
-    if route.owns_words and count > 300:
-        pytest.skip("the owner makes an MPI atomic of each element, which Open MPI sends over TCP")
     window, places = team.window(count, "i8"), rng.permutation(count)
     values = np.arange(1, count + 1)
     for operands in [0, values], [values, -values]:

@@ -50,7 +50,7 @@ def test_neighbours_are_mapped_and_the_rest_get_messages(shell, launcher):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_routes_at_their_limits(shell, launcher, route):
-    brief = ["-k", "not layouts and not many_schedules"] if route == "rma" else []
+    brief = ["-k", "not (layouts or many_schedules or 35000)"] if route == "rma" else []
     conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES, *brief)
 
 
@@ -117,7 +117,9 @@ def test_an_example_runs_unchanged(shell, launcher, name):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_everything_with_mixed_routes(shell, launcher, route):
-    conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES)
+    # On that route the owner makes an MPI atomic of each element, which Open MPI sends over TCP.
+    fewer = ["-k", "not 35000"] if route == "rma" else []
+    conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES, *fewer)
     conformance(shell, launcher, "mpi", "--option", f"route={route}")
 
 
