@@ -1,4 +1,4 @@
-"""The ``shell`` fixture, for tests that start programs as a user would."""
+"""Fixtures for tests that start programs as a user would."""
 
 import contextlib
 import os
@@ -40,10 +40,8 @@ class Shell:
         return str(path)
 
     def start(self, *command, env=None, **settings):
-        # Unbuffered, the words of ranks that mpiexec or srun started would be shuffled.
-        unwanted = "RMACORE_", "PYTHONUNBUFFERED"
         environment = {
-            **{name: text for name, text in os.environ.items() if not name.startswith(unwanted)},
+            **{name: text for name, text in os.environ.items() if not name.startswith("RMACORE_")},
             "OMPI_ALLOW_RUN_AS_ROOT": "1",
             "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
             "PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe",
@@ -116,3 +114,14 @@ class Shell:
 def shell(tmp_path):
     with contextlib.closing(Shell(tmp_path)) as shell:
         yield shell
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_terminal(monkeypatch):
+    """A shell that runs the tests in the background makes its children ignore Ctrl-C."""
+    # Unbuffered, the words of ranks that mpiexec or srun started would be shuffled.
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -119,7 +119,7 @@ def test_a_signal_to_the_launcher_ends_everything(shell, job, number, status, un
         "    if team.rank: print('unwound')",
     )
     # A shell that runs the tests in the background makes its children ignore Ctrl-C.
-    launcher = shell.start(*command, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    launcher = shell.start(*command)
     shell.read_lines(launcher, 3)
     launcher.send_signal(number)
     done = shell.finish(launcher)

@@ -1,7 +1,6 @@
 """These tests run on shm and sim or, if ``RMACORE_BACKEND`` is set, on that backend."""
 
 import os
-import signal
 import textwrap
 
 import pytest
@@ -46,13 +45,3 @@ def driver(shell, backend):
         return ("env", f"RMACORE_BACKEND={backend}", "RMACORE_TIMEOUT=30", *shell.python, path)
 
     return command
-
-
-@pytest.fixture(autouse=True)
-def as_in_a_terminal(monkeypatch):
-    """A shell that runs the tests in the background makes its children ignore Ctrl-C."""
-    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
-    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
-    yield
-    signal.signal(signal.SIGINT, previous)

@@ -60,7 +60,6 @@ def test_a_fault_ends_the_job_and_leaves_nothing(shell, backend, chance, fault, 
         *(*shell.rmacore, "run", "-n", SIZE, "--backend", backend, "--timeout", TIMEOUT),
         *("--grace", 2, WORKLOAD, fault.phase),
         env={"TMPDIR": str(shell.folder)},
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
     )
     lines, ranks = [], []
     while fault.phase != "launch" and len(ranks) < SIZE:
