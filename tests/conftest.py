@@ -1,4 +1,4 @@
-"""The ``shell`` fixture, for tests that start programs as a user would."""
+"""Fixtures for tests that start programs as a user would."""
 
 import contextlib
 import os
@@ -114,3 +114,14 @@ class Shell:
 def shell(tmp_path):
     with contextlib.closing(Shell(tmp_path)) as shell:
         yield shell
+
+
+@pytest.fixture(autouse=True)
+def as_in_a_terminal(monkeypatch):
+    """A shell that runs the tests in the background makes its children ignore Ctrl-C."""
+    # Unbuffered, the words of ranks that mpiexec or srun started would be shuffled.
+    monkeypatch.delenv("PYTHONUNBUFFERED", raising=False)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)

@@ -119,7 +119,7 @@ def test_a_signal_to_the_launcher_ends_everything(shell, job, number, status, un
         "    if team.rank: print('unwound')",
     )
     # A shell that runs the tests in the background makes its children ignore Ctrl-C.
-    launcher = shell.start(*command, preexec_fn=lambda: signal.signal(2, signal.SIG_DFL))
+    launcher = shell.start(*command)
     shell.read_lines(launcher, 3)
     launcher.send_signal(number)
     done = shell.finish(launcher)
@@ -263,6 +263,16 @@ def test_the_launcher_imports_no_numpy(shell):
     code = "import sys, rmacore._cli as c; assert c.main() == 0; assert 'numpy' not in sys.modules"
     script = shell.write("job.py", "import rmacore; rmacore.init()")
     shell.output(*shell.python, "-c", code, "run", script)
+
+
+def test_an_empty_script_loads_only_what_a_team_needs(shell):
+    code = "import sys, rmacore; rmacore.init().close(); print(*sys.modules)"
+    loaded = shell.output(*shell.rmacore, "run", shell.write("job.py", code)).split()
+    ours = ["_cli", "_conformance", "_layouts", "_planners", "_plans", "toolkit._cluster"]
+    ours += ["_launch.supervisor", "_launch.trace", "_team.collectives", "_team.routers"]
+    others = ["cloudpickle", "importlib.metadata", "ml_dtypes", "mpi4py", "subprocess"]
+    assert "rmacore._team.team" in loaded
+    assert not {*(f"rmacore.{name}" for name in ours), *others} & {*loaded}
 
 
 def test_conformance_gets_the_other_arguments_untouched(monkeypatch):
