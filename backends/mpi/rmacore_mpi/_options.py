@@ -11,7 +11,7 @@ ROUTES = ("rma", "messages")
 MEANINGS = {
     "route": "between nodes: 'rma', or 'messages' (also 'auto', the default)",
     "progress_thread": "serve peers from a thread (default: true under MPI_THREAD_MULTIPLE)",
-    "staging": "the most that is packed for one message, in bytes (default 512 KiB)",
+    "staging": "the most that is packed for one message, in bytes (default 1 MiB)",
     "ranks_per_node": "map at most this many ranks of a machine together, as if it were several",
     "launcher": "the program that starts the ranks (default: the library's mpiexec)",
 }

@@ -31,8 +31,8 @@ MAIL, NOTICE = 1, 2
 SENT, ENDED = 2, 3
 NO_SLOT = ANY_RANK = -1
 
-PIECE_BYTES = 512 << 10
-"""What is packed at a time, unless a backend chooses. It stays in the cache until it is sent."""
+PIECE_BYTES = 1 << 20
+"""What is packed at a time, unless a backend chooses. Each piece costs MPI a handshake."""
 
 _POLLS = range(100)
 _SHORTEST_SLEEP = 200e-6

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ _SEND, _SEND_ALTERNATE, _DRAIN = range(7, 10)
 _LEAST_DIRECT_BYTES = 128 << 10
 _LEAST_OUTBOX = 4 << 10
 # As in _native/engine/cluster/origin.c.
-_PIECES_A_PEER = 3
+_PIECES_A_PEER = 2
 
 _array_keys = itertools.count()
 
@@ -57,10 +58,11 @@ class ClusterLowering(MappedLowering):
         self.arrays: dict[int, Local] = {}
         """The targets outside windows that peers write, by key."""
         super().__init__(transport, exchange, budget, reads=True)
+        keys: dict[int, int] = defaultdict(lambda: -1 - next(_array_keys) % 2**31)
         for peer, ways in self.receives.items():
             for leg in ways.get(DIRECT, ()):
                 if not leg.exposed:
-                    self.arrays[key := -1 - next(_array_keys) % 2**31] = leg.here
+                    self.arrays[key := keys[leg.here.address]] = leg.here
                     self.answers[peer].arrays.append((key, leg.here.form, leg.here.start))
 
     def _is_far(self, rank: int) -> bool:
@@ -81,12 +83,12 @@ class ClusterLowering(MappedLowering):
 
     def direct_steps(self, peer: int, scratch: Scratch) -> tuple[list[Any], list[Any]]:
         arrays, legs = iter(self.their_answers[peer].arrays), self.sends[peer].get(DIRECT, [])
+        # One for each key, so that legs into the same array can be fused.
+        segments = {key: Segment(key, 0, 0, None) for key, _, _ in self.their_answers[peer].arrays}
         for number, leg in enumerate(legs):
             if leg.there is None:
                 key, form, start = next(arrays)
-                there = Remote(
-                    form, Segment(key, 0, 0, None), peer, start=start, nbytes=leg.here.nbytes
-                )
+                there = Remote(form, segments[key], peer, start=start, nbytes=leg.here.nbytes)
                 legs[number] = leg._replace(there=there)
         return super().direct_steps(peer, scratch)
 

@@ -9,7 +9,7 @@
 #define TINY_BYTES 256
 /* Up to this size, malloc keeps freed memory without a system call. */
 #define SMALL_BYTES (64 << 10)
-#define MOST_SPARES 6
+#define MOST_SPARES 4
 #define MOST_INLINE_WORDS 1024
 /* What a rank sent before it abandoned the team still counts, if it arrives within this time. */
 #define PARTING_SECONDS 0.5

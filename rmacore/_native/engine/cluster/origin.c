@@ -4,7 +4,7 @@
 #include "peer.h"
 
 /* The packed pieces that are on their way to one peer: enough that packing overlaps sending. */
-#define DEPTH 3
+#define DEPTH 2
 /* Only the credits limit messages that are no longer than this. */
 #define SHORT_BYTES 4096
 /* Data that moves in place is cut only so that a long transfer shows signs of progress. */

@@ -9,7 +9,7 @@
  * traffic on a connection, the application's too, and each of these may have a payload behind it. */
 #define CREDIT 24
 /* The most that a piece of packed data holds. */
-#define LARGE_BYTES (512 << 10)
+#define LARGE_BYTES (1 << 20)
 /* What a rank's buffers hold, of packed data on its way out and of data to be unpacked. */
 #define BUFFERED_BYTES (2 << 20)
 /* The long forms that a peer remembers. The first is for one that will not come again. */
