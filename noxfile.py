@@ -342,8 +342,8 @@ def sanitizers(session: nox.Session) -> None:
 # With pip, whose settings say where PyTorch's small CPU build is found.
 @nox.session(tags=["extended"], venv_backend="virtualenv")
 def torch(session: nox.Session) -> None:
-    """PyTorch tensors on the CPU."""
-    install(session, "--no-compile", "torch==2.13.0")
+    """PyTorch tensors and JAX arrays on the CPU."""
+    install(session, "--no-compile", "torch==2.13.0", "jax", "transformers")
     pytest(session, TESTS / "pytorch")
 
 

@@ -1,8 +1,9 @@
-"""The engine's casts: their bits, and any stretch of any two forms."""
+"""The engine's casts: their bits, and any stretch of any two forms, and what a plugin sees."""
 
 import numpy as np
 import pytest
 
+import rmacore as rma
 from rmacore import toolkit
 from rmacore._conformance.cases.floats import FLOAT_TYPES, astype, telling_values
 from rmacore._memory.arrays import describe
@@ -74,3 +75,29 @@ def test_any_stretch_of_any_view_is_cast_to_any_other(seed):
         assert target.tobytes() == expected.tobytes()
         target[...] = 0
         assert not memory.any()
+
+
+def test_a_released_plugin_is_handed_plain_puts_alone():
+    def main(team):
+        from rmacore._conformance.cases import test_casts
+
+        handed = set()
+
+        def recording(name):
+            def method(*arguments):
+                handed.update((name, type(each).__name__) for each in arguments if each)
+                return original(*arguments)
+
+            original = getattr(team._transport, name)
+            return method
+
+        del team._transport._takes_extended_ops
+        for name in "put", "copy", "plan_exchange", "plan_steps":
+            setattr(team._transport, name, recording(name))
+        for types in ("f4", "f2"), ("f2", "f8"):
+            rng = np.random.default_rng(0)
+            test_casts.test_a_cast_of_many_chunks(team, rng, *types, ("window", "window"))
+        return handed
+
+    plain = {("put", "Local"), ("put", "Remote"), ("put", "Counter")}
+    assert set.union(*rma.run(main, 2, backend="shm", timeout=60)) == plain

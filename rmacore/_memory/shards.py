@@ -11,7 +11,7 @@ _Indices = list[range]
 """Some indices along an axis, in the order in which a rank stores them."""
 
 
-class Block(NamedTuple):
+class ShardBlock(NamedTuple):
     """``shape`` elements that lie at ``offset`` in a local array, and at ``start`` in the whole."""
 
     start: Index
@@ -22,7 +22,7 @@ class Block(NamedTuple):
 class Shard(NamedTuple):
     find: Callable[[], Any]
     """Gives the local array, as the sharded object has it at that moment."""
-    blocks: list[Block]
+    blocks: list[ShardBlock]
 
 
 def is_immutable(obj: Any) -> bool:
@@ -88,13 +88,13 @@ def _merged(runs: _Indices) -> _Indices:
     return merged
 
 
-def _blocks(axes: list[_Indices]) -> Iterator[Block]:
+def _blocks(axes: list[_Indices]) -> Iterator[ShardBlock]:
     placed = [
         zip(runs, itertools.accumulate(map(len, runs), initial=0), strict=False) for runs in axes
     ]
     for picks in itertools.product(*placed):
         start, shape = tuple(run.start for run, _ in picks), tuple(len(run) for run, _ in picks)
-        yield Block(start, tuple(offset for _, offset in picks), shape)
+        yield ShardBlock(start, tuple(offset for _, offset in picks), shape)
 
 
 def _of_jax_array(array: Any, what: str) -> Iterator[Shard]:
@@ -105,7 +105,7 @@ def _of_jax_array(array: Any, what: str) -> Iterator[Shard]:
         for shard in array.addressable_shards
     }
     for start, data in sorted(by_start.items()):
-        yield Shard(_constant(data), [Block(start, (0,) * len(start), tuple(data.shape))])
+        yield Shard(_constant(data), [ShardBlock(start, (0,) * len(start), tuple(data.shape))])
 
 
 def _constant(value: Any) -> Callable[[], Any]:

@@ -20,7 +20,7 @@ from rmacore._plans.binding import Argument, Parts, bindable
 from rmacore._plans.casts import checked_cast, received_from, sent_as
 from rmacore._plans.legs import exchange_schedule
 from rmacore._plans.parts import HeldPart, memory_order, refuse_overlap
-from rmacore._plans.tensors_arguments import Listing, Place, read_again, read_tensors, ties
+from rmacore._plans.tensors_arguments import Inventory, Place, read_again, read_tensors, ties
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
 from rmacore.api import Local
@@ -40,7 +40,7 @@ it; the order in which both ends walk the axes; and the peer's dtype. It is quic
 class _Statement(NamedTuple):
     """What a rank tells all the others."""
 
-    held: Listing
+    held: Inventory
     wanted_shapes: dict[str, Index | None]
 
 
@@ -99,9 +99,13 @@ def plan_tensors(
     sends = [end for ends in asked.values() for end in ends]
     arguments = [
         Argument(
-            what, given, parts, written, partial(read_again, team, listing, what, writable=written)
+            what,
+            given,
+            parts,
+            written,
+            partial(read_again, team, inventory, what, writable=written),
         )
-        for what, given, listing, parts, written in [
+        for what, given, inventory, parts, written in [
             ("send", send, held, sources, False),
             ("receive", receive, wanted, targets, True),
         ]
@@ -227,7 +231,9 @@ def _refuse_overlap(sources: Parts, targets: Parts, tied: Container[int]) -> Non
     refuse_overlap(targets=(t for n, t in enumerate(targets) if n not in tied), sources=sources)
 
 
-def _check_bound(wanted: Listing, tied: Mapping[int, int], sources: Parts, targets: Parts) -> None:
+def _check_bound(
+    wanted: Inventory, tied: Mapping[int, int], sources: Parts, targets: Parts
+) -> None:
     """A target that is no longer tied would never be filled."""
     for number, _ in (tied.items() - ties(wanted.places, targets).items()) if tied else ():
         raise ValueError(

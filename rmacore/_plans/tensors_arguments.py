@@ -39,7 +39,7 @@ class Place(NamedTuple):
     dtype: np.dtype[Any]
 
 
-class Listing(NamedTuple):
+class Inventory(NamedTuple):
     """One mapping, without its arrays."""
 
     places: list[Place]
@@ -49,9 +49,9 @@ class Listing(NamedTuple):
 
 def read_tensors(
     team: Team, given: Any, what: str, *, writable: bool
-) -> tuple[Listing, list[HeldPart]]:
+) -> tuple[Inventory, list[HeldPart]]:
     """The parts of ``send`` or ``receive``, in the order of their places."""
-    listing = Listing([], {})
+    inventory = Inventory([], {})
     parts = []
     for name, value in _mapping(given, what).items():
         if not isinstance(name, str):
@@ -62,15 +62,15 @@ def read_tensors(
         else:
             blocks, shape = _blocks(team, value, label, writable)
             found = [(label, start, array) for start, array in blocks]
-        listing.shapes[name] = shape
+        inventory.shapes[name] = shape
         for label, start, array in found:
-            listing.places.append(Place(name, start, array.shape, array.dtype))
+            inventory.places.append(Place(name, start, array.shape, array.dtype))
             parts.append(HeldPart(label, array, None))
-    return listing, parts
+    return inventory, parts
 
 
 def read_again(
-    team: Team, planned: Listing, what: str, given: Any, *, writable: bool
+    team: Team, planned: Inventory, what: str, given: Any, *, writable: bool
 ) -> list[HeldPart]:
     """For ``bind``: the parts of a mapping that must be like ``planned``, in any order of names."""
     given = _mapping(given, what)
@@ -78,8 +78,8 @@ def read_again(
         how = f"has {name!r}, which the plan lacks" if name in given else f"lacks {name!r}"
         raise ValueError(f"{what} {how}: bind takes the names that were planned")
     ordered = {name: given[name] for name in planned.shapes}
-    listing, parts = read_tensors(team, ordered, what, writable=writable)
-    for old, new, part in zip(planned.places, listing.places, parts, strict=False):
+    inventory, parts = read_tensors(team, ordered, what, writable=writable)
+    for old, new, part in zip(planned.places, inventory.places, parts, strict=False):
         if old[:2] != new[:2]:
             raise ValueError(
                 f"{part.name} starts at {new.start}, where the plan has a part of {old.name!r} "

@@ -77,8 +77,8 @@ class Team(Closable):
     def window(self, shape: Any, dtype: Any, order: Literal["C", "F"] = "C") -> Window:
         """Collective. A zero-filled array on each rank, whose shape may differ and be empty.
 
-        Raises ``MismatchError`` if the dtypes differ, and ``MemoryError`` on every rank if there
-        is no room.
+        ``dtype`` may be PyTorch's. Raises ``MismatchError`` if the dtypes differ, and
+        ``MemoryError`` on every rank if there is no room.
         """
         return self._group.in_step(Window, self._group, self._windows, shape, dtype, order)
 
