@@ -2,9 +2,11 @@
 
 from benchmarks import (
     atomics,
+    binding,
     blocks,
     collectives,
     costs,
+    event_loop,
     halo,
     latency,
     link,
@@ -19,6 +21,7 @@ from benchmarks.case import Case
 def all_cases(quick: bool) -> list[Case]:
     modules = (
         latency,
+        event_loop,
         link,
         halo,
         reshard,
@@ -28,6 +31,7 @@ def all_cases(quick: bool) -> list[Case]:
         patterns,
         collectives,
         atomics,
+        binding,
         costs,
     )
     return [case for module in modules for case in module.cases(quick)]

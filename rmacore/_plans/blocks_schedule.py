@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import re
 import time
 from collections.abc import Callable
 from typing import Any
 
 from rmacore._errors import PeerError, WaitTimeout, checks
-from rmacore._team.schedules import Schedule
+from rmacore._team.schedules import Schedule, restated
 
 _REPORT_SECONDS = 0.05
 # A run that stands still for this long is awaited as long, which shows whether a peer has finished.
@@ -60,7 +59,7 @@ class BlockSchedule(Schedule):
             if not (expiry := self._run_briefly(max(min(deadline - now, interval), 0))):
                 break
             if time.monotonic() >= deadline:
-                raise WaitTimeout(re.sub(r"waited \S+ s", f"waited {limit:g} s", expiry))
+                raise WaitTimeout(restated(expiry, limit))
             if moved != (moved := self._run.moved()):
                 moved_at = time.monotonic()
             progress(moved, total)

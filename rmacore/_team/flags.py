@@ -105,6 +105,19 @@ class Flag(core.FlagBase, Member):
         counter = self._counter_on(checks.rank(rank, self._group.size))
         return handle_of(self._group, counter, self._own)
 
+    async def wait_async(self, n: int, timeout: float | None = None) -> None:
+        """``wait``, for asyncio. Any number may be pending. Cancelling one is like its expiry."""
+        # asyncio is slow to import, and most programs have no use for it.
+        from rmacore._team.event_loops import flag_reaches
+
+        condition, limit = self._condition(n), checks.timeout(timeout, self._group.timeout)
+        if self.test(n) or (
+            limit and await flag_reaches(self._group, self, condition.value, limit)
+        ):
+            return
+        if not self.test(n):
+            raise condition.expired(self._read(), limit)
+
     def _add(self, n: int = 1, *, rank: int, stream: Any = None) -> None:
         """``add``, where the native one does not apply."""
         counter = self._counter_on(checks.rank(rank, self._group.size))
@@ -147,10 +160,13 @@ class Flag(core.FlagBase, Member):
     def _read(self) -> int:
         return self._group.transport.read(self._own)
 
-    def _holds(self, condition: Condition) -> bool:
-        seen = self._read()
+    def _open_value(self) -> int:
+        seen = 0 if self._closed_because else self._read()
         self._check_open()  # After the reading, which may otherwise be of the slot's next flag.
-        return seen >= condition.value
+        return seen
+
+    def _holds(self, condition: Condition) -> bool:
+        return self._open_value() >= condition.value
 
     def _counter_on(self, rank: int) -> Counter:
         self._check_open()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol, Self
 
@@ -155,7 +156,7 @@ class Schedule(core.ScheduleBase, Member):
         """
         self._check_usable()
         if not self._has_ended:
-            state, polled = self._state, self._polled
+            state, polled = _STARTED if self._state is _IDLE else self._state, self._polled
             try:
                 self._finish(0, None, state)
             except WaitTimeout as error:
@@ -163,10 +164,29 @@ class Schedule(core.ScheduleBase, Member):
                     raise
             else:
                 self._program = None
-                self._state, self._has_ended = _STARTED if state == _IDLE else state, True
+                self._state, self._has_ended = state, True
                 return True
             self._polled = self._group.monitor.poll(getattr(self._run, "_inner", self._run), polled)
         return self._has_ended
+
+    async def wait_async(self, timeout: float | None = None) -> None:
+        """``wait``, for asyncio. Any number may be pending. Cancelling one is like its expiry."""
+        # asyncio is slow to import, and most programs have no use for it.
+        from rmacore._team.event_loops import run_ends
+
+        limit, number = checks.timeout(timeout, self._group.timeout), (self._serial, self._runs)
+
+        def was_awaited() -> bool:
+            return self._state is _IDLE or number != (self._serial, self._runs)
+
+        self.test()  # It raises unless a run is started.
+        await run_ends(self._group, lambda: was_awaited() or self.test(), self._run.moved, limit)
+        if not was_awaited():
+            try:
+                self.wait(timeout=0)
+            except WaitTimeout as error:
+                error.args = (restated(error, limit),)
+                raise
 
     def bind(self, *arrays: Any, **named: Any) -> Self:
         """Points the plan at other arrays of the same shapes and dtypes. Collective, between runs.
@@ -315,6 +335,8 @@ class Schedule(core.ScheduleBase, Member):
     def _take_over(self, planned: Schedule, call: str, is_cut_short: bool) -> None:
         """Collective. Frees this schedule's run, and goes on with that of ``planned``."""
         self._group.stop_together(call, [(self, is_cut_short)], False)
+        if not is_cut_short:
+            getattr(self._run, "_drop_arrays", tuple)()
         self._group.communicate(self._free)
         names = {"_identity": self._identity, "_label": self._label}
         vars(self).update(vars(planned) | names)
@@ -440,6 +462,11 @@ for _method, _name in (
     (Schedule._wait, "wait"),
 ):
     _method.__qualname__ = f"Schedule.{_name}"
+
+
+def restated(expiry: object, limit: float) -> str:
+    """The text of the last of several short waits, as that of one of ``limit`` seconds."""
+    return re.sub(r"waited \S+ s", f"waited {limit:g} s", str(expiry))
 
 
 def _watches_of(arrays: Sequence[api.Local | api.Remote]) -> list[tuple[str, Watch]]:

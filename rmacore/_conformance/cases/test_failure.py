@@ -1,5 +1,6 @@
 """Ranks that raise, exit, are killed or interrupted, or abandon their team."""
 
+import asyncio
 import os
 import signal
 
@@ -13,6 +14,10 @@ WAITS = {
     "value": lambda team, window, flag, plan: window.at(team.rank)[0].wait_value(9),
     "barrier": lambda team, window, flag, plan: team.barrier(),
     "schedule": lambda team, window, flag, plan: [plan.run() for _ in range(team.size)],
+    "async flag": lambda team, window, flag, plan: asyncio.run(flag.wait_async(1)),
+    "async schedule": lambda team, window, flag, plan: [
+        asyncio.run(plan.start() or plan.wait_async()) for _ in range(team.size)
+    ],
 }
 
 

@@ -133,6 +133,16 @@ static PyObject *arm(PyObject *Py_UNUSED(module), PyObject *address)
     return to_pointer(address, &bell) ? PyLong_FromUnsignedLong(doorbell_arm(bell)) : NULL;
 }
 
+static PyObject *arm_socket(PyObject *Py_UNUSED(module), PyObject *args)
+{
+    Doorbell *bell;
+    unsigned int name;
+    if (!PyArg_ParseTuple(args, "O&I", to_pointer, &bell, &name))
+        return NULL;
+    doorbell_arm_socket(bell, name);
+    Py_RETURN_NONE;
+}
+
 static PyObject *sleep_on(PyObject *Py_UNUSED(module), PyObject *args)
 {
     Doorbell *bell;
@@ -264,6 +274,7 @@ static PyMethodDef functions[] = {
     {"atomics", atomics, METH_VARARGS, NULL},
     {"ring", ring, METH_VARARGS, NULL},
     {"arm", arm, METH_O, NULL},
+    {"arm_socket", arm_socket, METH_VARARGS, NULL},
     {"sleep_on", sleep_on, METH_VARARGS, NULL},
     {"wait_counter", wait_counter, METH_VARARGS, NULL},
     {"serve", serve, METH_NOARGS, NULL},

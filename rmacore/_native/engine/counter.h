@@ -11,24 +11,38 @@ typedef _Atomic uint64_t Counter;
 
 typedef struct {
     _Atomic uint32_t rings;
-    _Atomic uint32_t armed;
+    _Atomic uint32_t armed; /* the marks below */
 } Doorbell;
+
+/* A thread sleeps on `rings`; an event loop listens on the socket whose name is in the rest. */
+enum { SLEEPER_MARK = 1, LISTENER_MARK = 2, LISTENER_SHIFT = 2 };
 
 /* Makes a system call only if someone may be asleep, and then only once. */
 static inline void doorbell_ring(Doorbell *bell)
 {
-    if (atomic_load(&bell->armed) && atomic_exchange(&bell->armed, 0)) {
+    uint32_t marks = atomic_load(&bell->armed) ? atomic_exchange(&bell->armed, 0) : 0;
+    if (marks & SLEEPER_MARK) {
         atomic_fetch_add(&bell->rings, 1);
         os_wake_all(&bell->rings);
     }
+    if (marks & LISTENER_MARK)
+        os_wake_socket(marks >> LISTENER_SHIFT);
 }
 
 /* Arm, test what is awaited once more, and only then sleep with the ticket. */
 static inline uint32_t doorbell_arm(Doorbell *bell)
 {
     uint32_t ticket = atomic_load(&bell->rings);
-    atomic_store(&bell->armed, 1);
+    atomic_fetch_or(&bell->armed, SLEEPER_MARK);
     return ticket;
+}
+
+/* The same for an event loop. It takes the place of any other, which must then rely on a timer. */
+static inline void doorbell_arm_socket(Doorbell *bell, uint32_t name)
+{
+    uint32_t marks = atomic_load(&bell->armed), own = name << LISTENER_SHIFT | LISTENER_MARK;
+    while (!atomic_compare_exchange_weak(&bell->armed, &marks, own | (marks & SLEEPER_MARK))) {
+    }
 }
 
 static inline void doorbell_sleep(Doorbell *bell, uint32_t ticket, double seconds)

@@ -8,10 +8,13 @@
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
+#include <stddef.h>
 #include <sys/mman.h>
+#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <sys/un.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -53,6 +56,23 @@ void os_sleep_on(_Atomic uint32_t *word, uint32_t expected, double seconds)
 void os_wake_all(_Atomic uint32_t *word)
 {
     syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX, NULL, NULL, 0);
+}
+
+void os_wake_socket(uint32_t name)
+{
+    static _Atomic int sender = -1;
+    if (sender < 0) {
+        int none = -1, made = socket(AF_UNIX, SOCK_DGRAM | SOCK_CLOEXEC, 0);
+        if (made >= 0 && !atomic_compare_exchange_strong(&sender, &none, made))
+            close(made);
+    }
+    /* A socket that is bound to no name gets an abstract one: a zero byte, and five digits. */
+    enum { DIGITS = 5 };
+    struct sockaddr_un address = {.sun_family = AF_UNIX};
+    for (int i = DIGITS; i; i--, name >>= 4)
+        address.sun_path[i] = "0123456789abcdef"[name & 15];
+    sendto(sender, "", 0, MSG_DONTWAIT | MSG_NOSIGNAL, (struct sockaddr *)&address,
+           offsetof(struct sockaddr_un, sun_path) + 1 + DIGITS);
 }
 
 int os_create_memory(int64_t nbytes)

@@ -13,6 +13,8 @@ void os_nap(double seconds);
 /* Sleeps while *word is `expected`, for at most `seconds`. The word may be shared by processes. */
 void os_sleep_on(_Atomic uint32_t *word, uint32_t expected, double seconds);
 void os_wake_all(_Atomic uint32_t *word);
+/* Sends an empty datagram to the local socket that the system has given that name, if it can. */
+void os_wake_socket(uint32_t name);
 
 #define OS_HUGE_PAGE (2 << 20)
 
