@@ -78,13 +78,13 @@ def _method(
 
     async def trips(times: int) -> None:
         nonlocal reached
-        for _ in range(times):
-            if team.rank == 0:
-                signal()
-            await wait(reached + 1)
-            reached += 1
-            if team.rank == 1:
-                signal()
+        for trip in range(times):
+            # A rank signals only once its own wait is pending, so that every wait needs a waking.
+            if team.rank == 0 or trip:
+                loop.call_soon(signal)
+            await wait(reached := reached + 1)
+        if team.rank == 1:
+            signal()
 
     async def wake_from_sleep() -> list[float]:
         """On rank 1 when it signalled, and on rank 0 when its task resumed."""

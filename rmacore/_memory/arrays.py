@@ -19,6 +19,11 @@ from rmacore._native import core
 _WRITEABLE, _WARN_ON_WRITE = 1 << 10, 1 << 31
 
 
+# PyTorch's own classes, with the strided layout, and its dtypes, as far as DLPack has shown them.
+_tensor_types: dict[type, object] = {}
+_tensor_dtypes: dict[object, np.dtype[Any]] = {}
+
+
 class Held(NamedTuple):
     """The owner of an array that is not NumPy's: the object given, and what it exported."""
 
@@ -45,8 +50,8 @@ def describe(obj: Any) -> Array | None:
 
     Raises ``TypeError`` for an array whose bytes are not its values, or cannot be reached.
     """
-    if type(obj) is np.ndarray:
-        return _from_ndarray(obj, obj)
+    if array := describe_plain(obj):
+        return array
     if isinstance(obj, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(obj, np.ma.MaskedArray):
             raise _masked(obj)
@@ -70,6 +75,25 @@ def describe(obj: Any) -> Array | None:
         if array is None:
             raise TypeError(f"cannot use this {type(obj).__name__} in place: {error}") from error
         return array
+
+
+def describe_plain(obj: Any) -> Array | None:
+    """``describe`` for NumPy's arrays and ordinary CPU tensors, which is quick. Otherwise None."""
+    kind = type(obj)
+    if kind is np.ndarray:
+        return _from_ndarray(obj, obj)
+    if kind not in _tensor_types or (dtype := _tensor_dtypes.get(obj.dtype)) is None:
+        return None
+    is_lazy = obj.requires_grad or obj.is_conj() or obj.is_neg() or obj._is_zerotensor()
+    if is_lazy or not obj.is_cpu or obj.is_nested or obj.layout is not _tensor_types[kind]:
+        return None
+    try:
+        watch = Watch(lambda: obj)
+    except (RuntimeError, BufferError):  # It only wraps others, or its memory is gone.
+        return None
+    address, shape, steps, _ = watch.place
+    strides = tuple([step * dtype.itemsize for step in steps])
+    return Array(address, tuple(shape), strides, dtype, True, False, Held(obj, None, watch))
 
 
 def watching(array: Array, find: Callable[[], Any]) -> Array:
@@ -142,6 +166,8 @@ def _from_dlpack(obj: Any) -> Array:
         # JAX's arrays are immutable, but say so only through a buffer, which not all have.
         writable = other.writable if other else not hasattr(obj, "is_deleted")
     strides = strides or _row_major(shape, dtype)
+    if type(obj).__module__ in ("torch", "torch.nn.parameter"):
+        _tensor_types[type(obj)], _tensor_dtypes[obj.dtype] = obj.layout, dtype
     return Array(
         address, shape, strides, dtype, writable, on_device, Held(obj, capsule, watch_of(obj))
     )

@@ -7,26 +7,37 @@ call keeps a ``Watch`` too, and asks it before each use.
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 from typing import Any
 
 
 class Watch:
-    """Where the tensor that ``find()`` gives has its elements now."""
+    """Where the tensor that ``find()`` gives has its elements now.
 
-    __slots__ = ("_find", "_place", "_storage_bytes")
+    Raises ``BufferError`` if its storage does not have them all.
+    """
+
+    __slots__ = ("_find", "_storage_bytes", "place")
 
     def __init__(self, find: Callable[[], Any]) -> None:
         tensor = find()
-        self._find, self._place = find, _place_of(tensor)
-        self._storage_bytes = tensor.untyped_storage().nbytes()
+        self._find, self.place = find, _place_of(tensor)
+        address, shape, steps, _ = self.place
+        storage = tensor.untyped_storage()
+        self._storage_bytes = 0
+        if 0 not in shape:
+            last = sum(map(operator.mul, shape, steps)) - sum(steps)
+            self._storage_bytes = address - storage.data_ptr() + (last + 1) * tensor.element_size()
+            if not storage.data_ptr() or storage.nbytes() < self._storage_bytes:
+                raise BufferError("its storage has been freed, or made too small for it")
 
     def pin(self) -> object | None:
         """What keeps the memory through a ``tensor.data = new``, or None if it has moved."""
         tensor = self._find()
         storage: Any = tensor.untyped_storage()
         # A smaller storage may have been given the address of one that was freed.
-        is_there = storage.nbytes() >= self._storage_bytes and _place_of(tensor) == self._place
+        is_there = storage.nbytes() >= self._storage_bytes and _place_of(tensor) == self.place
         return storage if is_there else None
 
 
@@ -50,5 +61,5 @@ def watch_of(obj: Any) -> Watch | None:
     return _DeletionWatch(lambda: obj) if hasattr(obj, "is_deleted") else None
 
 
-def _place_of(tensor: Any) -> tuple[object, ...]:
+def _place_of(tensor: Any) -> tuple[int, Any, Any, Any]:
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype

@@ -7,7 +7,8 @@ base of that peer's part of its window or, outside windows, its address in that 
 from __future__ import annotations
 
 import pickle
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from rmacore._memory.arrays import Array
@@ -15,22 +16,27 @@ from rmacore._team.team import Team
 from rmacore._team.windows import Window
 from rmacore.api import Counter
 from rmacore.toolkit._agreement import Round
-from rmacore.toolkit._schedule.negotiation import is_readable
+from rmacore.toolkit._schedule.negotiation import may_be_read
 
 # No element needs more alignment than this.
 _ALIGNMENT = 16
 
 
-class _Place(NamedTuple):
-    """Where an array lies."""
+class _Planned(NamedTuple):
+    """Where an array lay, and all else about it that the steps depend on."""
 
     address: int
     window: int | None
     """The key of its window's segment."""
     offset: int
     """In that window."""
-    layout: tuple[object, ...]
-    """All else that the steps depend on."""
+    strides: tuple[int, ...]
+    on_device: bool
+    alignment: int
+    low: int
+    high: int
+    """The bounds of its bytes, from its address."""
+    is_written: bool
 
 
 Moves = tuple[dict[int, int], dict[int, tuple[int, int]]]
@@ -39,81 +45,111 @@ the window that those arrays are in now, and how much further on."""
 
 
 class Addresses:
-    """Where a schedule's arrays were when its run was planned. It holds none of them."""
+    """Where a run's arrays were when it was planned. It holds none of them."""
 
-    def __init__(self, team: Team, arrays: Sequence[Array]) -> None:
-        self._team = team
-        self._planned = list(map(self._place_of, arrays))
+    def __init__(
+        self, team: Team, run: Any, arrays: Sequence[Array], written: Sequence[bool]
+    ) -> None:
+        self._team, self._run = team, run
         self._bases: dict[tuple[int, int], int] = {}
         """By rank and planned window, which may be closed by the time of a later ``bind``."""
-        self._is_mapped: bool | None = None
+        self._planned: list[_Planned] | None = None
+        self._peers: Collection[int] = ()
+        if hasattr(run, "_move_bases") and all(array.strides is not None for array in arrays):
+            self._planned = list(map(self._described, arrays, written))
+            self._peers = run._reached_ranks()
 
-    def offer(self, run: Any, arrays: Sequence[Array], own: Round) -> Moves | None:
-        """Fills in the round of ``bind``. None if this rank has no quick way."""
-        moves = self._moves(arrays) if hasattr(run, "_move_bases") else None
-        peers = run._reached_ranks() if moves else ()
-        if moves and self._is_mapped is None:
-            counter_of = self._team._transport.mapped_counter
-            self._is_mapped = all(counter_of(Counter(rank, 0)) for rank in peers)
-        own.hints["the windows"] = tuple(self._team._segments)
-        own.marks["lie otherwise"] = not moves
-        own.marks["in windows"], own.marks["unmapped"] = (
-            bool(moves and moves[1]),
-            not self._is_mapped,
-        )
-        own.messages = dict.fromkeys(peers, pickle.dumps(moves))
-        return moves
+    @cached_property
+    def _is_mapped(self) -> bool:
+        counter_of = self._team._transport.mapped_counter
+        return all(counter_of(Counter(rank, 0)) for rank in self._peers)
+
+    def moves(self, arrays: Sequence[Array]) -> Moves | None:
+        """None unless the planned steps would suit these arrays."""
+        if self._planned is None:
+            return None
+        addresses: dict[int, int] = {}
+        shifts: dict[int, tuple[int, int]] = {}
+        containing, is_read = self._team._windows.containing, self._run._is_read_by_peers()
+        for old, array in zip(self._planned, arrays, strict=True):
+            planned, window, offset, strides, on_device, alignment, _, _, is_written = old
+            segment = containing(address := array.address)
+            if (
+                (array.strides, array.on_device, not segment)
+                != (strides, on_device, window is None)
+                or (address - planned) % alignment
+                or addresses.setdefault(planned, address) != address
+            ):
+                return None
+            if segment and window is not None:
+                shift = segment.key, address - segment.address - offset
+                if shifts.setdefault(window, shift) != shift:
+                    return None
+            elif is_read and not is_written and not may_be_read(array):
+                return None
+        # Steps between two arrays are left out where those are the same one, and only there.
+        return (addresses, shifts) if len({*addresses.values()}) == len(addresses) else None
+
+    def are_apart(self, arrays: Sequence[Array]) -> bool:
+        """Whether arrays that have ``moves`` are clear of each other by their bounds alone."""
+        pairs = zip(self._planned or (), arrays, strict=True)
+        end = 0
+        for low, high in sorted([(a.address + old.low, a.address + old.high) for old, a in pairs]):
+            if low < end:
+                return False
+            end = high
+        return True
+
+    def offer(self, moves: Moves | None, own: Round) -> None:
+        """Fills in the round of ``bind``."""
+        own.hints["the windows"] = hash(tuple(self._team._segments))
+        own.marks["lie otherwise"], own.marks["unmapped"] = not moves, not self._is_mapped
+        own.marks["in windows"] = bool(moves and moves[1])
+        if moves:
+            own.messages = dict.fromkeys(self._peers, pickle.dumps(moves))
 
     def may_move(self, everyone: Round) -> bool:
         marks = everyone.marks
         lacks_windows = marks["unmapped"] or "the windows" in everyone.differing
         return not (marks["lie otherwise"] or (marks["in windows"] and lacks_windows))
 
-    def move(self, run: Any, arrays: Sequence[Array], moves: Moves, everyone: Round) -> set[Window]:
+    def move(self, arrays: Sequence[Array], moves: Moves, everyone: Round) -> set[Window]:
         """Points the run at the arrays of the ranks' offers, and returns their windows."""
-        team, mapped = self._team, self._team._transport.mapped
-        bases: dict[tuple[int | None, int], int] = {}
-        owners: dict[int, list[object]] = {}
-        windows = set()
+        team = self._team
         told = {rank: pickle.loads(data) for rank, data in everyone.messages.items()}
-        for rank, (addresses, shifts) in (*told.items(), (team.rank, moves)):
-            process = None if rank == team.rank else rank
-            for planned, address in addresses.items():
-                bases[process, planned] = address
+        bases: dict[int | None, dict[int, int]] = {rank: each[0] for rank, each in told.items()}
+        here = bases[None] = moves[0]
+        owners: dict[int, object] = {}
+        windows = set()
+        for rank, (_, shifts) in (*told.items(), (team.rank, moves)):
             for planned, (key, shift) in shifts.items():
                 if (rank, planned) not in self._bases:
-                    self._bases[rank, planned] = mapped(team._segments[planned], rank) or 0
-                base, segment = self._bases[rank, planned], team._segments[key]
-                bases[None, base] = (mapped(segment, rank) or 0) + shift
-                owners[base] = [segment.owner]
+                    self._bases[rank, planned] = self._base_of(planned, rank)
+                base = self._bases[rank, planned]
+                here[base], owners[base] = (
+                    self._base_of(key, rank) + shift,
+                    team._segments[key].owner,
+                )
                 windows.add(team._windows.windows[key])
-        for place, array in zip(self._planned, arrays, strict=True):
-            owners.setdefault(place.address, []).append(array.owner)
-        run._move_bases(bases, owners)
+        for old, array in zip(self._planned or (), arrays, strict=True):
+            owners[old.address] = array.owner, owners.get(old.address)
+        self._run._move_bases(bases, owners)
         return windows
 
-    def _moves(self, arrays: Sequence[Array]) -> Moves | None:
-        """None unless the planned steps would suit these arrays."""
-        addresses: dict[int, int] = {}
-        shifts: dict[int, tuple[int, int]] = {}
-        for old, array in zip(self._planned, arrays, strict=True):
-            new = self._place_of(array)
-            if array.strides is None or new.layout != old.layout:
-                return None
-            if addresses.setdefault(old.address, new.address) != new.address:
-                return None
-            if old.window is not None and new.window is not None:
-                shift = new.window, new.offset - old.offset
-                if shifts.setdefault(old.window, shift) != shift:
-                    return None
-        # Steps between two arrays are left out where those are the same one, and only there.
-        return (addresses, shifts) if len({*addresses.values()}) == len(addresses) else None
+    def _base_of(self, key: int, rank: int) -> int:
+        return self._team._transport.mapped(self._team._segments[key], rank) or 0
 
-    def _place_of(self, array: Array) -> _Place:
-        address, itemsize = array.address, array.dtype.itemsize
+    def _described(self, array: Array, is_written: bool) -> _Planned:
+        address, strides, itemsize = array.address, array.strides, array.dtype.itemsize
         segment = self._team._windows.containing(address)
-        layout = array.strides, address % min(itemsize & -itemsize or 1, _ALIGNMENT)
-        if segment:
-            return _Place(address, segment.key, address - segment.address, layout)
-        reads = getattr(self._team._transport, "reads_processes", False)
-        return _Place(address, None, 0, (*layout, array.on_device, reads and is_readable(array)))
+        window, offset = (segment.key, address - segment.address) if segment else (None, 0)
+        alignment = min(itemsize & -itemsize or 1, _ALIGNMENT)
+        low, high = 0, itemsize
+        for length, stride in zip(array.shape, strides, strict=True):
+            if stride < 0:
+                low += (length - 1) * stride
+            else:
+                high += (length - 1) * stride
+        return _Planned(
+            address, window, offset, strides, array.on_device, alignment, low, high, is_written
+        )

@@ -7,16 +7,17 @@ one round changes the addresses in that table. Otherwise the ranks plan again.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from rmacore._memory.arrays import Held
+from rmacore._memory.arrays import Array, Held, describe_plain
 from rmacore._memory.watch import Watch
 from rmacore._plans.addresses import Addresses, Moves
 from rmacore._plans.legs import plan_array
 from rmacore._plans.parts import HeldPart, named, refuse_overlap
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
+from rmacore._team.windows import Window
 from rmacore.toolkit._agreement import Round
 
 S = TypeVar("S", bound=Schedule)
@@ -48,30 +49,29 @@ def bindable(
 
     ``plan`` is collective, and may be called again with parts of the same shapes and dtypes.
     ``check(*parts)`` raises if this rank's new parts do not go together; by default, if a written
-    one overlaps another. These functions live as long as the schedule, so they must hold no array.
+    one overlaps another. It is left out for parts that lie as those planned, and all far apart.
+    These functions live as long as the schedule, so they must hold no array.
     """
     schedule = plan(*(argument.parts for argument in arguments))
     kept = [argument._replace(given=_copied(argument.given)) for argument in arguments]
-    Binding(team, kept, plan, check).attach(schedule)
+    Binding(team, schedule, kept, plan, check)
     return schedule
 
 
 class Binding:
-    """The arrays of one schedule."""
+    """The arrays of one schedule, which holds it."""
 
     def __init__(
         self,
         team: Team,
+        schedule: Schedule,
         arguments: list[Argument],
         plan: Callable[..., Schedule],
         check: Callable[..., None] | None,
     ) -> None:
-        self._team, self._arguments, self._plan, self._check = team, arguments, plan, check
-        self._addresses = Addresses(team, _arrays(arguments))
-
-    def attach(self, schedule: Schedule) -> None:
-        schedule._binding = self
-        schedule._watches = [each for argument in self._arguments for each in _watches(argument)]
+        self._team, self._plan, self._check = team, plan, check
+        self._names = [argument.name for argument in arguments]
+        self._note_plan(schedule, arguments)
 
     def bind(self, schedule: Schedule, args: Sequence[Any], keywords: Mapping[str, Any]) -> None:
         """Collective."""
@@ -79,31 +79,51 @@ class Binding:
 
         def prepare(own: Round) -> tuple[list[Argument], list[Any], Moves | None]:
             schedule._check_between_runs(own)
-            arguments = self._checked(args, keywords)
-            arrays = _arrays(arguments)
-            return arguments, arrays, addresses.offer(schedule._run, arrays, own)
+            arguments = self._arguments_of(args, keywords)
+            arrays = [
+                each.parts[number].array  # type: ignore[union-attr]
+                for each, numbers in zip(arguments, self._filled, strict=True)
+                for number in numbers
+            ]
+            moves = addresses.moves(arrays)
+            if not (moves and addresses.are_apart(arrays)):
+                self._check_together(arguments)
+            addresses.offer(moves, own)
+            return arguments, arrays, moves
 
-        call = f"bind of {schedule._identity}"
-        (arguments, arrays, moves), everyone = group.agree_to_bind(
-            call, schedule._serial or 0, prepare
-        )
+        call, serial = f"bind of {schedule._identity}", schedule._serial or 0
+        (arguments, arrays, moves), everyone = group.agree_to_bind(call, serial, prepare)
         is_cut_short = bool(everyone.marks["cut short"])
         if "the runs" in everyone.differing and not is_cut_short:
             schedule._require_equal_runs()
         if moves and addresses.may_move(everyone) and not is_cut_short:
-            schedule._use_windows(addresses.move(schedule._run, arrays, moves, everyone))
+            schedule._use_windows(addresses.move(arrays, moves, everyone))
+            self._note_arguments(schedule, arguments)
         else:
             # What this rank has sent must have landed before its peers free the old counters.
             group.communicate(group.transport.flush)
             planned = self._plan(*(argument.parts for argument in arguments))
             schedule._take_over(planned, call, is_cut_short)
-            self._addresses = Addresses(self._team, arrays)
-        self._arguments = arguments
-        self.attach(schedule)
+            self._note_plan(schedule, arguments)
 
-    def _checked(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Argument]:
-        names = [argument.name for argument in self._arguments]
-        if len(args) > len(names) or keywords.keys() - names[len(args) :]:
+    def _note_plan(self, schedule: Schedule, arguments: list[Argument]) -> None:
+        self._filled = [
+            [number for number, part in enumerate(each.parts) if _has_elements(part)]
+            for each in arguments
+        ]
+        """For each argument, the parts that have elements."""
+        parts = [(p, each) for each in arguments for p in each.parts if p and _has_elements(p)]
+        arrays, written = [part.array for part, _ in parts], [each.written for _, each in parts]
+        self._addresses = Addresses(self._team, schedule._run, arrays, written)
+        self._note_arguments(schedule, arguments)
+
+    def _note_arguments(self, schedule: Schedule, arguments: list[Argument]) -> None:
+        self._arguments, schedule._binding = arguments, self
+        schedule._watches = [each for argument in arguments for each in _watches(argument)]
+
+    def _arguments_of(self, args: Sequence[Any], keywords: Mapping[str, Any]) -> list[Argument]:
+        names = self._names
+        if len(args) > len(names) or (keywords and keywords.keys() - names[len(args) :]):
             raise TypeError(
                 f"bind takes {' and '.join(names)}, each at most once, but was given "
                 f"{len(args)} positional argument(s) and the keywords {list(keywords)}"
@@ -111,11 +131,14 @@ class Binding:
         given = dict(zip(names, args, strict=False), **keywords)
         arguments = []
         for argument in self._arguments:
-            if argument.name in given:
-                argument = self._with(argument, _copied(given[argument.name]))
-            elif any(watch.pin() is None for _, watch in _watches(argument)):
-                argument = self._with(argument, argument.given)
+            new = given.get(argument.name, argument.given)
+            is_kept = argument.name not in given or _has_the_same(new, argument.given)
+            if not is_kept or any(watch.pin() is None for _, watch in _watches(argument)):
+                argument = self._with(argument, new)
             arguments.append(argument)
+        return arguments
+
+    def _check_together(self, arguments: Sequence[Argument]) -> None:
         if self._check:
             self._check(*(argument.parts for argument in arguments))
         else:
@@ -123,10 +146,12 @@ class Binding:
                 targets=[part for each in arguments if each.written for part in each.parts],
                 sources=[part for each in arguments if not each.written for part in each.parts],
             )
-        return arguments
 
     def _with(self, argument: Argument, given: Any) -> Argument:
         name, _, planned, written, read = argument
+        parts = None if isinstance(argument.given, Mapping) else _twins(planned, given, written)
+        if parts is not None:
+            return Argument(name, given[:] if type(given) is list else given, parts, written, read)
         if read:
             parts = read(given)
         else:
@@ -142,11 +167,46 @@ class Binding:
             raise ValueError(
                 f"{name} has {len(parts)} array(s), but the plan was made for {len(planned)}"
             )
-        parts = [
-            _in_place_of(*pair, name, isinstance(given, Mapping))
-            for pair in zip(planned, parts, strict=True)
-        ]
-        return Argument(name, given, parts, written, read)
+        by_name = isinstance(given, Mapping)
+        parts = [_in_place_of(*pair, name, by_name) for pair in zip(planned, parts, strict=True)]
+        return Argument(name, _copied(given), parts, written, read)
+
+
+def _twins(parts: Parts, given: Any, written: bool) -> Parts | None:
+    """The parts of arrays that differ from the present ones by their addresses alone, or None.
+
+    Such arrays need none of the checks that would otherwise be most of a ``bind``.
+    """
+    entries = given if type(given) is list or type(given) is tuple else [given]
+    if len(entries) != len(parts):
+        return None
+    twins = []
+    for part, entry in zip(parts, entries, strict=True):
+        new = describe_plain(entry.local if type(entry) is Window else entry)
+        if part is None or new is None or (written and not new.writable):
+            return None
+        name, old, trailing = part
+        if (
+            new.shape != old.shape
+            or new.strides != old.strides
+            or new.dtype != old.dtype
+            or old.on_device
+        ):
+            return None
+        if type(old) is not Array:
+            new = old._replace(address=new.address, owner=new.owner)
+        twins.append(HeldPart(name, new, trailing))
+    return twins
+
+
+def _has_the_same(given: Any, kept: Any) -> bool:
+    """Whether a mapping has the very tensors that it had, whose watches see any change in them."""
+    if not (isinstance(given, dict) and isinstance(kept, dict) and len(given) == len(kept)):
+        return False
+    return all(
+        value is kept.get(name) and hasattr(value, "untyped_storage")
+        for name, value in given.items()
+    )
 
 
 def _in_place_of(
@@ -176,14 +236,12 @@ def _has_elements(part: HeldPart | None) -> bool:
     return part is not None and 0 not in part.array.shape
 
 
-def _arrays(arguments: Sequence[Argument]) -> list[Any]:
-    return [part.array for each in arguments for part in each.parts if part and _has_elements(part)]
-
-
-def _watches(argument: Argument) -> Iterator[tuple[str, Watch]]:
-    for part in argument.parts:
-        if part and isinstance(owner := part.array.owner, Held) and owner.watch:
-            yield part.name, owner.watch
+def _watches(argument: Argument) -> list[tuple[str, Watch]]:
+    return [
+        (part.name, owner.watch)
+        for part in argument.parts
+        if part and type(owner := part.array.owner) is Held and owner.watch
+    ]
 
 
 def _copied(given: Any) -> Any:

@@ -62,6 +62,8 @@ class Flag(core.FlagBase, Member):
         self._default_timeout = group.timeout
         self._messenger_address = messenger_address(group.transport)
         self._table_address = core.address_of(self._table)
+        first = int(self._table[group.rank - self._ranks.start, 0])
+        self._own_address = first and first + self._counter_offset
 
     @property
     def id(self) -> int:
@@ -107,16 +109,16 @@ class Flag(core.FlagBase, Member):
 
     async def wait_async(self, n: int, timeout: float | None = None) -> None:
         """``wait``, for asyncio. Any number may be pending. Cancelling one is like its expiry."""
+        n, limit = checks.count(n, "a flag's count"), checks.timeout(timeout, self._group.timeout)
+        if self._open_value() >= n:
+            return
         # asyncio is slow to import, and most programs have no use for it.
-        from rmacore._team.event_loops import flag_reaches
+        import rmacore._team.event_loops as event_loops
 
-        condition, limit = self._condition(n), checks.timeout(timeout, self._group.timeout)
-        if self.test(n) or (
-            limit and await flag_reaches(self._group, self, condition.value, limit)
-        ):
+        if limit and await event_loops.flag_reaches(self._group, self, n, limit):
             return
         if not self.test(n):
-            raise condition.expired(self._read(), limit)
+            raise self._condition(n).expired(self._read(), limit)
 
     def _add(self, n: int = 1, *, rank: int, stream: Any = None) -> None:
         """``add``, where the native one does not apply."""
@@ -161,8 +163,12 @@ class Flag(core.FlagBase, Member):
         return self._group.transport.read(self._own)
 
     def _open_value(self) -> int:
-        seen = 0 if self._closed_because else self._read()
-        self._check_open()  # After the reading, which may otherwise be of the slot's next flag.
+        if address := self._own_address:
+            seen = core.load(address)
+        else:
+            seen = 0 if self._closed_because else self._read()
+        if self._closed_because:  # After the reading, which may else be of the slot's next flag.
+            self._check_open()
         return seen
 
     def _holds(self, condition: Condition) -> bool:

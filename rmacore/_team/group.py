@@ -163,6 +163,7 @@ class Group(CollectiveCalls):
         numbers, processes = zip(*self.gather((self.number, this_process())), strict=True)
         self.tag: int = numbers[0]
         """Nearly unique among a job's teams, and the same on every rank."""
+        self._note_binding = shortcut(transport, "_note_binding")
         get_notices = shortcut(transport, "_get_notices")
         self.monitor = Monitor(self, get_notices and get_notices(), processes, self._is_done_with)
 
@@ -227,7 +228,7 @@ class Group(CollectiveCalls):
 
     def agree_to_bind(self, call: str, serial: int, work: Callable[[Round], T]) -> tuple[T, Round]:
         """The round of ``bind``. Meanwhile, runs that wait for this rank in vain are told so."""
-        note = shortcut(self.transport, "_note_binding")
+        note = self._note_binding
         try:
             self.monitor.binding = InBind(serial, self.calls_begun + 1, self._is_between_runs)
             if note:

@@ -144,7 +144,7 @@ class NativeRun(ServedRun):
         self._doorbell = memory.doorbell(transport.rank)
         self._rows = np.array(table.rows, np.int64)
         self._owners = table.owners
-        self._base_words: dict[tuple[int | None, int], list[int]] | None = None
+        self._base_words: dict[int | None, list[tuple[int, int]]] | None = None
         referenced = list(table.referenced.values()), self._owners
         self._program = self._compile(table, referenced)
         self._closed = False
@@ -175,12 +175,15 @@ class NativeRun(ServedRun):
         """The peers whose arrays its steps may touch, or whose steps may touch this rank's."""
         return {*self._peers.values()} - {self._transport.rank}
 
-    def _move_bases(
-        self, bases: Mapping[tuple[int | None, int], int], owners: Mapping[int, object]
-    ) -> None:
-        """Replaces base addresses between runs, and their owners. The keys are those planned.
+    def _is_read_by_peers(self) -> bool:
+        return bool(self._readers)
 
-        A key of ``bases`` begins with the rank whose process is read there, or None for this one.
+    def _move_bases(
+        self, bases: Mapping[int | None, Mapping[int, int]], owners: Mapping[int, object]
+    ) -> None:
+        """Replaces base addresses between runs, and their owners, by the addresses planned.
+
+        ``bases`` has those of this process under None, and those that are read under their rank.
         """
         words = self._rows.reshape(-1).data
         if self._base_words is None:
@@ -188,10 +191,12 @@ class NativeRun(ServedRun):
             for row, first in enumerate(range(0, len(words), _ROW_WORDS)):
                 process = self._peers[row] if words[first] == _READ else None
                 for whose, word in (None, first + _TARGET_WORD), (process, first + _SOURCE_WORD):
-                    self._base_words[whose, words[word]].append(word)
-        for planned, base in bases.items():
-            for word in self._base_words.get(planned, ()):
-                words[word] = base
+                    if words[word]:
+                        self._base_words[whose].append((word, words[word]))
+        for whose, uses in self._base_words.items():
+            moved = bases[whose]
+            for word, planned in uses:
+                words[word] = moved.get(planned, planned)
         self._owners.update(owners)
 
     def start(self) -> None:

@@ -75,12 +75,12 @@ class Answer:
     """For each leg that goes straight to a target outside windows: its key, form and start."""
 
 
-def offer(leg: Leg, place: Remote | None, may_be_read: bool) -> Offer:
+def offer(leg: Leg, place: Remote | None, is_offered: bool) -> Offer:
     """``place`` is where this rank's end lies in a window, if it does."""
     if place:
         return Offer(leg.here.nbytes, place.segment.key, place.form, leg.reduction, None)
     readable = None
-    if may_be_read and _is_worth_reading(leg.here):
+    if is_offered and _is_worth_reading(leg.here):
         source = replace(leg.here, owner=None)
         readable = Readable(os.getpid(), source, core.address_of(_TOKEN), int(_TOKEN[0]))
     return Offer(leg.here.nbytes, None, None, leg.reduction, readable)
@@ -104,11 +104,12 @@ def matched(leg: Leg, theirs: Offer | None, rank: int, segment: Callable[[int], 
     return Leg(leg.peer, here, there, leg.exposed, leg.reduction or theirs.reduction)
 
 
-def is_readable(array: Array) -> bool:
-    """Whether a leg of it might be offered to be read, and the system could read it."""
-    if array.on_device or math.prod(array.shape) * array.dtype.itemsize < _LEAST_READ_BYTES:
-        return False
-    return core.read_word_of(os.getpid(), array.address) is not None
+def may_be_read(array: Array) -> bool:
+    """Whether it can stand in for a source that a peer reads. Memory of a device cannot."""
+    if type(array.owner) is np.ndarray and array.owner.base is None:
+        return True
+    is_short = math.prod(array.shape) * array.dtype.itemsize < _LEAST_READ_BYTES
+    return is_short or core.read_word_of(os.getpid(), array.address) is not None
 
 
 def _is_worth_reading(side: Local) -> bool:
