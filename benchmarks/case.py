@@ -31,6 +31,8 @@ class Method:
     """The units of work in one run, such as the two ways of a round trip."""
     notes: Mapping[str, object] = field(default_factory=dict)
     """Other figures of rank 0, such as memory, to report as they are."""
+    own_seconds: Callable[[], float] | None = None
+    """Collective. What counts of the latest ``run``, where that is not all of its time."""
 
 
 Setup: TypeAlias = Callable[[Any, ExitStack], Mapping[str, Method]]

@@ -1,14 +1,13 @@
 """How soon ``wait_async`` resumes its task. Its peer is a pipe that wakes the same kind of loop.
 
-The time is half of a round trip between two event loops. The notes have what that cannot show: the
-delay from a flag's rise to the task's resuming in a loop that was asleep, and an idle loop's load.
+The time runs from just before one rank signals until the other's task resumes. The notes are of
+longer spells with nothing to do: the loop's load, and the longest delay after one.
 """
 
 from __future__ import annotations
 
 import asyncio
 import os
-import statistics
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
@@ -17,29 +16,31 @@ from typing import Any
 
 from benchmarks.case import Case, Method
 
-_PAUSE_SECONDS = 0.013
+# Before each signal, so that the loop is asleep.
+_PAUSE_SECONDS = 1e-3
+_IDLE_SPELLS = 7
 
 
 def cases(quick: bool) -> list[Case]:
-    wakings = 2 if quick else 40
+    idle_seconds = 0.02 if quick else 1.0
     return [
         Case(
             name="latency/async",
-            title="A flag that resumes an asyncio task, one way",
-            rmacore=partial(_flag, wakings),
-            baseline=partial(_pipe, wakings),
+            title="A flag that resumes an asyncio task that is asleep",
+            rmacore=partial(_flag, idle_seconds),
+            baseline=partial(_pipe, idle_seconds),
             must=1 / 1.5,
         )
     ]
 
 
-def _flag(wakings: int, team: Any, stack: ExitStack) -> dict[str, Method]:
+def _flag(idle_seconds: float, team: Any, stack: ExitStack) -> dict[str, Method]:
     flag, loop = stack.enter_context(team.flag()), _loop(stack)
     signal = partial(flag.add, rank=1 - team.rank)
-    return {"add and wait_async": _method(team, loop, signal, flag.wait_async, wakings)}
+    return {"add and wait_async": _method(team, loop, signal, flag.wait_async, idle_seconds)}
 
 
-def _pipe(wakings: int, team: Any, stack: ExitStack) -> dict[str, Method]:
+def _pipe(idle_seconds: float, team: Any, stack: ExitStack) -> dict[str, Method]:
     reader, writer = os.pipe()
     theirs = os.open(team.allgather(f"/proc/{os.getpid()}/fd/{writer}")[1 - team.rank], os.O_WRONLY)
     for descriptor in reader, writer, theirs:
@@ -59,7 +60,7 @@ def _pipe(wakings: int, team: Any, stack: ExitStack) -> dict[str, Method]:
             await pending[0]
 
     loop.add_reader(reader, on_readable)
-    return {"a pipe": _method(team, loop, partial(os.write, theirs, b"."), wait, wakings)}
+    return {"a pipe": _method(team, loop, partial(os.write, theirs, b"."), wait, idle_seconds)}
 
 
 def _loop(stack: ExitStack) -> asyncio.AbstractEventLoop:
@@ -71,54 +72,36 @@ def _method(
     loop: asyncio.AbstractEventLoop,
     signal: Callable[[], object],
     wait: Callable[[int], Awaitable[None]],
-    wakings: int,
+    idle_seconds: float,
 ) -> Method:
     """``signal`` raises the other rank's count by 1, and ``wait`` awaits this rank's."""
-    reached = before = 0
+    count, stamps = 0, list[float]()
 
-    async def trips(times: int) -> None:
-        nonlocal reached
-        for trip in range(times):
-            # A rank signals only once its own wait is pending, so that every wait needs a waking.
-            if team.rank == 0 or trip:
-                loop.call_soon(signal)
-            await wait(reached := reached + 1)
-        if team.rank == 1:
+    async def resume(times: int) -> None:
+        nonlocal count
+        for _ in range(times):
+            await wait(count := count + 1)
+            stamps.append(time.monotonic())
+
+    def run(times: int, pause: float = _PAUSE_SECONDS) -> None:
+        stamps.clear()
+        if team.rank == 0:
+            loop.run_until_complete(resume(times))
+            return
+        for _ in range(times):
+            time.sleep(pause)
+            stamps.append(time.monotonic())
             signal()
+        team.flush()
 
-    async def wake_from_sleep() -> list[float]:
-        """On rank 1 when it signalled, and on rank 0 when its task resumed."""
-        nonlocal reached
-        times = []
-        for _ in range(wakings):
-            if team.rank == 0:
-                await wait(reached := reached + 1)
-                times.append(time.monotonic())
-            else:
-                time.sleep(_PAUSE_SECONDS)
-                times.append(time.monotonic())
-                signal()
-                team.flush()
-        return times
-
-    def reset() -> None:
-        nonlocal before
-        before = reached
+    def delays() -> list[float]:
+        return [end - start for end, start in zip(*team.allgather(stamps), strict=True)]
 
     team.barrier()
     began, used = time.monotonic(), time.process_time()
-    times = loop.run_until_complete(wake_from_sleep())
+    run(_IDLE_SPELLS, idle_seconds / _IDLE_SPELLS)
     load = (time.process_time() - used) / (time.monotonic() - began)
-    delays = [1e6 * (end - start) for end, start in zip(*team.allgather(times), strict=True)]
-    notes = {
-        "from sleep, median us": round(statistics.median(delays)),
-        "longest us": round(max(delays)),
-        "share of a core meanwhile": round(load, 3),
-    }
+    notes = {"idle, share of a core": round(load, 3), "longest us": round(1e6 * max(delays()))}
     return Method(
-        lambda times: loop.run_until_complete(trips(times)),
-        reset,
-        lambda: reached == before + 1,
-        2,
-        notes,
+        run, stamps.clear, lambda: delays()[0] > 0, notes=notes, own_seconds=lambda: sum(delays())
     )

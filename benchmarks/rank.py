@@ -98,7 +98,7 @@ class Orders:
         method.run(times)
         seconds = time.perf_counter() - start
         self.world.barrier()
-        return seconds, times * method.divisor
+        return method.own_seconds() if method.own_seconds else seconds, times * method.divisor
 
     def release(self) -> None:
         self.methods.clear()

@@ -22,7 +22,7 @@ from rmacore._team.group import Group
 from rmacore.toolkit._shortcuts import shortcut
 
 # Where the doorbell wakes the loop, the timer is only for a peer's death and the like.
-_WOKEN_SECONDS, _POLLED_SECONDS, _LONGEST_POLL_SECONDS = 20e-3, 4e-3, 12e-3
+_WOKEN_SECONDS, _POLLED_SECONDS, _LONGEST_POLL_SECONDS = 16e-3, 4e-3, 12e-3
 # With so many waits that a look at them is slow, the timer slows to keep to this share of a core.
 _MOST_LOAD = 0.03
 # Without a doorbell, an answer is looked for in every turn of the loop for this long.
