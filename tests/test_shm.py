@@ -1,5 +1,7 @@
 """What only the shm backend does: who copies, and what a rank that has left can no longer give."""
 
+import ctypes
+import mmap
 import time
 
 import numpy as np
@@ -167,6 +169,29 @@ def test_nothing_is_read_from_a_rank_that_gave_its_run_up():
         return target.shape
 
     assert rma.run(main, 2, backend="shm", timeout=60) == [(4, 1 << 16)] * 2
+
+
+def test_a_failed_read_is_an_error_on_both_ranks_and_bind_mends_the_plan():
+    def main(team):
+        first, second = (rma.Block((1 << 20,), (1,), ranks=[rank]) for rank in range(2))
+        array = np.frombuffer(mmap.mmap(-1, 1 << 20), "u1")
+        arrays = (None, array) if team.rank else (array, None)
+        plan = rma.plan_reshard(team, arrays[0], first, arrays[1], second)
+        if "read by the receiver" not in plan.explain():
+            return None
+        if team.rank == 0:
+            # To a reader it is now as memory that has been freed.
+            ctypes.CDLL(None).mprotect(ctypes.c_void_p(array.ctypes.data), array.nbytes, 0)
+        with pytest.raises(rma.PeerError, match="cannot read" if team.rank else "rank 1"):
+            plan.run()
+        team.barrier()
+        plan.bind(None if team.rank else np.ones(1 << 20, "u1")).run()
+        return not team.rank or bool(array.all())
+
+    results = rma.run(main, 2, backend="shm", timeout=60)
+    if None in results:
+        pytest.skip("this system lets no process read another")
+    assert results == [True, True]
 
 
 @pytest.mark.parametrize("wait", ["flag", "any", "schedule"])

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from rmacore._errors import RmaError
 from rmacore._memory import dlpack
-from rmacore._memory.watch import Watch, watch_of
+from rmacore._memory.watch import MemoryWatch, watch_of
 from rmacore._native import core
 
 # Bits of ``ndarray.flags.num``.
@@ -29,7 +29,7 @@ class Held(NamedTuple):
 
     source: Any
     keepalive: Any
-    watch: Watch | None = None
+    watch: MemoryWatch | None = None
     """Set if holding those two does not keep the memory where it is."""
 
 
@@ -88,7 +88,7 @@ def describe_plain(obj: Any) -> Array | None:
     if is_lazy or not obj.is_cpu or obj.is_nested or obj.layout is not _tensor_types[kind]:
         return None
     try:
-        watch = Watch(lambda: obj)
+        watch = MemoryWatch(lambda: obj)
     except (RuntimeError, BufferError):  # It only wraps others, or its memory is gone.
         return None
     address, shape, steps, _ = watch.place
@@ -98,7 +98,7 @@ def describe_plain(obj: Any) -> Array | None:
 
 def watching(array: Array, find: Callable[[], Any]) -> Array:
     """``array``, which describes a detached tensor, watched as the tensor that ``find()`` gives."""
-    return array._replace(owner=array.owner._replace(watch=Watch(find)))
+    return array._replace(owner=array.owner._replace(watch=MemoryWatch(find)))
 
 
 def pinned(owner: Any) -> Any:
@@ -225,6 +225,8 @@ def _refuse_lazy_tensor(obj: Any) -> None:
         raise TypeError(
             "this tensor requires grad, and autograd cannot follow a transfer: pass tensor.detach()"
         )
+    if getattr(obj, "is_deleted", bool)() is True:
+        raise TypeError(f"this {type(obj).__name__} has been deleted or donated, and has no memory")
     for bit, meaning in ("conj", "conjugate"), ("neg", "negative"):
         if hasattr(obj, f"resolve_{bit}") and getattr(obj, f"is_{bit}")():
             raise TypeError(

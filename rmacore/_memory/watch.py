@@ -2,7 +2,7 @@
 
 Holding a PyTorch tensor, or its DLPack capsule, does not hold its memory: ``tensor.data = new``
 and ``tensor.untyped_storage().resize_(0)`` both free it. So whatever keeps an address beyond one
-call keeps a ``Watch`` too, and asks it before each use.
+call keeps a ``MemoryWatch`` too, and asks it before each use.
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 
-class Watch:
+class MemoryWatch:
     """Where the tensor that ``find()`` gives has its elements now.
 
     Raises ``BufferError`` if its storage does not have them all.
@@ -41,7 +41,7 @@ class Watch:
         return storage if is_there else None
 
 
-class _DeletionWatch(Watch):
+class _DeletionWatch(MemoryWatch):
     """For an array that never moves but may be deleted or donated, as JAX's."""
 
     __slots__ = ()
@@ -54,10 +54,10 @@ class _DeletionWatch(Watch):
         return None if array.is_deleted() else array  # type: ignore[attr-defined]
 
 
-def watch_of(obj: Any) -> Watch | None:
+def watch_of(obj: Any) -> MemoryWatch | None:
     """None for an array whose memory stays where it is for as long as it is held."""
     if hasattr(obj, "untyped_storage"):
-        return Watch(lambda: obj)
+        return MemoryWatch(lambda: obj)
     return _DeletionWatch(lambda: obj) if hasattr(obj, "is_deleted") else None
 
 

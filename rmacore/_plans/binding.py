@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from rmacore._memory.arrays import Array, Held, describe_plain
-from rmacore._memory.watch import Watch
+from rmacore._memory.watch import MemoryWatch
 from rmacore._plans.addresses import Addresses, Moves
 from rmacore._plans.legs import plan_array
 from rmacore._plans.parts import HeldPart, named, refuse_overlap
@@ -78,7 +78,7 @@ class Binding:
         group, addresses = self._team._group, self._addresses
 
         def prepare(own: Round) -> tuple[list[Argument], list[Any], Moves | None]:
-            schedule._check_between_runs(own)
+            schedule._state_runs(own)
             arguments = self._arguments_of(args, keywords)
             arrays = [
                 each.parts[number].array  # type: ignore[union-attr]
@@ -93,9 +93,7 @@ class Binding:
 
         call, serial = f"bind of {schedule._identity}", schedule._serial or 0
         (arguments, arrays, moves), everyone = group.agree_to_bind(call, serial, prepare)
-        is_cut_short = bool(everyone.marks["cut short"])
-        if "the runs" in everyone.differing and not is_cut_short:
-            schedule._require_equal_runs()
+        is_cut_short = schedule._check_between_runs(everyone)
         if moves and addresses.may_move(everyone) and not is_cut_short:
             schedule._use_windows(addresses.move(arrays, moves, everyone))
             self._note_arguments(schedule, arguments)
@@ -236,7 +234,7 @@ def _has_elements(part: HeldPart | None) -> bool:
     return part is not None and 0 not in part.array.shape
 
 
-def _watches(argument: Argument) -> list[tuple[str, Watch]]:
+def _watches(argument: Argument) -> list[tuple[str, MemoryWatch]]:
     return [
         (part.name, owner.watch)
         for part in argument.parts

@@ -20,13 +20,13 @@ from rmacore._errors import (
 )
 from rmacore._layouts.pictures import traffic_svg
 from rmacore._memory.arrays import Held
-from rmacore._memory.watch import Watch
+from rmacore._memory.watch import MemoryWatch
 from rmacore._native import core
 from rmacore._team.group import Member
 from rmacore._team.streams import Stream, check_in_turn, operations
 from rmacore._team.team import Team
 from rmacore._team.windows import Window
-from rmacore.toolkit._agreement import Round, require_agreement
+from rmacore.toolkit._agreement import Round, agreed, require_agreement
 from rmacore.toolkit._node.program import NativeRun
 from rmacore.toolkit._waiting import LongWait
 
@@ -156,7 +156,7 @@ class Schedule(core.ScheduleBase, Member):
         """
         self._check_usable()
         if not self._has_ended:
-            state, polled = _STARTED if self._state is _IDLE else self._state, self._polled
+            state, polled = _STARTED if self._state == _IDLE else self._state, self._polled
             try:
                 self._finish(0, None, state)
             except WaitTimeout as error:
@@ -177,7 +177,7 @@ class Schedule(core.ScheduleBase, Member):
         limit, number = checks.timeout(timeout, self._group.timeout), (self._serial, self._runs)
 
         def was_awaited() -> bool:
-            return self._state is _IDLE or number != (self._serial, self._runs)
+            return self._state == _IDLE or number != (self._serial, self._runs)
 
         self.test()  # It raises unless a run is started.
         await run_ends(self._group, lambda: was_awaited() or self.test(), self._run.moved, limit)
@@ -306,24 +306,36 @@ class Schedule(core.ScheduleBase, Member):
             self._break(error)
             raise
 
-    def _check_between_runs(self, own: Round) -> None:
-        """This rank's part in the round of ``bind``, which gives up a run that cannot end."""
-        is_over = getattr(self._run, "_is_over", None)
-        is_started = self._state != _IDLE or bool(self._streamed and is_over and not is_over())
-        may_give_up = self._state != _BUSY and hasattr(self._run, "_has_met_bind")
-        own.marks["cut short"] = self._stopped or (is_started and may_give_up)
-        if self._is_queued():
+    def _state_runs(self, own: Round) -> None:
+        """This rank's part in the round of ``bind``."""
+        if self._state == _BUSY and not self._stopped:
+            raise RmaError(f"another thread is in a call of {self._label}, or one was interrupted")
+        if self._queued_on and self._is_queued():
             raise RmaError(f"{self._label} is queued on a stream: synchronize() before bind")
-        if is_started and not own.marks["cut short"]:
-            raise RmaError(f"{self._label} is started: wait() for it before bind")
+        is_started = self._state != _IDLE
+        if self._streamed and (is_over := getattr(self._run, "_is_over", None)):
+            is_started |= not is_over()
+        own.marks["started"] = is_started
+        own.marks["cut short"] = self._stopped or (
+            is_started and hasattr(self._run, "_has_met_bind")
+        )
         # A stream may have skipped some runs.
         own.hints["the runs"] = None if self._streamed else self._runs
 
-    def _require_equal_runs(self) -> None:
-        """Collective. Otherwise what one rank has sent would meet another's new arrays, or none."""
-        runs = self._group.gather(None if self._streamed else self._runs)
-        facts = [{} if n is None else {"the runs so far": n} for n in runs]
-        require_agreement(f"bind of {self._label}", facts)
+    def _check_between_runs(self, everyone: Round) -> bool:
+        """Collective. Whether ``bind`` must give up a run, since on some rank that cannot end."""
+        if everyone.marks["cut short"]:
+            return True
+        if everyone.marks["started"]:
+            ranks = self._group.gather(self._state != _IDLE)
+            where = f"on rank {ranks.index(True)}" if any(ranks) else "on a stream"
+            raise agreed(RmaError(f"{self._label} is started {where}: wait() for it before bind"))
+        if "the runs" in everyone.differing:
+            # Otherwise what one rank has sent would meet another's new arrays, or be lost.
+            runs = self._group.gather(None if self._streamed else self._runs)
+            facts = [{} if n is None else {"the runs so far": n} for n in runs]
+            require_agreement(f"bind of {self._label}", facts)
+        return False
 
     def _use_windows(self, windows: set[Window]) -> None:
         for window in self._windows - windows:
@@ -469,7 +481,7 @@ def restated(expiry: object, limit: float) -> str:
     return re.sub(r"waited \S+ s", f"waited {limit:g} s", str(expiry))
 
 
-def _watches_of(arrays: Sequence[api.Local | api.Remote]) -> list[tuple[str, Watch]]:
+def _watches_of(arrays: Sequence[api.Local | api.Remote]) -> list[tuple[str, MemoryWatch]]:
     owners = (side.owner for side in arrays if isinstance(side, api.Local))
     held = {each.watch: each.source for each in owners if type(each) is Held and each.watch}
     return [(f"a tensor of shape {tuple(source.shape)}", watch) for watch, source in held.items()]

@@ -258,6 +258,17 @@ def test_bind_is_refused_during_a_run(team):
     kind.check(arrays, 0)
 
 
+@pytest.mark.ranks(2)
+def test_ranks_that_have_not_run_equally_often_cannot_bind(team):
+    # Rank 0 sends to nobody, so its run ends by itself.
+    layout, array = rma.Block((4,), (1,)), None if team.rank else own(team, np.zeros(6))
+    schedule = rma.plan_halo(team, array, layout, periodic=True)
+    if team.rank == 0:
+        schedule.run()
+    with pytest.raises(rma.MismatchError, match="the runs so far"):
+        schedule.bind()
+
+
 def test_bind_is_refused_while_a_run_is_queued(team):
     kind = Halo(team)
     arrays, others = kind.arrays("window"), kind.arrays("window")

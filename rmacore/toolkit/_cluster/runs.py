@@ -212,11 +212,11 @@ class ClusterRun(NativeRun):
         )
 
     def _move_bases(
-        self, bases: Mapping[tuple[int | None, int], int], owners: Mapping[int, object]
+        self, bases: Mapping[int | None, Mapping[int, int]], owners: Mapping[int, object]
     ) -> None:
         super()._move_bases(bases, owners)
         for key, planned in self._arrays.items():
-            self._messenger.attach(key, bases[None, planned], None)
+            self._messenger.attach(key, bases[None][planned], None)
 
     def _plain_program(self) -> core.Program | None:
         return None if self._messenger.is_in_python else self._program

@@ -120,7 +120,7 @@ class MappedTransport(BaseTransport):
         """The address of each rank's slot 0 and of its doorbell, and what keeps them valid."""
         return self._first_counters, self.memory_owner
 
-    @instead_of("mapped_counter", "counter_word", "signal", "progress", "doorbell")
+    @instead_of("mapped_counter", "counter_word", "signal", "doorbell")
     def _own_doorbell(self) -> tuple[int, object]:
         """The doorbell that is rung for all that this rank can await, and what keeps it valid."""
         return self._doorbell, self.memory_owner
