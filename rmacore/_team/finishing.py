@@ -116,7 +116,7 @@ class InBind(NamedTuple):
     serial: int
     call: int
     is_between_runs: Callable[[int], bool]
-    """Whether the rank has done its part in all runs so far of the schedule with that serial."""
+    """Whether the rank has done all that it can, for now, of the schedule with that serial."""
 
     @staticmethod
     def refuse(run: Any, rank: int, peer: int) -> MismatchError:

@@ -121,6 +121,10 @@ class Member(Closable):
         """Whether a stream may yet run it."""
         return False
 
+    def _has_met_bind(self) -> bool:
+        """Whether its run has been found to wait for a rank inside ``bind``."""
+        return False
+
     def _let_go(self) -> bool:
         """Drops the application's arrays, unless it is in use. A finaliser may call it."""
         return False
@@ -240,9 +244,10 @@ class Group(CollectiveCalls):
                 note(None)
 
     def _is_between_runs(self, serial: int) -> bool:
-        return self._is_done_with(serial, True) and not any(
-            member._serial == serial and member._is_queued() for member in list(self.members)
-        )
+        members = [each for each in list(self.members) if each._serial == serial]
+        if any(member._has_met_bind() for member in members):
+            return True
+        return self._is_done_with(serial, True) and not any(each._is_queued() for each in members)
 
     def _free_given_up(self, given_up: dict[str, bool], team: Round) -> None:
         everyone = [given_up]

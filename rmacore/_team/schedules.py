@@ -392,6 +392,9 @@ class Schedule(core.ScheduleBase, Member):
     def _is_running(self) -> bool:
         return self._state != _IDLE and not (self._stopped or self._has_ended)
 
+    def _has_met_bind(self) -> bool:
+        return hasattr(self._run, "_has_met_bind") and not getattr(self._run, "_is_over", bool)()
+
     def _is_queued(self) -> bool:
         return any(
             stream._drained < count and stream._is_under_way() and not stream._closed_because
