@@ -156,6 +156,7 @@ class Schedule(core.ScheduleBase, Member):
         """
         self._check_usable()
         if not self._has_ended:
+            self._program = None  # The wait that follows must clear what is noted here.
             state, polled = _STARTED if self._state == _IDLE else self._state, self._polled
             try:
                 self._finish(0, None, state)
