@@ -12,6 +12,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 _HERE = Path("rmacore/_native")
+_INCLUDE = Path("rmacore/include")
 _FOLDERS = {
     "rmacore._native._core": (_HERE / "engine", _HERE / "binding"),
     "rmacore._native._slots": (_HERE / "slots",),
@@ -39,8 +40,8 @@ class BuildExtensions(build_ext):  # type: ignore[misc,unused-ignore]
         for extension in self.extensions:
             folders = _FOLDERS[extension.name]
             extension.sources = _files(folders, "*.c")
-            extension.depends = _files(folders, "*.h")
-            extension.include_dirs = [str(_HERE), numpy.get_include()]
+            extension.depends = _files((*folders, _INCLUDE), "*.h")
+            extension.include_dirs = [str(_HERE), str(_INCLUDE), numpy.get_include()]
             extension.define_macros = [] if _FREE_THREADED else [("Py_LIMITED_API", "0x030B0000")]
             extension.extra_compile_args = ["-std=c11", "-fvisibility=hidden", "-pthread"]
             if not re.search(r"(^|\s)-O", os.environ.get("CFLAGS", "")):

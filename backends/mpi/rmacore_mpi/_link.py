@@ -14,7 +14,7 @@ from rmacore import toolkit
 from rmacore.toolkit._tasks import LOCK, keep_for_ever
 from rmacore_mpi import _native
 
-# The first of the channels in rmacore/_native/engine/cluster/link.h, which are tags.
+# The first of the channels in rmacore/include/rmacore_link.h, which are tags.
 _MESSAGE_TAG = 0
 # So many receives stand ready.
 _RING = 8
@@ -118,7 +118,7 @@ class NativeMpiLink(MpiLink):
             words += request.handle, MPI.buffer(buffer).address
         packed = np.array([word % 2**64 for word in words], np.uint64).tobytes()
         self._memory = _native.make_link(self.max_message_bytes, packed)
-        self._table = MPI.buffer(self._memory).address
+        self.table = MPI.buffer(self._memory).address
 
 
 _abandoned: list[MpiLink] = []

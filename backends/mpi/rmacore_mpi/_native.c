@@ -117,7 +117,8 @@ static PyObject *make_link(PyObject *Py_UNUSED(module), PyObject *args)
     Py_buffer words;
     if (!PyArg_ParseTuple(args, "Ly*", &max_message_bytes, &words))
         return NULL;
-    MpiLink mpi = {{max_message_bytes, NULL, -1, send_to, receive, receive_into, has_ended, give_up}};
+    MpiLink mpi = {{RMACORE_LINK_VERSION, max_message_bytes, NULL, -1,
+                    send_to, receive, receive_into, has_ended, give_up}};
     bool fits = (size_t)words.len <= sizeof mpi.given;
     if (fits)
         memcpy(&mpi.given, words.buf, (size_t)words.len);

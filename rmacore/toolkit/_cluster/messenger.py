@@ -62,8 +62,8 @@ class Messenger(core.MessengerBase):
         )
         self.also_poll: Callable[[], bool] | None = None
         """Advances a way of the backend's own, with the lock. True if data was seen to move."""
-        self._pump = None if link._table else _Pump(self, link)
-        self.is_in_python = not link._table
+        self._pump = None if link.table else _Pump(self, link)
+        self.is_in_python = not link.table
         self._awake_until = 0.0
         self._owners: dict[int, object] = {}
         self._held: list[object] = []
@@ -71,7 +71,7 @@ class Messenger(core.MessengerBase):
         self._stop_thread = threading.Event()
         sizes = link.max_message_bytes, link.rank, link.size, piece_bytes
         table = np.array(list(steps), np.int64).tobytes()
-        self._open(link._table, *sizes, doorbell, transport.timeout, table)
+        self._open(link.table, *sizes, doorbell, transport.timeout, table)
 
     def start_serving(self, with_thread: bool) -> None:
         """Has every wait of this process serve the peers; and threads, whatever it does."""

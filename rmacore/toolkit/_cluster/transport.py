@@ -64,8 +64,8 @@ def join_cluster(
 ) -> api.Transport:
     """Collective. A transport that maps the ranks of each node, and reaches the rest by ``link``.
 
-    ``allgather`` is whatever the backend connected its link by; it is called once. With
-    ``capabilities.async_progress``, a thread serves peers.
+    ``allgather`` is whatever the backend connected its link by; it is called once, and nothing is
+    sent until it has returned. With ``capabilities.async_progress``, a thread serves peers.
     """
     gathered = allgather(pickle.dumps((os.urandom(12).hex(), Location.here())))
     names, places = zip(*map(pickle.loads, gathered), strict=True)

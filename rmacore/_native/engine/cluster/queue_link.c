@@ -38,7 +38,8 @@ static void give_up(Link *link, LinkRequest request, bool is_receive)
 
 bool queue_link_open(QueueLink *queue, int64_t size, int64_t max_message_bytes)
 {
-    queue->link = (Link){max_message_bytes, NULL, -1, send, receive, NULL, has_ended, give_up};
+    queue->link = (Link){RMACORE_LINK_VERSION, max_message_bytes, NULL, -1,
+                         send, receive, NULL, has_ended, give_up};
     queue->queued = calloc(2 * (size_t)size, sizeof *queue->queued);
     queue->left = queue->queued ? queue->queued + size : NULL;
     return queue->queued;
