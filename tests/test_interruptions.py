@@ -10,6 +10,7 @@ import random
 import signal
 import sys
 import time
+from fractions import Fraction
 
 import numpy as np
 import pytest
@@ -48,6 +49,10 @@ def ring(team):
 
 def allreduce(team):
     return lambda i: team.allreduce(100.0 * i) == 200 * i
+
+
+def allreduce_of_fractions(team):
+    return lambda i: team.allreduce(Fraction(i, 2)) == i
 
 
 def large_allreduce(team):
@@ -174,7 +179,7 @@ def router(team):
 
 CALLS = [
     *(allreduce, large_allreduce, barrier, allgather, exchange, window, flag, close, plan_halo),
-    *(broadcast, alltoallv),
+    *(allreduce_of_fractions, broadcast, alltoallv),
     *(schedule, start_and_wait, put_get_and_wait, small_put_and_atomics, stream, router),
 ]
 if BACKEND == "mpi:rma":
@@ -243,7 +248,8 @@ def test_an_exception_anywhere_leaves_things_right_or_refusing(seed):
             assert trial(parent, make, counter)
             # Most points of a long wait are alike, and whether it is long depends on timing.
             points = range(min(parent.allreduce(counter.count, "max"), 3000))
-            for number in range(TRIALS):
+            assert points or make in (allreduce, barrier)  # The next test has those that are all C.
+            for number in range(TRIALS if points else 0):
                 # In a call that allocates, a MemoryError is rightly taken for what it says.
                 errors = ERRORS + (InjectedMemoryError,) * (make in (allreduce, barrier, schedule))
                 error = errors[number % len(errors)]
@@ -253,8 +259,8 @@ def test_an_exception_anywhere_leaves_things_right_or_refusing(seed):
     assert rma.run(main, 2, backend=BACKEND, timeout=30)[0] == {True, False}
 
 
-@pytest.mark.parametrize("calls", [["run"], ["start", "wait"]], ids=str)
-def test_a_signal_during_a_native_run_never_passes_for_one_after_it(calls):
+@pytest.mark.parametrize("call", ["run", "start and wait", "barrier", "allreduce"])
+def test_a_signal_during_a_native_call_never_passes_for_one_after_it(call):
     def interrupt(*_):
         raise Interrupt
 
@@ -265,21 +271,24 @@ def test_a_signal_during_a_native_run_never_passes_for_one_after_it(calls):
         array[1] = 1
         signal.signal(signal.SIGUSR1, interrupt)
         first, ready = team.allgather(os.getpid())[0], team.flag()
+        step = {
+            "run": plan.run,
+            "start and wait": lambda: (plan.start(), plan.wait()),
+            "barrier": team.barrier,
+            "allreduce": lambda: team.allreduce(1.0),
+        }[call]
         if team.rank == 1:
             ready.wait(1)
             time.sleep(0.02)
             os.kill(first, signal.SIGUSR1)
-            return plan.run()
+            with contextlib.suppress(rma.PeerError):
+                step()
+            return
+        ready.add(rank=1)
         with pytest.raises(Interrupt):
-            ready.add(rank=1)
-            for call in calls:
-                getattr(plan, call)()
-        # Another run would be one too many, and wait for ever.
-        with pytest.raises(rma.RmaError, match=r"interrupted|broken off"):
-            plan.run()
-        with contextlib.suppress(rma.RmaError):
-            plan.wait()
-            assert np.all(array == 1)
-        return None
+            step()
+        # Another call would be one too many, and wait for ever.
+        with pytest.raises(rma.RmaError, match=r"interrupted|broken"):
+            step()
 
     rma.run(main, 2, backend=BACKEND, timeout=30)

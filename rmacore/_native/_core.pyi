@@ -223,12 +223,6 @@ class CallsBase:
         allreduce: bytes,
         /,
     ) -> None: ...
-    # Each makes the whole call if it can. If not it calls `slowly`, with its other arguments and
-    # then, if it has made the first round, the merged record.
-    def barrier_natively(self, slowly: Callable[..., None], /) -> None: ...
-    def allreduce_natively(
-        self, slowly: Callable[..., Any], value: Any, op: Any, out: Any, /
-    ) -> Any: ...
     # Each makes one round with the record `bare`, and returns the call's result if all the arrays
     # rode in it. If not it returns the merged record.
     def broadcast_by_post(self, bare: bytes, value: Any, root: Any, out: Any, /) -> Any: ...
@@ -236,6 +230,17 @@ class CallsBase:
     # `stacking` is a label and this rank's shape, if the layout has the parts one after another.
     def gather_by_post(
         self, bare: bytes, part: Any, stacking: tuple[int, tuple[int, ...]] | None, root: Any, /
+    ) -> Any: ...
+
+class TeamBase:
+    _group_address: int
+    def barrier(self) -> None: ...
+    def allreduce(
+        self,
+        value: Any,
+        op: Literal["sum", "min", "max", "prod", "and", "or", "xor", "mean"] = "sum",
+        *,
+        out: Any = None,
     ) -> Any: ...
 
 class LinkLock:

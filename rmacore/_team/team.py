@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from rmacore import api
 from rmacore._errors import checks
+from rmacore._native import core
 from rmacore._team import optional
 from rmacore._team.flags import Flag, make_flag, make_private_flag
 from rmacore._team.group import Closable, Group
@@ -28,7 +29,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class Team(Closable):
+class Team(core.TeamBase, Closable):
     """The ranks of a job, as one of them sees it. It comes from ``run``, ``init`` or ``split``.
 
     Every rank makes the collective calls in the same order, one thread at a time. A wrong
@@ -45,7 +46,7 @@ class Team(Closable):
         self._windows = WindowIndex()
         self._segments = self._windows.segments
         self._together = self._group.together
-        self._barrier = self._group.barrier
+        self._group_address = id(self._group)
         self._has_finished = self._has_lost_work = False
         self._children: list[Team] = []
 
@@ -113,14 +114,6 @@ class Team(Closable):
         self._group.check_open()
         self._transport.serve()
 
-    def barrier(self) -> None:
-        """Collective. Flushes, then waits until every rank has done so."""
-        try:
-            self._group.barrier_natively(self._barrier)
-        except BaseException as error:
-            self._group.note_failure(error)
-            raise
-
     def allgather(self, obj: T) -> list[T]:
         """Collective. Every rank's object, in rank order. All but its large arrays is pickled."""
         return self._group.communicate(optional.allgather, self._runner, obj)
@@ -129,17 +122,11 @@ class Team(Closable):
         """Collective. Sends ``{rank: obj}``, and returns ``{sender: obj}`` in rank order."""
         return self._group.communicate(optional.exchange, self._runner, messages)
 
-    def allreduce(self, value: Any, op: OpOrMean = "sum", *, out: Any = None) -> Any:
-        """Collective. Reduces arrays, or numbers promoted as Python does, in rank order.
+    def _allreduce_by_position(self, value: Any, op: OpOrMean = "sum", *, out: Any = None) -> Any:
+        """``allreduce``, with arguments that the native one cannot match to their names."""
+        return core.TeamBase.allreduce(self, value, op, out=out)
 
-        Every rank gets the same bits. Arrays must agree in shape and dtype (``MismatchError``).
-        ``out`` may be ``value``, and is returned.
-        """
-        try:
-            return self._group.allreduce_natively(self._allreduce, value, op, out)
-        except BaseException as error:
-            self._group.note_failure(error)
-            raise
+    _allreduce_by_position.__qualname__ = "Team.allreduce"
 
     def broadcast(self, value: Any, root: int = 0, *, out: Any = None) -> Any:
         """Collective. The root's array or object. The other ranks' ``value`` is ignored.

@@ -176,11 +176,18 @@ static PyObject *reduced_from_posts(const Mailboxes *all, PyObject *value, PyObj
     return result;
 }
 
-PyObject *allreduce_natively(PyObject *object, PyObject *const *args, Py_ssize_t count)
+/* `merged` may be NULL. */
+static PyObject *allreduce_in_python(PyObject *team, PyObject *const *args, PyObject *merged)
 {
-    enum { SLOWLY, VALUE, OP, OUT };
-    (void)count;
-    CallsBase *self = (CallsBase *)object;
+    static PyObject *name;
+    if (!name && !(name = PyUnicode_InternFromString("_allreduce")))
+        return NULL;
+    return PyObject_CallMethodObjArgs(team, name, args[0], args[1], args[2], merged, NULL);
+}
+
+PyObject *allreduce_natively(CallsBase *self, PyObject *team, PyObject *const *args)
+{
+    enum { VALUE, OP, OUT };
     Operand own = {0};
     if (self->mailboxes) {
         int64_t size = self->mailboxes->all.size, most = MOST_MAPPED_BYTES / (size < 2 ? 2 : size);
@@ -192,14 +199,14 @@ PyObject *allreduce_natively(PyObject *object, PyObject *const *args, Py_ssize_t
     PyObject *result = NULL, *merged = NULL;
     if (own.head.label && begin_call(self)) {
         Mailboxes *all = &self->mailboxes->all;
-        const Messenger *team = self->messenger ? &self->messenger->messenger : NULL;
+        const Messenger *cluster = self->messenger ? &self->messenger->messenger : NULL;
         int64_t length =
-            record_write(next_post(all), own.head, team ? team->rank : all->rank, data_of(&own));
-        if (team) {
+            record_write(next_post(all), own.head, cluster ? cluster->rank : all->rank, data_of(&own));
+        if (cluster) {
             merged = merged_across_nodes(self, length);
             const char *record = merged ? PyBytes_AsString(merged) : NULL;
             if (record && !record_head(record).bits) {
-                result = reduced_value(&record, 1, args[VALUE], args[OUT], team->size);
+                result = reduced_value(&record, 1, args[VALUE], args[OUT], cluster->size);
                 Py_CLEAR(merged);
             }
         } else if (meet(self, length)) {
@@ -209,11 +216,10 @@ PyObject *allreduce_natively(PyObject *object, PyObject *const *args, Py_ssize_t
                 merged = merged_posts(all);
         }
         if (merged)
-            result = PyObject_CallFunctionObjArgs(args[SLOWLY], args[VALUE], args[OP], args[OUT],
-                                                  merged, NULL);
+            result = allreduce_in_python(team, args, merged);
         end_call(self);
     } else {
-        result = PyObject_CallFunctionObjArgs(args[SLOWLY], args[VALUE], args[OP], args[OUT], NULL);
+        result = allreduce_in_python(team, args, NULL);
     }
     Py_XDECREF(merged);
     Py_XDECREF((PyObject *)own.array);

@@ -134,7 +134,7 @@ typedef struct {
 
 extern PyTypeObject *flag_type, *storage_type, *region_type;
 extern PyType_Spec flag_spec, storage_spec, region_spec, mapping_spec, program_spec, mailboxes_spec;
-extern PyType_Spec router_spec, schedule_spec, messenger_spec, link_lock_spec;
+extern PyType_Spec router_spec, team_spec, schedule_spec, messenger_spec, link_lock_spec;
 extern PyType_Spec buffers_spec, calls_spec;
 
 /* How many transports and runs of this process need Python to make progress. */
@@ -182,12 +182,14 @@ static inline bool parse_quickly(PyObject *const *args, Py_ssize_t count, PyObje
 /* Calls self.<name> with the same arguments. */
 PyObject *fall_back(PyObject *self, const char *name, PyObject *const *args, Py_ssize_t count,
                     PyObject *keywords);
+/* Calls self.<name> with the exception that is being raised. */
+void tell_of_error(PyObject *self, const char *name);
 void free_instance(PyObject *self);
 PyObject *watch_system_exit(PyObject *module, PyObject *callback);
 
 extern PyObject *flag_wait_names[3];
 extern PyObject *region_put_names[4], *region_get_names[4], *region_accumulate_names[6];
-extern PyObject *region_fetch_names[3];
+extern PyObject *region_fetch_names[3], *team_allreduce_names[3];
 
 /* Describes `region[index]` in `part`. False, perhaps with an error set, if Python must. */
 bool index_region(RegionBase *part, const RegionBase *region, PyObject *index);

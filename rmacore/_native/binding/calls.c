@@ -20,6 +20,22 @@ PyObject *fall_back(PyObject *self, const char *name, PyObject *const *args, Py_
     return result;
 }
 
+void tell_of_error(PyObject *self, const char *name)
+{
+    PyObject *type, *error, *traceback;
+    PyErr_Fetch(&type, &error, &traceback);
+    PyErr_NormalizeException(&type, &error, &traceback);
+    PyObject *result = PyObject_CallMethod(self, name, "(O)", error);
+    if (result) {
+        PyErr_Restore(type, error, traceback);
+    } else {
+        Py_XDECREF(type);
+        Py_XDECREF(error);
+        Py_XDECREF(traceback);
+    }
+    Py_XDECREF(result);
+}
+
 void free_instance(PyObject *self)
 {
     PyTypeObject *type = Py_TYPE(self);

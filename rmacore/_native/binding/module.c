@@ -325,11 +325,12 @@ PyMODINIT_FUNC PyInit__core(void)
         add_type(module, &router_spec) && add_type(module, &messenger_spec) &&
         add_type(module, &link_lock_spec) && add_type(module, &schedule_spec) &&
         add_type(module, &buffers_spec) && add_type(module, &calls_spec) &&
-        PyModule_AddIntMacro(module, INTERFACE) == 0 &&
+        add_type(module, &team_spec) && PyModule_AddIntMacro(module, INTERFACE) == 0 &&
         intern_all(flag_wait_names, (const char *[]){"n", "timeout", "stream", NULL}) &&
         intern_all(region_get_names, (const char *[]){"out", "flag", "local_flag", "stream", NULL}) &&
         intern_all(region_accumulate_names,
                    (const char *[]){"source", "op", "flag", "local_flag", "stream", "atomic", NULL}) &&
+        intern_all(team_allreduce_names, (const char *[]){"value", "op", "out", NULL}) &&
         intern_all(region_fetch_names, (const char *[]){"n", "expected", "new", NULL}) &&
         intern_all(region_put_names, (const char *[]){"source", "flag", "local_flag", "stream", NULL});
     if (!ready)

@@ -70,7 +70,7 @@ PyObject *merged_across_nodes(CallsBase *self, int64_t length)
     return PyBytes_FromStringAndSize(posted_record(node, 0), mailbox_of(node, 0)->length);
 }
 
-static PyObject *barrier_across_nodes(CallsBase *self, PyObject *slowly)
+static PyObject *barrier_across_nodes(CallsBase *self)
 {
     PyObject *merged = flush_natively(self->messenger, ANY_RANK)
                            ? merged_across_nodes(self, sizeof(RecordHead))
@@ -79,25 +79,25 @@ static PyObject *barrier_across_nodes(CallsBase *self, PyObject *slowly)
         return NULL;
     PyObject *result =
         memcmp(PyBytes_AsString(merged), PyBytes_AsString(self->barrier_record), sizeof(RecordHead))
-            ? PyObject_CallFunctionObjArgs(slowly, merged, NULL)
+            ? PyObject_CallMethod((PyObject *)self, "barrier", "O", merged)
             : Py_NewRef(Py_None);
     Py_DECREF(merged);
     return result;
 }
 
-static PyObject *barrier_natively(PyObject *object, PyObject *slowly)
+PyObject *barrier_natively(CallsBase *self)
 {
-    CallsBase *self = (CallsBase *)object;
+    PyObject *group = (PyObject *)self;
     if (!begin_call(self))
-        return PyObject_CallNoArgs(slowly);
+        return PyObject_CallMethod(group, "barrier", NULL);
     Mailboxes *all = &self->mailboxes->all;
     memcpy(next_post(all), PyBytes_AsString(self->barrier_record), sizeof(RecordHead));
     PyObject *result = NULL;
     if (self->messenger)
-        result = barrier_across_nodes(self, slowly);
+        result = barrier_across_nodes(self);
     else if (meet(self, sizeof(RecordHead)))
         result = heads_are_alike(all) ? Py_NewRef(Py_None)
-                                      : PyObject_CallFunction(slowly, "N", merged_posts(all));
+                                      : PyObject_CallMethod(group, "barrier", "N", merged_posts(all));
     end_call(self);
     return result;
 }
@@ -129,8 +129,6 @@ static void calls_dealloc(PyObject *object)
 }
 
 static PyMethodDef methods[] = {
-    {"barrier_natively", barrier_natively, METH_O, NULL},
-    {"allreduce_natively", AS_METHOD(allreduce_natively), METH_FASTCALL, NULL},
     {"broadcast_by_post", AS_METHOD(broadcast_by_post), METH_FASTCALL, NULL},
     {"alltoallv_by_post", AS_METHOD(alltoallv_by_post), METH_FASTCALL, NULL},
     {"gather_by_post", AS_METHOD(gather_by_post), METH_FASTCALL, NULL},

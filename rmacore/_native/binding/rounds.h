@@ -35,7 +35,11 @@ PyObject *merged_posts(const Mailboxes *all);
 /* A whole round of a team that spans nodes, for the record at next_post(). Returns the merged one. */
 PyObject *merged_across_nodes(CallsBase *self, int64_t length);
 
-PyObject *allreduce_natively(PyObject *self, PyObject *const *args, Py_ssize_t count);
+/* Each makes the whole call if it can. If not, it leaves it to the group's `barrier` or the team's
+ * `_allreduce`, with the merged record if it has made the first round. */
+PyObject *barrier_natively(CallsBase *self);
+PyObject *allreduce_natively(CallsBase *self, PyObject *team, PyObject *const *args);
+
 PyObject *broadcast_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *alltoallv_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);
 PyObject *gather_by_post(PyObject *self, PyObject *const *args, Py_ssize_t count);

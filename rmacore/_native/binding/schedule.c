@@ -22,11 +22,7 @@ static bool check_signals(PyObject *self, const char *recover)
 {
     if (!PyErr_CheckSignals())
         return true;
-    PyObject *type, *error, *traceback;
-    PyErr_Fetch(&type, &error, &traceback);
-    PyErr_NormalizeException(&type, &error, &traceback);
-    Py_XDECREF(PyObject_CallMethod(self, recover, "(O)", error));
-    PyErr_Restore(type, error, traceback);
+    tell_of_error(self, recover);
     return false;
 }
 
