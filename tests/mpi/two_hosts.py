@@ -41,8 +41,9 @@ def test_neighbours_are_mapped_and_the_rest_get_messages(shell, launcher):
     assert "mapped memory" in near and "MPI" not in near
     assert "MPI" in far and "mapped memory" not in far
     assert "MPI messages" in far
+    assert team.capabilities.async_progress
     assert team.split(team.rank // 2).capabilities.async_progress
-    assert not team.split(team.rank % 2).capabilities.async_progress
+    assert team.split(team.rank % 2).capabilities.async_progress
     """
     done = shell.run(*launcher, *shell.python, shell.write("job.py", script))
     assert (done.returncode, done.stdout, done.stderr) == (0, "", "")
