@@ -39,7 +39,8 @@ static PyObject *fetch_one_far(const RegionBase *region, int64_t offset, FetchOp
     if (!words)
         return NULL;
     char *value = PyBytes_AsString(words), *expected = value + sizeof given;
-    store_integer(value, width, given), store_integer(expected, width, wanted);
+    store_integer(value, width, given);
+    store_integer(expected, width, wanted);
     const int64_t run[] = {0, NODE_RUN, width};
     Operation operation = {
         .kind = OPERATION_FETCH, .rank = storage->rank, .nbytes = width,
@@ -111,14 +112,16 @@ static PyObject *fetch_any(RegionBase *region, FetchOp op, PyObject *operand, Py
     int width = (int)element_bytes(region->element);
     if (nbytes == width && is_integer(operand) && (!expected || is_integer(expected))) {
         int64_t offset, length;
-        form_list_runs((Place){AS_POINTER(INT64_C(1) << 62), target.code, 0}, width, &offset, &length, 1);
+        Place place = {AS_POINTER(INT64_C(1) << 62), target.code, 0};
+        form_list_runs(place, width, &offset, &length, 1);
         return fetch_one(region, offset, op, operand, expected);
     }
     /* Whether an array of no axes counts as a number is for Python to say. */
     Operation operation;
     bool by_message = is_far(region->storage);
     if (nbytes == width || !is_aligned(&target) ||
-        (by_message && !describe_far(&operation, OPERATION_FETCH, &target, &target, region->storage)))
+        (by_message &&
+         !describe_far(&operation, OPERATION_FETCH, &target, &target, region->storage)))
         return NULL;
 
     PyObject *wanted = expected ? packed(expected, region, &target, false) : NULL;

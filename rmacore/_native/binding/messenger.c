@@ -45,12 +45,21 @@ static PyObject *open_messenger(PyObject *object, PyObject *args)
     Py_RETURN_NONE;
 }
 
+/* With the lock. The list holds a reference, so no thread polls a link that has been collected. */
+static void unlist(PyObject *self)
+{
+    if (unlist_messenger(&base_of(self)->messenger))
+        Py_DECREF(self);
+}
+
 static PyObject *serve_peers(PyObject *self, PyObject *has_thread)
 {
     Messenger *messenger = locked(self);
-    unlist_messenger(messenger);
-    if (!messenger->failure)
+    unlist(self);
+    if (!messenger->failure) {
         list_messenger(messenger, has_thread == Py_True);
+        Py_INCREF(self);
+    }
     links_unlock();
     if (has_thread == Py_True) {
         Py_BEGIN_ALLOW_THREADS
@@ -63,7 +72,7 @@ static PyObject *serve_peers(PyObject *self, PyObject *has_thread)
 static PyObject *halt(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     Messenger *messenger = locked(self);
-    unlist_messenger(messenger);
+    unlist(self);
     messenger_fail(messenger, "the team is broken");
     return unlocked(none_if(true));
 }
@@ -82,15 +91,13 @@ static PyObject *abandon(PyObject *self, PyObject *Py_UNUSED(ignored))
 static PyObject *stop(PyObject *self, PyObject *Py_UNUSED(ignored))
 {
     Messenger *messenger = locked(self);
-    unlist_messenger(messenger);
+    unlist(self);
     return unlocked(PyBool_FromLong(messenger_stop(messenger)));
 }
 
 /* One that was never stopped is leaked: its link may be gone, or be another process's. */
 static void dealloc(PyObject *self)
 {
-    unlist_messenger(locked(self));
-    links_unlock();
     queue_link_free(&base_of(self)->queue);
     Py_XDECREF(base_of(self)->kept);
     free_instance(self);
@@ -104,7 +111,8 @@ static PyObject *attach(PyObject *self, PyObject *args)
         return NULL;
     Messenger *messenger = locked(self);
     messenger_detach(messenger, key);
-    bool attached = !address || messenger->failure || messenger_attach(messenger, key, AS_POINTER(address));
+    bool attached =
+        !address || messenger->failure || messenger_attach(messenger, key, AS_POINTER(address));
     return unlocked(attached ? none_if(true) : PyErr_NoMemory());
 }
 
@@ -131,12 +139,13 @@ static PyObject *perform_any(PyObject *self, PyObject *args)
     long long here, expected, done;
     int64_t unused;
     if (!PyArg_ParseTuple(args, "iLL(LOL)(iOLO)LiiKLO", &operation.kind, &operation.rank,
-                          &operation.nbytes, &here, &here_code, &operation.here.start, &operation.key,
-                          &there_code, &operation.there.start, &digest, &expected, &operation.detail,
-                          &operation.slot, &operation.amount, &done, &owner))
+                          &operation.nbytes, &here, &here_code, &operation.here.start,
+                          &operation.key, &there_code, &operation.there.start, &digest, &expected,
+                          &operation.detail, &operation.slot, &operation.amount, &done, &owner))
         return NULL;
     operation.here.base = AS_POINTER(here);
-    operation.expected = AS_POINTER(expected), operation.done = AS_POINTER(done);
+    operation.expected = AS_POINTER(expected);
+    operation.done = AS_POINTER(done);
     read_code(here_code, &operation.here, &unused);
     read_code(there_code, &operation.there, &operation.there_words);
     operation.digest = digest == Py_None ? NULL : PyBytes_AsString(digest);
@@ -180,7 +189,8 @@ static PyObject *has_reached(PyObject *self, PyObject *args)
     int stage;
     if (!PyArg_ParseTuple(args, "LKi", &rank, &ticket, &stage))
         return NULL;
-    return unlocked(PyBool_FromLong(messenger_has_reached(locked(self), rank, ticket, (Stage)stage)));
+    bool reached = messenger_has_reached(locked(self), rank, ticket, (Stage)stage);
+    return unlocked(PyBool_FromLong(reached));
 }
 
 static PyObject *flush(PyObject *self, PyObject *rank)
@@ -190,7 +200,8 @@ static PyObject *flush(PyObject *self, PyObject *rank)
 
 static PyObject *unflushed(PyObject *self, PyObject *rank)
 {
-    return unlocked(PyLong_FromLongLong(messenger_unflushed(locked(self), PyLong_AsLongLong(rank))));
+    int64_t late = messenger_unflushed(locked(self), PyLong_AsLongLong(rank));
+    return unlocked(PyLong_FromLongLong(late));
 }
 
 static PyObject *settle(PyObject *self, PyObject *rank)

@@ -308,9 +308,11 @@ static inline bool describe_far(Operation *operation, OperationKind kind, const 
     return there->words <= storage->messenger->messenger.inline_words;
 }
 
-/* A rank that polls mapped memory may be waiting for what a distant rank is sending it. False on an
- * error. */
+/* A rank that polls mapped memory may be waiting for what a distant rank is sending it, or for one
+ * that needs its answer on another team. False on an error. */
 static inline bool serve_far_peers(const StorageBase *storage)
 {
+    if (storage->team)
+        poll_now_and_then();
     return !storage->messenger || !storage->address || serve_once(storage->messenger);
 }

@@ -23,8 +23,7 @@ bool poll_for_counter(MessengerBase *self, Counter *counter, uint64_t value, dou
 {
     uint64_t counter_and_value[] = {(uintptr_t)counter, value};
     bool reached = poll_for_one_slice(self, counter_has_reached, counter_and_value, seconds);
-    if (Py_SIZE(self->kept))
-        release_kept(self);
+    release_kept(self);
     return reached;
 }
 
@@ -34,7 +33,10 @@ static bool succeeded(PyObject *result)
     return result;
 }
 
-static bool is_in_python(const MessengerBase *self) { return self->messenger.link == &self->queue.link; }
+static bool is_in_python(const MessengerBase *self)
+{
+    return self->messenger.link == &self->queue.link;
+}
 
 bool serve_once(MessengerBase *self)
 {
@@ -66,7 +68,10 @@ static bool has_reached(void *context)
 
 void release_kept(MessengerBase *self)
 {
+    if (!Py_SIZE(self->kept))
+        return;
     Py_ssize_t count = 0;
+    lock_links_sharing_gil();
     for (; count < PyList_Size(self->kept); count++) {
         PyObject *entry = PyList_GetItem(self->kept, count);
         Awaited awaited = {&self->messenger, PyLong_AsLongLong(PyTuple_GetItem(entry, 0)),
@@ -74,6 +79,7 @@ void release_kept(MessengerBase *self)
         if (!has_reached(&awaited))
             break;
     }
+    links_unlock();
     if (count)
         PyList_SetSlice(self->kept, 0, count, NULL);
 }
@@ -84,7 +90,8 @@ static void keep(MessengerBase *self, Awaited awaited, PyObject *owner)
     PyObject *type, *error, *traceback;
     PyErr_Fetch(&type, &error, &traceback);
     release_kept(self);
-    PyObject *entry = Py_BuildValue("LKO", (long long)awaited.rank, (unsigned long long)awaited.ticket, owner);
+    PyObject *entry =
+        Py_BuildValue("LKO", (long long)awaited.rank, (unsigned long long)awaited.ticket, owner);
     if (!entry || PyList_Append(self->kept, entry) < 0)
         Py_INCREF(owner);
     Py_XDECREF(entry);
@@ -113,7 +120,8 @@ bool perform(MessengerBase *self, const Operation *operation, PyObject *owner)
     if (saved)
         PyEval_RestoreThread(saved);
     is_over = is_over || poll_for_one_slice(self, has_reached, &awaited, self->timeout) ||
-              succeeded(PyObject_CallMethod((PyObject *)self, "_await_ticket", "LKi", (long long)awaited.rank,
+              succeeded(PyObject_CallMethod((PyObject *)self, "_await_ticket", "LKi",
+                                            (long long)awaited.rank,
                                             (unsigned long long)awaited.ticket, awaited.stage));
     if (!is_over || awaited.stage == STAGE_ISSUED)
         keep(self, awaited, owner);
@@ -127,7 +135,8 @@ static bool is_flushed(void *context)
     const Awaited *awaited = context;
     if (!links_try_lock())
         return false;
-    bool flushed = messenger_unflushed(awaited->messenger, awaited->rank) < 0;
+    Messenger *messenger = awaited->messenger;
+    bool flushed = !messenger->failure && messenger_unflushed(messenger, awaited->rank) < 0;
     links_unlock();
     return flushed;
 }
@@ -137,12 +146,13 @@ bool flush_natively(MessengerBase *self, int64_t rank)
     Awaited awaited = {.messenger = &self->messenger, .rank = rank};
     lock_links_sharing_gil();
     messenger_flush(awaited.messenger, rank);
-    bool is_over = !awaited.messenger->failure && messenger_unflushed(awaited.messenger, rank) < 0;
+    bool is_over = is_flushed(&awaited), has_failed = awaited.messenger->failure;
     links_unlock();
-    is_over = is_over ||
-              (!awaited.messenger->failure && poll_for_one_slice(self, is_flushed, &awaited, self->timeout)) ||
-              succeeded(PyObject_CallMethod((PyObject *)self, "_await_flush", "L", (long long)rank));
-    if (is_over && Py_SIZE(self->kept))
+    if (!is_over && !has_failed)
+        is_over = poll_for_one_slice(self, is_flushed, &awaited, self->timeout);
+    is_over = is_over || succeeded(PyObject_CallMethod((PyObject *)self, "_await_flush", "L",
+                                                       (long long)rank));
+    if (is_over)
         release_kept(self);
     return is_over;
 }
@@ -167,8 +177,10 @@ Control *combine_between_nodes(MessengerBase *self, const char *data, int64_t nb
 {
     Doubling *doubling = &self->doubling;
     Control *own = malloc(sizeof *own + (size_t)nbytes);
-    if (!own)
-        return PyErr_NoMemory(), NULL;
+    if (!own) {
+        PyErr_NoMemory();
+        return NULL;
+    }
     own->nbytes = nbytes;
     memcpy(own->data, data, (size_t)nbytes);
     doubling_begin(doubling, own, joins);

@@ -25,8 +25,8 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     PyObject *table, *lane_ends, *referenced;
     long long bell, messenger = 0, piece_bytes = 0;
     int sends_on_request = false;
-    if (!PyArg_ParseTuple(args, "O!O!LO|LLp", &PyArray_Type, &table, &PyList_Type, &lane_ends, &bell,
-                          &referenced, &messenger, &piece_bytes, &sends_on_request))
+    if (!PyArg_ParseTuple(args, "O!O!LO|LLp", &PyArray_Type, &table, &PyList_Type, &lane_ends,
+                          &bell, &referenced, &messenger, &piece_bytes, &sends_on_request))
         return NULL;
     PyObject *self = PyType_GenericAlloc(type, 0);
     if (!self)
@@ -38,7 +38,8 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
     atomic_flag_clear(&program->busy);
     program->bell = AS_POINTER(bell);
     program->messenger = messenger ? &((MessengerBase *)AS_POINTER(messenger))->messenger : NULL;
-    program->piece_bytes = piece_bytes, program->sends_on_request = sends_on_request;
+    program->piece_bytes = piece_bytes;
+    program->sends_on_request = sends_on_request;
     program->lane_count = PyList_Size(lane_ends);
     program->lanes = PyMem_Calloc((size_t)program->lane_count + 1, sizeof(Lane));
     if (!program->lanes) {

@@ -62,11 +62,13 @@ static Outcome transfer_far(Call *call, bool is_get, int reduction, const Storag
         !find_slot(&operation.slot, call->flag, storage) ||
         !find_counter(&done, call->local_flag, storage, true))
         return DECLINED;
-    operation.detail = reduction, operation.done = done.counter;
+    operation.detail = reduction;
+    operation.done = done.counter;
     /* The operation may outlive this call, and so may not read a number from its stack. */
     bool is_number = call->here.base == (char *)&call->here.number;
-    PyObject *owner = is_number ? PyBytes_FromStringAndSize(call->here.base, sizeof call->here.number)
-                                : Py_NewRef(call->given);
+    PyObject *owner = is_number
+                          ? PyBytes_FromStringAndSize(call->here.base, sizeof call->here.number)
+                          : Py_NewRef(call->given);
     if (owner && is_number)
         operation.here.base = PyBytes_AsString(owner);
     bool is_done = owner && perform(storage->messenger, &operation, owner);
@@ -75,9 +77,11 @@ static Outcome transfer_far(Call *call, bool is_get, int reduction, const Storag
 }
 
 /* With a `reduction`, the target must be aligned. */
-static Outcome transfer_and_signal(Call *call, bool is_get, int reduction, const StorageBase *storage)
+static Outcome transfer_and_signal(Call *call, bool is_get, int reduction,
+                                   const StorageBase *storage)
 {
-    End *target = is_get ? &call->here : &call->there, *source = is_get ? &call->there : &call->here;
+    End *target = is_get ? &call->here : &call->there;
+    End *source = is_get ? &call->there : &call->here;
     int64_t nbytes = encode(target);
     if (nbytes != encode(source) || (reduction && !is_aligned(target)))
         return DECLINED;
@@ -100,7 +104,10 @@ static Outcome transfer_and_signal(Call *call, bool is_get, int reduction, const
     return DONE;
 }
 
-static PyObject *none_if_done(Outcome outcome) { return outcome == DONE ? Py_NewRef(Py_None) : NULL; }
+static PyObject *none_if_done(Outcome outcome)
+{
+    return outcome == DONE ? Py_NewRef(Py_None) : NULL;
+}
 
 /* A few adjacent elements to as many: latency is all that counts, so no form is built. */
 static bool put_small(const RegionBase *region, PyObject *object, PyObject *flag)
@@ -217,15 +224,16 @@ PyObject *region_accumulate(PyObject *self, PyObject *const *args, Py_ssize_t co
     if (parse_arguments(args, count, keywords, region_accumulate_names, 2, TOTAL, given) &&
         given[SOURCE] && given[STREAM] == Py_None && region->dense) {
         /* The atomics on a window are the backend's, unless it has left them to the engine. */
-        bool atomic = given[ATOMIC] == Py_True && (storage->doorbell || !storage->team || is_far(storage));
+        bool atomic =
+            given[ATOMIC] == Py_True && (storage->doorbell || !storage->team || is_far(storage));
         call.given = given[SOURCE], call.flag = given[FLAG], call.local_flag = given[LOCAL_FLAG];
         int op = given[OP] ? read_op(given[OP]) : OP_SUM;
         int reduction = reduction_of(op, (PyArray_Descr *)region->element);
         if (reduction && (atomic || given[ATOMIC] == Py_False) &&
             read_region(&call.there, region, TO_UPDATE) &&
             read_source(&call.here, call.given, region, &call.there, false) &&
-            (outcome = transfer_and_signal(&call, false, atomic ? reduction : reduction + NOT_ATOMIC,
-                                           storage)))
+            (outcome = transfer_and_signal(&call, false,
+                                           atomic ? reduction : reduction + NOT_ATOMIC, storage)))
             return none_if_done(outcome);
     }
     return fall_back(self, "_accumulate", args, count, keywords);

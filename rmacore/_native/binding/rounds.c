@@ -57,8 +57,10 @@ PyObject *merged_across_nodes(CallsBase *self, int64_t length)
         return NULL;
     length = 0;
     if (node->rank == 0) {
-        PyObject *own = merged_record(posted_record, node, node->size, self->messenger->messenger.size);
-        PyObject *all = own ? merged_among_leaders(self, PyBytes_AsString(own), Py_SIZE(own)) : NULL;
+        int64_t team_size = self->messenger->messenger.size;
+        PyObject *own = merged_record(posted_record, node, node->size, team_size);
+        PyObject *all =
+            own ? merged_among_leaders(self, PyBytes_AsString(own), Py_SIZE(own)) : NULL;
         Py_XDECREF(own);
         if (!all)
             return NULL;

@@ -17,7 +17,7 @@ typedef struct {
     Router router;
     Bins bins;
     Counter *events; /* NULL unless it waits natively */
-    MessengerBase *messenger; /* or by this, which also reaches the neighbours that are not mapped */
+    MessengerBase *messenger; /* or by this, which also reaches the unmapped neighbours */
     int key;                  /* of the staging's segment */
     Doorbell *bell;
     double timeout;
@@ -199,7 +199,8 @@ static RouterStatus run_briefly(Engine *engine)
     for (int turns = 0; turns < BRIEF_TURNS; turns++) {
         uint64_t next_event = engine->events ? atomic_load(engine->events) + 1 : 0;
         RouterStatus status = router_turn(&engine->router);
-        if (status == ROUTER_IDLE ? !await_news_briefly(engine, next_event) : status != ROUTER_WORKING)
+        if (status == ROUTER_IDLE ? !await_news_briefly(engine, next_event)
+                                  : status != ROUTER_WORKING)
             return status;
     }
     return ROUTER_WORKING;
@@ -217,7 +218,8 @@ static bool run(Engine *engine, int64_t nbytes)
 {
     for (;;) {
         RouterStatus status = nbytes < GIL_BYTES ? run_briefly(engine) : ROUTER_WORKING;
-        if (status == ROUTER_WORKING || (status == ROUTER_IDLE && (engine->events || engine->messenger))) {
+        bool waits_natively = engine->events || engine->messenger;
+        if (status == ROUTER_WORKING || (status == ROUTER_IDLE && waits_natively)) {
             double seconds = one_slice(engine->timeout);
             Py_BEGIN_ALLOW_THREADS
             status = run_slice(engine, seconds);

@@ -29,7 +29,8 @@ static bool check_signals(PyObject *self, const char *recover)
 static PyObject *finish(ScheduleBase *self, bool begins, int if_expired)
 {
     PyObject *program = Py_NewRef(self->program);
-    self->state = BUSY, self->runs += begins;
+    self->state = BUSY;
+    self->runs += begins;
     /* Another thread may close the schedule meanwhile. */
     bool is_done = run_for_one_slice(program, self->timeout, begins) && self->program == program;
     Py_DECREF(program);
@@ -37,32 +38,37 @@ static PyObject *finish(ScheduleBase *self, bool begins, int if_expired)
     if (begins ? !check_signals((PyObject *)self, "_recover") : PyErr_CheckSignals())
         return NULL;
     if (!is_done)
-        return PyObject_CallMethod((PyObject *)self, "_finish", "dOi", self->timeout, Py_None, if_expired);
+        return PyObject_CallMethod((PyObject *)self, "_finish", "dOi", self->timeout, Py_None,
+                                   if_expired);
     self->state = IDLE;
     Py_RETURN_NONE;
 }
 
-static PyObject *schedule_run(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+static PyObject *schedule_run(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                              PyObject *keywords)
 {
     return is_plain((ScheduleBase *)self, IDLE, count, keywords)
                ? finish((ScheduleBase *)self, true, UNFINISHED)
                : fall_back(self, "_run_once", args, count, keywords);
 }
 
-static PyObject *schedule_wait(PyObject *self, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+static PyObject *schedule_wait(PyObject *self, PyObject *const *args, Py_ssize_t count,
+                               PyObject *keywords)
 {
     return is_plain((ScheduleBase *)self, STARTED, count, keywords)
                ? finish((ScheduleBase *)self, false, STARTED)
                : fall_back(self, "_wait", args, count, keywords);
 }
 
-static PyObject *schedule_start(PyObject *object, PyObject *const *args, Py_ssize_t count, PyObject *keywords)
+static PyObject *schedule_start(PyObject *object, PyObject *const *args, Py_ssize_t count,
+                                PyObject *keywords)
 {
     ScheduleBase *self = (ScheduleBase *)object;
     if (!is_plain(self, IDLE, count, keywords))
         return fall_back(object, "_start", args, count, keywords);
     PyObject *program = Py_NewRef(self->program);
-    self->state = BUSY, self->runs++;
+    self->state = BUSY;
+    self->runs++;
     start_program(program);
     Py_DECREF(program);
     self->state = STARTED;

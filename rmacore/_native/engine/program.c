@@ -113,8 +113,8 @@ static Outcome send(const Program *program, Lane *lane, const Step *step, int64_
     if (is_new)
         lane->ticket =
             drains ? messenger_latest(messenger, step->reach) : submit(program, lane, step, moved);
-    bool is_done =
-        messenger_has_reached(messenger, step->reach, lane->ticket, drains ? STAGE_SENT : STAGE_FREED);
+    Stage stage = drains ? STAGE_SENT : STAGE_FREED;
+    bool is_done = messenger_has_reached(messenger, step->reach, lane->ticket, stage);
     links_unlock();
     if (is_done)
         lane->ticket = 0;

@@ -49,7 +49,8 @@ static bool serve_programs(bool steal, bool in_background)
     for (Program *program = listed.first; program; program = program->next_listed) {
         const Messenger *messenger = program->messenger;
         if (!program_done(program) && !(in_background && messenger && !messenger->has_thread))
-            advanced |= program_advance(program, false) || (steal && program_advance(program, true));
+            advanced |=
+                program_advance(program, false) || (steal && program_advance(program, true));
     }
     pthread_mutex_unlock(&listed.lock);
     return advanced;

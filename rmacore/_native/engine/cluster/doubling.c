@@ -7,7 +7,9 @@
 
 void doubling_begin(Doubling *doubling, Control *own, bool joins)
 {
-    doubling->held = own, doubling->joins = joins, doubling->next = 0;
+    doubling->held = own;
+    doubling->joins = joins;
+    doubling->next = 0;
     for (int64_t i = 0; i < doubling->step_count; i++)
         doubling->tickets[i] = 0;
 }
@@ -37,7 +39,10 @@ static Control *combined(const Doubling *doubling, const Control *one, const Con
         const char *records[] = {one->data, other->data};
         both->nbytes = records_merge(both->data, records, 2, doubling->messenger->size);
     }
-    return both->nbytes < 0 ? free(both), NULL : both;
+    if (both->nbytes >= 0)
+        return both;
+    free(both);
+    return NULL;
 }
 
 static bool hear(Doubling *doubling, int64_t partner)
@@ -49,8 +54,10 @@ static bool hear(Doubling *doubling, int64_t partner)
     Control *next = doubling->steps[0].hears ? combined(doubling, doubling->held, heard) : heard;
     if (next != heard)
         free(heard);
-    if (!next)
-        return messenger_fail(doubling->messenger, "there was no memory for a round"), false;
+    if (!next) {
+        messenger_fail(doubling->messenger, "there was no memory for a round");
+        return false;
+    }
     free(doubling->held);
     doubling->held = next;
     return true;

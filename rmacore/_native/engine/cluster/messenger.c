@@ -48,7 +48,8 @@ LinkBuffer *new_buffer(Messenger *messenger, int64_t nbytes)
     SpareBuffers *spare = spares_for(messenger, nbytes);
     LinkBuffer *buffer = spare ? spare->first : NULL;
     if (buffer) {
-        spare->first = buffer->next, spare->count--;
+        spare->first = buffer->next;
+        spare->count--;
     } else {
         int64_t room = !spare ? nbytes : spare == &messenger->tiny ? TINY_BYTES : LARGE_CAPACITY;
         buffer = messenger_allocate(messenger, (int64_t)sizeof *buffer + room, false);
@@ -61,10 +62,13 @@ LinkBuffer *new_buffer(Messenger *messenger, int64_t nbytes)
 void free_buffer(Messenger *messenger, LinkBuffer *buffer)
 {
     SpareBuffers *spare = spares_for(messenger, buffer->room);
-    if (spare && spare->count < MOST_SPARES)
-        buffer->next = spare->first, spare->first = buffer, spare->count++;
-    else
+    if (!spare || spare->count == MOST_SPARES) {
         free(buffer);
+        return;
+    }
+    buffer->next = spare->first;
+    spare->first = buffer;
+    spare->count++;
 }
 
 static void free_spare(SpareBuffers *spare)
@@ -75,7 +79,7 @@ static void free_spare(SpareBuffers *spare)
 
 char *adjacent_bytes(Place place, int64_t nbytes)
 {
-    if (form_root(place.code)[NODE_KIND] == NODE_RUN)
+    if (is_run(place.code))
         return place.base + place.code[0] + place.start;
     Cursor cursor;
     cursor_seek(&cursor, place);
@@ -85,7 +89,7 @@ char *adjacent_bytes(Place place, int64_t nbytes)
 
 static bool is_short_run(Place place, int64_t nbytes)
 {
-    return 0 < nbytes && nbytes <= TINY_BYTES && form_root(place.code)[NODE_KIND] == NODE_RUN;
+    return 0 < nbytes && nbytes <= TINY_BYTES && is_run(place.code);
 }
 
 void pack_bytes(char *target, Place source, int64_t nbytes)
@@ -111,7 +115,7 @@ void unpack_bytes(Place target, const char *source, int64_t nbytes, int64_t redu
 bool messenger_open(Messenger *messenger, Link *link, int64_t rank, int64_t size,
                     int64_t piece_bytes)
 {
-    /* Pieces end on multiples of 128 bytes, so that neither they nor their halves split an element. */
+    /* Pieces are multiples of 128 bytes, so neither they nor their halves split an element. */
     int64_t room = link->max_message_bytes - (int64_t)sizeof(Header);
     int64_t words = min64(room / 64 * 2, MOST_INLINE_WORDS);
     *messenger = (Messenger){
@@ -137,7 +141,8 @@ bool messenger_attach(Messenger *messenger, int32_t key, char *address)
     for (; at && segments[at - 1].key > key; at--)
         segments[at] = segments[at - 1];
     segments[at] = (AttachedSegment){key, address};
-    messenger->segments = segments, messenger->segment_count++;
+    messenger->segments = segments;
+    messenger->segment_count++;
     return true;
 }
 
@@ -172,8 +177,9 @@ bool messenger_poll(Messenger *messenger)
         if (peer->abandoned_at && messenger->lost < 0 &&
             (!peer->backlog.first || os_now() - peer->abandoned_at > PARTING_SECONDS))
             messenger->lost = peer->rank;
-        if (is_idle(peer))
-            peer->is_busy = false, *place = peer->next_busy;
+        peer->is_busy = !is_idle(peer);
+        if (!peer->is_busy)
+            *place = peer->next_busy;
         else
             place = &peer->next_busy;
     }
@@ -187,8 +193,10 @@ bool messenger_poll(Messenger *messenger)
 Control *messenger_take_round(Messenger *messenger, int64_t sender, int32_t number)
 {
     for (Control **place = &messenger->rounds, *control; (control = *place); place = &control->next)
-        if (control->sender == sender && control->number == number)
-            return *place = control->next, control;
+        if (control->sender == sender && control->number == number) {
+            *place = control->next;
+            return control;
+        }
     return NULL;
 }
 
@@ -204,8 +212,8 @@ Control *messenger_take_control(Messenger *messenger)
 
 static Ticket ask_for_report(Messenger *messenger, const Peer *peer)
 {
-    return messenger_submit(messenger,
-                            &(Operation){.kind = OPERATION_READ, .rank = peer->rank, .slot = NO_SLOT});
+    Operation question = {.kind = OPERATION_READ, .rank = peer->rank, .slot = NO_SLOT};
+    return messenger_submit(messenger, &question);
 }
 
 static void flush_peer(Messenger *messenger, Peer *peer)
@@ -231,7 +239,8 @@ int64_t messenger_unflushed(Messenger *messenger, int64_t rank)
             if (rank == ANY_RANK || rank == peer->rank)
                 return peer->rank;
         } else if (peer->flushed >= peer->latest_data) {
-            peer->is_dirty = false, *place = peer->next_dirty;
+            peer->is_dirty = false;
+            *place = peer->next_dirty;
             continue;
         }
         place = &peer->next_dirty;
@@ -249,10 +258,11 @@ bool messenger_settle(Messenger *messenger, int64_t rank)
         const Peer *peer = messenger->peers[each];
         if (!peer)
             continue;
-        if (!messenger_has_reached(messenger, each, peer->submitted, STAGE_ENDED))
-            is_settled = false;
-        else if (peer->confirmed != peer->sent)
-            is_settled = false, ask_for_report(messenger, peer);
+        bool has_ended = messenger_has_reached(messenger, each, peer->submitted, STAGE_ENDED);
+        bool is_confirmed = peer->confirmed == peer->sent;
+        if (has_ended && !is_confirmed)
+            ask_for_report(messenger, peer);
+        is_settled &= has_ended && is_confirmed;
     }
     return is_settled;
 }
@@ -285,15 +295,19 @@ void messenger_abandon(Messenger *messenger)
 /* Frees a buffer, unless the link is still using it. Whether it is. */
 static bool let_go(Messenger *messenger, LinkBuffer *buffer, LinkRequest request, bool is_receive)
 {
-    if (request_has_ended(messenger, &request))
-        return free(buffer), false;
-    messenger->link->give_up(messenger->link, request, is_receive);
-    return true;
+    Link *link = messenger->link;
+    bool in_use = request && !link->has_ended(link, request);
+    if (in_use)
+        link->give_up(link, request, is_receive);
+    else
+        free(buffer);
+    return in_use;
 }
 
 static bool free_peer(Messenger *messenger, Peer *peer)
 {
-    bool in_use = let_go(messenger, peer->scratch, peer->request, peer->applying == APPLYING_PAYLOAD);
+    bool is_receiving = peer->applying == APPLYING_PAYLOAD;
+    bool in_use = let_go(messenger, peer->scratch, peer->request, is_receiving);
     /* The link may be receiving into either. */
     if (!in_use) {
         free(peer->control);
@@ -328,7 +342,9 @@ bool messenger_stop(Messenger *messenger)
     free_spare(&messenger->large);
     free(messenger->peers);
     free(messenger->segments);
-    messenger->peers = NULL, messenger->segments = NULL, messenger->busy = messenger->dirty = NULL;
+    messenger->peers = NULL;
+    messenger->segments = NULL;
+    messenger->busy = messenger->dirty = NULL;
     messenger->size = messenger->segment_count = 0;
     return in_use;
 }

@@ -86,7 +86,7 @@ typedef struct Messenger {
     const char *failure; /* once set, nothing more is sent or applied */
     int64_t lost;        /* the first rank that is known to have gone, or -1 */
     bool is_closing;
-    bool has_thread; /* whether the background thread may call its link */
+    atomic_bool has_thread; /* whether the background thread may call its link */
 
     Peer **peers; /* by rank; NULL until there is traffic */
     Peer *busy;   /* those that polling has something to do for */

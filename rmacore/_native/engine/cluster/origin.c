@@ -12,7 +12,6 @@
 /* What one rank may have another remember. A single larger form is kept alone. */
 #define LAYOUT_BYTES (16 << 20)
 
-static bool is_run(const int64_t *code) { return form_root(code)[NODE_KIND] == NODE_RUN; }
 static bool has_credit(const Peer *peer) { return peer->sent - peer->confirmed < CREDIT; }
 
 static bool has_long_form(const Messenger *messenger, const Operation *operation)
@@ -33,7 +32,8 @@ LinkBuffer *new_message(Messenger *messenger, Header header, int64_t payload)
 
 static void hold(Messenger *messenger, Peer *peer, BufferQueue *queue, LinkBuffer *buffer)
 {
-    peer->piece_count += buffer->room > SHORT_BYTES, messenger->packed_bytes += buffer->room;
+    peer->piece_count += buffer->room > SHORT_BYTES;
+    messenger->packed_bytes += buffer->room;
     enqueue(queue, buffer);
     mark_busy(messenger, peer);
 }
@@ -48,7 +48,8 @@ static void retire(Messenger *messenger, LinkBuffer *buffer)
 static void retire_first(Messenger *messenger, Peer *peer, BufferQueue *queue)
 {
     LinkBuffer *buffer = dequeue(queue);
-    peer->piece_count -= buffer->room > SHORT_BYTES, messenger->packed_bytes -= buffer->room;
+    peer->piece_count -= buffer->room > SHORT_BYTES;
+    messenger->packed_bytes -= buffer->room;
     retire(messenger, buffer);
 }
 
@@ -56,7 +57,7 @@ static void send_on(Messenger *messenger, Peer *peer, LinkChannel channel, LinkB
                     const char *data, int64_t nbytes)
 {
     buffer->request = messenger->link->send(messenger->link, peer->rank, channel, data, nbytes);
-    if (buffer->request || peer->sends.first)
+    if (buffer->request || peer->sends.first || messenger->link->failure)
         hold(messenger, peer, &peer->sends, buffer);
     else
         retire(messenger, buffer);
@@ -89,8 +90,6 @@ typedef struct {
     Counter *done;
 } Piece;
 
-static bool asks(int kind) { return kind == OPERATION_READ || kind == OPERATION_FETCH; }
-
 /* Readies the place of an answer, before its question leaves. */
 static bool expect_answer(Messenger *messenger, Peer *peer, const Piece *piece, int64_t words)
 {
@@ -100,8 +99,10 @@ static bool expect_answer(Messenger *messenger, Peer *peer, const Piece *piece, 
     LinkBuffer *answer = new_buffer(messenger, room + words * (int64_t)sizeof(int64_t));
     if (!answer)
         return false;
-    answer->ticket = piece->ticket, answer->done = piece->done;
-    answer->place = piece->here, answer->nbytes = unpacks ? header->nbytes : 0;
+    answer->ticket = piece->ticket;
+    answer->done = piece->done;
+    answer->place = piece->here;
+    answer->nbytes = unpacks ? header->nbytes : 0;
     if (words)
         answer->place.code = memcpy(answer->data + room, piece->here.code, (size_t)words * 8);
     if (header->is_apart) {
@@ -143,7 +144,8 @@ static bool send_piece(Messenger *messenger, Peer *peer, const Piece *piece, con
     /* The header goes first, so that the target has the receive ready while this rank packs. */
     send_message(messenger, peer, message, carried);
     if (apart) {
-        apart->ticket = piece->ticket, apart->is_source = in_place;
+        apart->ticket = piece->ticket;
+        apart->is_source = in_place;
         if (!in_place)
             fill_payload(apart->data, piece, expected);
         send_on(messenger, peer, CHANNEL_PAYLOADS, apart, in_place ? piece->adjacent : apart->data,
@@ -182,7 +184,8 @@ static int least_recent_layout(const Peer *peer, bool is_taken)
     int found = 0;
     for (int i = 1; i < LAYOUTS; i++) {
         const SentLayout *layout = &peer->sent_layouts[i];
-        if ((layout->nbytes || !is_taken) && (!found || layout->used < peer->sent_layouts[found].used))
+        bool is_older = !found || layout->used < peer->sent_layouts[found].used;
+        if (is_older && (layout->nbytes || !is_taken))
             found = i;
     }
     return found;
@@ -192,8 +195,10 @@ static int least_recent_layout(const Peer *peer, bool is_taken)
 static bool choose_layout(Messenger *messenger, Peer *peer, Waiting *waiting, int64_t nbytes)
 {
     const char *digest = waiting->operation.digest;
-    if (!digest)
-        return waiting->layout = 0, true;
+    if (!digest) {
+        waiting->layout = 0;
+        return true;
+    }
     if (!peer->sent_layouts &&
         !(peer->sent_layouts = messenger_allocate(messenger, LAYOUTS * sizeof(SentLayout), true)))
         return false;
@@ -202,7 +207,9 @@ static bool choose_layout(Messenger *messenger, Peer *peer, Waiting *waiting, in
         SentLayout *layout = &peer->sent_layouts[i];
         if (layout->nbytes && !memcmp(layout->digest, digest, DIGEST_BYTES)) {
             layout->used = waiting->ticket;
-            return waiting->layout = (int16_t)i, waiting->defined = nbytes, true;
+            waiting->layout = (int16_t)i;
+            waiting->defined = nbytes;
+            return true;
         }
         held += layout->nbytes;
     }
@@ -217,7 +224,8 @@ static bool choose_layout(Messenger *messenger, Peer *peer, Waiting *waiting, in
     waiting->layout = (int16_t)least_recent_layout(peer, false);
     SentLayout *layout = &peer->sent_layouts[waiting->layout];
     memcpy(layout->digest, digest, DIGEST_BYTES);
-    layout->nbytes = nbytes, layout->used = waiting->ticket;
+    layout->nbytes = nbytes;
+    layout->used = waiting->ticket;
     return true;
 }
 
@@ -251,7 +259,8 @@ static Header header_of(const Waiting *waiting)
     Header header = {.kind = (uint8_t)operation->kind, .layout = waiting->layout,
                      .detail = operation->detail, .key = operation->key, .slot = NO_SLOT};
     if (operation->kind == OPERATION_CONTROL) {
-        header.offset = operation->nbytes, header.start = waiting->issued;
+        header.offset = operation->nbytes;
+        header.start = waiting->issued;
     } else if (!operation->nbytes) {
         header.start = (int64_t)operation->amount;
     } else {
@@ -279,8 +288,10 @@ static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
         if (!has_credit(peer) ||
             !cut(messenger, peer, &piece, left, in_place ? IN_PLACE_BYTES : operation->piece_bytes))
             return false;
-        if (piece.header.nbytes == left)
-            piece.header.slot = operation->slot, piece.done = operation->done;
+        if (piece.header.nbytes == left) {
+            piece.header.slot = operation->slot;
+            piece.done = operation->done;
+        }
         const char *expected = operation->expected ? operation->expected + waiting->issued : NULL;
         if ((asks(operation->kind) &&
              !expect_answer(messenger, peer, &piece, operation->here_words)) ||
@@ -298,7 +309,8 @@ static void keep_waiting(Messenger *messenger, Peer *peer, const Waiting *given)
 {
     const Operation *operation = &given->operation;
     int64_t here = operation->here_words;
-    int64_t there = operation->nbytes && !has_long_form(messenger, operation) ? operation->there_words : 0;
+    bool has_short_form = operation->nbytes && !has_long_form(messenger, operation);
+    int64_t there = has_short_form ? operation->there_words : 0;
     int64_t data = operation->kind == OPERATION_CONTROL ? operation->nbytes : 0;
     Waiting *waiting =
         messenger_allocate(messenger, (int64_t)sizeof *waiting + 8 * (here + there) + data, false);
@@ -311,7 +323,8 @@ static void keep_waiting(Messenger *messenger, Peer *peer, const Waiting *given)
     if (there)
         kept->there.code = memcpy(waiting->copies + here, operation->there.code, (size_t)there * 8);
     if (data)
-        kept->here.base = memcpy(waiting->copies + here + there, operation->here.base, (size_t)data);
+        kept->here.base = memcpy(waiting->copies + here + there, operation->here.base,
+                                 (size_t)data);
     *(peer->waiting ? &peer->last_waiting->next : &peer->waiting) = waiting;
     peer->last_waiting = waiting;
     mark_busy(messenger, peer);
@@ -327,8 +340,11 @@ Ticket messenger_submit(Messenger *messenger, const Operation *operation)
                        operation->slot == NO_SLOT && !operation->done;
     if (operation->kind != OPERATION_CONTROL && !is_question) {
         peer->latest_data = waiting.ticket;
-        if (!peer->is_dirty)
-            peer->is_dirty = true, peer->next_dirty = messenger->dirty, messenger->dirty = peer;
+        if (!peer->is_dirty) {
+            peer->is_dirty = true;
+            peer->next_dirty = messenger->dirty;
+            messenger->dirty = peer;
+        }
     }
     if (peer->waiting || !issue(messenger, peer, &waiting))
         keep_waiting(messenger, peer, &waiting);
@@ -345,8 +361,10 @@ bool messenger_has_reached(const Messenger *messenger, int64_t rank, Ticket tick
     if (messenger->failure)
         return false;
     const Peer *peer = messenger->peers[rank];
-    if (!peer || stage == STAGE_ISSUED || (peer->waiting && peer->waiting->ticket <= ticket))
-        return !peer || !peer->waiting || peer->waiting->ticket > ticket;
+    if (peer && peer->waiting && peer->waiting->ticket <= ticket)
+        return false;
+    if (!peer || stage == STAGE_ISSUED)
+        return true;
     for (const LinkBuffer *send = peer->sends.first; send; send = send->next)
         if (send->ticket && send->ticket <= ticket && (send->is_source || stage > STAGE_FREED))
             return false;
@@ -385,12 +403,15 @@ void take_reply(Messenger *messenger, Peer *peer, const Header *header)
 bool advance_origin(Messenger *messenger, Peer *peer)
 {
     bool moved = false;
-    while (peer->sends.first && request_has_ended(messenger, &peer->sends.first->request))
-        retire_first(messenger, peer, &peer->sends), moved = true;
+    while (peer->sends.first && request_has_ended(messenger, &peer->sends.first->request)) {
+        retire_first(messenger, peer, &peer->sends);
+        moved = true;
+    }
     for (LinkBuffer *answer; (answer = peer->answers.first) && answer->is_placed &&
-                         request_has_ended(messenger, &answer->request);) {
+                             request_has_ended(messenger, &answer->request);) {
         unpack_bytes(answer->place, answer->data, answer->nbytes, 0);
-        retire_first(messenger, peer, &peer->answers), moved = true;
+        retire_first(messenger, peer, &peer->answers);
+        moved = true;
     }
     uint32_t sent = peer->sent;
     for (Waiting *waiting; (waiting = peer->waiting) && issue(messenger, peer, waiting);) {

@@ -6,7 +6,7 @@
 #include "messenger.h"
 
 /* Messages that a rank may not have applied yet. About 64 unreceived messages stop all of MPICH's
- * traffic on a connection, the application's too, and each of these may have a payload behind it. */
+ * traffic on a connection, the application's too, and each may have a payload behind it. */
 #define CREDIT 24
 /* The most that a piece of packed data holds. */
 #define LARGE_BYTES (1 << 20)
@@ -44,6 +44,8 @@ typedef struct {
 
 _Static_assert(sizeof(Header) % 16 == 0, "payloads are aligned for any element");
 
+static inline bool asks(int kind) { return kind == OPERATION_READ || kind == OPERATION_FETCH; }
+static inline bool is_run(const int64_t *code) { return form_root(code)[NODE_KIND] == NODE_RUN; }
 static inline int64_t form_room(int64_t words) { return (words + 1) / 2 * 16; }
 static inline char *body_of(const Header *header)
 {
@@ -145,15 +147,19 @@ static inline Peer *peer_of(Messenger *messenger, int64_t rank)
 
 static inline void mark_busy(Messenger *messenger, Peer *peer)
 {
-    if (!peer->is_busy)
-        peer->is_busy = true, peer->next_busy = messenger->busy, messenger->busy = peer;
+    if (peer->is_busy)
+        return;
+    peer->is_busy = true;
+    peer->next_busy = messenger->busy;
+    messenger->busy = peer;
 }
 
+/* Never once the link has failed, since the request may be what it could not do. */
 static inline bool request_has_ended(Messenger *messenger, LinkRequest *request)
 {
     if (*request && messenger->link->has_ended(messenger->link, *request))
         *request = 0;
-    return !*request;
+    return !*request && !messenger->link->failure;
 }
 
 /* The address of the next `nbytes` bytes, if they are adjacent; else NULL. */

@@ -47,8 +47,11 @@ void links_lock(void)
     if (take_lock(false))
         return;
     atomic_fetch_add(&lock_waiters, 1);
-    for (int tries = 0; !take_lock(false); tries += tries < YIELDS_FOR_LOCK)
-        tries < YIELDS_FOR_LOCK ? os_yield() : os_nap(SHORTEST_NAP);
+    for (int64_t tries = 0; !take_lock(false); tries++)
+        if (tries < YIELDS_FOR_LOCK)
+            os_yield();
+        else
+            os_nap(SHORTEST_NAP);
     atomic_fetch_sub(&lock_waiters, 1);
 }
 
@@ -64,8 +67,10 @@ void links_unlock(void)
 /* A forked child has no other threads, and must not touch its parent's network. */
 static void forget_in_child(void)
 {
-    if (holder != pthread_self())
-        depth = 0, holder = 0;
+    if (holder != pthread_self()) {
+        depth = 0;
+        holder = 0;
+    }
     for (; first; first = first->next_listed)
         messenger_fail(first, "the team was inherited through fork");
     listed_messengers = threaded_messengers = lock_waiters = 0;
@@ -78,13 +83,14 @@ __attribute__((constructor)) static void watch_forks(void)
 
 void list_messenger(Messenger *messenger, bool has_thread)
 {
-    messenger->next_listed = first, first = messenger;
+    messenger->next_listed = first;
+    first = messenger;
     messenger->has_thread = has_thread;
     listed_messengers++;
     threaded_messengers += has_thread;
 }
 
-void unlist_messenger(Messenger *messenger)
+bool unlist_messenger(Messenger *messenger)
 {
     for (Messenger **place = &first; *place; place = &(*place)->next_listed)
         if (*place == messenger) {
@@ -92,8 +98,9 @@ void unlist_messenger(Messenger *messenger)
             listed_messengers--;
             threaded_messengers -= messenger->has_thread;
             messenger->has_thread = false;
-            return;
+            return true;
         }
+    return false;
 }
 
 static void note(atomic_bool *fact, bool value)
@@ -166,8 +173,10 @@ bool application_has_polled(void)
 static double quiet_seconds(void)
 {
     double now = os_now();
-    if (atomic_load_explicit(&has_moved, memory_order_relaxed))
-        note(&has_moved, false), moved_at = now;
+    if (atomic_load_explicit(&has_moved, memory_order_relaxed)) {
+        note(&has_moved, false);
+        moved_at = now;
+    }
     return now - moved_at;
 }
 

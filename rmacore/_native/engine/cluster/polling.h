@@ -8,9 +8,9 @@ void links_lock(void);
 bool links_try_lock(void);
 void links_unlock(void);
 
-/* With the lock. A messenger is unlisted before it stops. */
+/* With the lock. A messenger is unlisted before it stops, which says whether it was listed. */
 void list_messenger(Messenger *messenger, bool has_thread);
-void unlist_messenger(Messenger *messenger);
+bool unlist_messenger(Messenger *messenger);
 
 extern _Atomic int listed_messengers, threaded_messengers;
 

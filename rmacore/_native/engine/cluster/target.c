@@ -40,7 +40,8 @@ static void deliver_control(Messenger *messenger, Peer *peer)
     Control *control = peer->control;
     peer->control = NULL;
     if (control->topic == TOPIC_ROUND) {
-        control->next = messenger->rounds, messenger->rounds = control;
+        control->next = messenger->rounds;
+        messenger->rounds = control;
     } else {
         *messenger->last_control = control;
         messenger->last_control = &control->next;
@@ -50,7 +51,9 @@ static void deliver_control(Messenger *messenger, Peer *peer)
 /* The bytes that a message names, with no base if they are to be discarded. `run` holds a form. */
 static Place place_of(Messenger *messenger, const Peer *peer, const Header *header, int64_t run[3])
 {
-    run[0] = 0, run[1 + NODE_KIND] = NODE_RUN, run[1 + NODE_BYTES] = header->nbytes;
+    run[0] = 0;
+    run[1 + NODE_KIND] = NODE_RUN;
+    run[1 + NODE_BYTES] = header->nbytes;
     if (header->kind == OPERATION_CONTROL)
         return (Place){peer->control->data + header->start, run, 0};
     if (!header->nbytes)
@@ -65,7 +68,8 @@ static Place place_of(Messenger *messenger, const Peer *peer, const Header *head
     }
     if (!header->words && header->layout == NO_LAYOUT)
         return (Place){segment + header->offset + header->start, run, 0};
-    const int64_t *code = header->words ? (const int64_t *)(header + 1) : peer->layouts[header->layout];
+    const int64_t *code =
+        header->words ? (const int64_t *)(header + 1) : peer->layouts[header->layout];
     return (Place){segment + header->offset - code[0], code, header->start};
 }
 
@@ -84,11 +88,6 @@ static void answer_into(char *answer, const Header *header, Place place, const c
     memmove(answer, payload, (size_t)header->nbytes);
     fetch_elements(place, header->nbytes, header->detail & 0xff, (FetchOp)(header->detail >> 8),
                    answer, payload + header->nbytes);
-}
-
-static bool asks(const Header *header)
-{
-    return header->kind == OPERATION_READ || header->kind == OPERATION_FETCH;
 }
 
 /* Counts a message as applied, and raises its flag. `reply` then leaves, if there is one. */
@@ -110,7 +109,7 @@ static void finish(Messenger *messenger, Peer *peer, const Header *header, LinkB
 static void apply_whole(Messenger *messenger, Peer *peer, const Header *header, Place place)
 {
     LinkBuffer *reply = NULL;
-    if (asks(header)) {
+    if (asks(header->kind)) {
         Header replying = {.kind = MESSAGE_REPLY, .nbytes = header->nbytes};
         if (!(reply = new_message(messenger, replying, header->nbytes)))
             return;
@@ -125,7 +124,8 @@ static void apply_whole(Messenger *messenger, Peer *peer, const Header *header, 
 
 static void send_answer(Messenger *messenger, Peer *peer, const char *answer, int64_t nbytes)
 {
-    peer->request = messenger->link->send(messenger->link, peer->rank, CHANNEL_REPLIES, answer, nbytes);
+    Link *link = messenger->link;
+    peer->request = link->send(link, peer->rank, CHANNEL_REPLIES, answer, nbytes);
     peer->applying = APPLYING_REPLY;
 }
 
@@ -147,8 +147,8 @@ static bool begin_apart(Messenger *messenger, Peer *peer, const Header *header, 
     if (header->kind == OPERATION_READ) {
         send_answer(messenger, peer, data, header->nbytes);
     } else {
-        peer->request =
-            messenger->link->receive_into(messenger->link, peer->rank, CHANNEL_PAYLOADS, data, payload);
+        Link *link = messenger->link;
+        peer->request = link->receive_into(link, peer->rank, CHANNEL_PAYLOADS, data, payload);
         peer->applying = APPLYING_PAYLOAD;
     }
     return true;
@@ -186,8 +186,10 @@ static bool apply(Messenger *messenger, Peer *peer, const Header *header)
     Place place = messenger->failure ? (Place){0} : place_of(messenger, peer, header, run);
     if (messenger->failure)
         return false;
-    if (!header->is_apart)
-        return apply_whole(messenger, peer, header, place), true;
+    if (!header->is_apart) {
+        apply_whole(messenger, peer, header, place);
+        return true;
+    }
     return (!is_new || begin_apart(messenger, peer, header, place)) &&
            continue_apart(messenger, peer, header, place);
 }
@@ -214,7 +216,8 @@ void take_message(Messenger *messenger, const Header *header)
     }
     if (!peer->backlog.first && apply(messenger, peer, header))
         return;
-    int64_t length = body_of(header) - (char *)header + (header->is_apart ? 0 : payload_bytes(header));
+    int64_t carried = header->is_apart ? 0 : payload_bytes(header);
+    int64_t length = body_of(header) + carried - (char *)header;
     LinkBuffer *copy = new_buffer(messenger, length);
     if (copy) {
         memcpy(copy->data, header, (size_t)length);
@@ -243,15 +246,17 @@ static void receive_ahead(Messenger *messenger, Peer *peer)
     while (last->next && last->next->is_placed)
         last = last->next;
     const Header *header = (Header *)last->data;
-    char *end = last->next ? landing_place(messenger, peer, header) : NULL;
-    for (LinkBuffer *next = last->next; end && next; next = next->next) {
-        end += header->nbytes;
-        char *data = landing_place(messenger, peer, header = (Header *)next->data);
+    char *begun = last->next ? landing_place(messenger, peer, header) : NULL;
+    for (LinkBuffer *next = last->next; begun && next; next = next->next) {
+        const char *end = begun + header->nbytes;
+        header = (Header *)next->data;
+        char *data = landing_place(messenger, peer, header);
         if (!data || data < end)
             return;
         next->request = messenger->link->receive_into(messenger->link, peer->rank, CHANNEL_PAYLOADS,
-                                                      end = data, header->nbytes);
+                                                      data, header->nbytes);
         next->is_placed = true;
+        begun = data;
     }
 }
 
@@ -260,8 +265,10 @@ bool advance_target(Messenger *messenger, Peer *peer)
     bool moved = false;
     for (LinkBuffer *first; (first = peer->backlog.first); moved = true) {
         if (first->is_placed) {
-            peer->applying = APPLYING_PAYLOAD, peer->request = first->request;
-            first->is_placed = false, first->request = 0;
+            peer->applying = APPLYING_PAYLOAD;
+            peer->request = first->request;
+            first->is_placed = false;
+            first->request = 0;
         }
         if (!apply(messenger, peer, (Header *)first->data))
             break;
