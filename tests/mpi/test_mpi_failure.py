@@ -1,9 +1,14 @@
 """A failing rank ends the job, and a caught failure does not."""
 
+import contextlib
+import gc
 import os
 import signal
 import sys
+import weakref
+from unittest import mock
 
+import numpy as np
 import pytest
 
 import rmacore as rma
@@ -167,3 +172,47 @@ def test_a_rank_that_finalises_mpi_has_finished_on_all_its_teams(shell):
     MPI.Finalize()
     """
     shell.output(*shell.mpiexec(3), *shell.python, shell.write("job.py", script), limit=40)
+
+
+def test_a_collective_that_fails_keeps_the_array_that_the_link_is_sending():
+    def main(team):
+        from mpi4py import MPI
+
+        from rmacore._team.collectives import runner
+
+        array = np.ones(1 << 20)
+        sent = weakref.ref(array)
+        other = rma.init("mpi:messages", comm=MPI.COMM_WORLD, timeout=20)
+        with contextlib.suppress(KeyError, rma.PeerError), other:
+            if team.rank == 1:
+                with mock.patch.object(runner._CompiledPlan, "run", side_effect=KeyError):
+                    other.allreduce(array)
+            with contextlib.suppress(rma.PeerError):
+                other.allreduce(array)
+            del array
+            gc.collect()
+            is_kept = sent() is not None
+            raise KeyError
+        return team.rank == 1 or is_kept
+
+    assert rma.run(main, 2, backend="mpi", timeout=30) == [True, True]
+
+
+def test_after_mpi_is_finalised_a_schedule_raises_and_no_thread_calls_it(shell):
+    script = """
+    import time, pytest, rmacore as rma
+    from mpi4py import MPI
+
+    plans = []
+    for route in "messages", "rma":
+        team = rma.init(f"mpi:{route}")
+        window = team.window(3, "f8")
+        plans.append(rma.plan_halo(team, window, rma.Block((2,), (2,)), periodic=True))
+        plans[-1].run()
+    MPI.Finalize()
+    time.sleep(0.05)
+    for plan in plans:
+        with pytest.raises(rma.ClosedError, match="finalised"):
+            plan.run()
+    """
+    shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script), limit=40)

@@ -168,3 +168,44 @@ def test_an_unknown_library_gets_the_link_in_python_and_explain_says_so():
         return ["sent from Python" in route for route in routes]
 
     assert rma.run(main, 2, backend="mpi", timeout=30) == [[False, True]] * 2
+
+
+def test_a_started_schedule_goes_on_behind_a_link_in_python():
+    def main(team):
+        from mpi4py import MPI
+
+        from rmacore_mpi import _link
+
+        with mock.patch.object(_link, "_KNOWN_LIBRARIES", ()):
+            other = rma.init("mpi:messages", comm=MPI.COMM_WORLD, timeout=10)
+        # So long a leg is sent only once its receiver has started.
+        array = np.full((3, 40_000), team.rank)
+        with other, rma.plan_halo(other, array, rma.Block((2,), (2,)), periodic=True) as halo:
+            if team.rank == 0:
+                halo.start()
+            MPI.COMM_WORLD.Barrier()
+            if team.rank == 1:
+                halo.run()
+            MPI.COMM_WORLD.Barrier()
+            if team.rank == 0:
+                halo.wait()
+        return array.min(axis=1).tolist()
+
+    assert rma.run(main, 2, backend="mpi", timeout=30) == [[1, 0, 1], [0, 1, 0]]
+
+
+def test_with_no_thread_a_spin_on_a_mapped_word_serves_other_teams():
+    def main(team):
+        from mpi4py import MPI
+
+        lock = team.window(1, "i8").at(0)[0]
+        with rma.init("mpi:messages", comm=MPI.COMM_WORLD, options=NO_THREAD, timeout=10) as far:
+            window = far.window(1, "i8")
+            MPI.COMM_WORLD.Barrier()
+            if team.rank == 1:
+                lock.swap(1 + window.at(0)[0].fetch_add(1))
+            deadline = time.monotonic() + 10
+            while team.rank == 0 and not lock.fetch_add(0):
+                assert time.monotonic() < deadline
+
+    rma.run(main, 2, backend="mpi", timeout=30)

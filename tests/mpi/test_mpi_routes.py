@@ -115,4 +115,4 @@ def test_calls_that_never_have_to_wait_still_serve_every_team(call):
             assert time.monotonic() < deadline
             plan.run() if call == "run" else flag.wait(0)
 
-    rma.run(main, 2, backend="mpi:messages", timeout=30)
+    rma.run(main, 2, backend="mpi:messages", options={"progress_thread": False}, timeout=30)

@@ -109,7 +109,7 @@ class PullRun(ServedRun):
         incoming: list[_End],
     ) -> None:
         super().__init__(transport, name, lowered)
-        self._engine, self._route = transport.engine, route
+        self._engine, self._route, self._messenger = transport.engine, route, transport._messenger
         self._window = route.get_window(lowered.scratch.segment)
         self._quick_polls = range(0 if transport.topology.crowded else _QUICK_POLLS)
         self._outgoing, self._incoming = outgoing, incoming
@@ -174,6 +174,7 @@ class PullRun(ServedRun):
                 return False
             before = ACTIVITY.steps
             try:
+                self._messenger.raise_if_closed_or_broken()
                 self._tasks = [task for task in self._tasks if not task.advance()]
             except Exception as error:
                 self._error = error

@@ -68,6 +68,7 @@ class _CompiledPlan(KeptPlan):
             self._buffers.point(buffers)
             self._run.run(self._group.timeout)
         except BaseException:
+            self._run.refer_to((self._buffers, buffers))
             self._run.close(abandoned=True)
             raise
         finally:

@@ -75,7 +75,8 @@ class Messenger(core.MessengerBase):
 
     def start_serving(self, with_thread: bool) -> None:
         """Has every wait of this process serve the peers; and threads, whatever it does."""
-        self._serve_peers(with_thread and not self._pump)
+        # The native thread advances started schedules, whichever link takes what they send.
+        self._serve_peers(with_thread)
         if not (self._pump or self.also_poll):
             return
         # With the thread too, which cannot run while another holds the GIL, and answers later.

@@ -160,6 +160,10 @@ class NativeRun(ServedRun):
         """What points the steps at other memory, if they name buffer ``n`` by address ``n + 1``."""
         return core.Buffers(self._rows, count)
 
+    def refer_to(self, owner: object) -> None:
+        """Keeps ``owner`` with the program, which unfinished sends keep once the run is closed."""
+        self._owners[0] = owner
+
     def keep_targets_cached(self) -> None:
         """Makes copies leave their targets in the cache, however large those are."""
         reductions = self._rows.reshape(-1, _ROW_WORDS)[:, _REDUCTION_WORD]
