@@ -111,7 +111,7 @@ def main() -> int:
         settings["fast link"] = contenders(mpis, None, ["mpi:messages"], two_hosts=False)
     named = [case for case in all_cases(quick) if chosen(case.name)]
     cases = [(case, setting) for setting in settings for case in named if case.runs_in(setting)]
-    wholes = [p for p in programs.all_programs(quick) if chosen(p.name) and "mapped" in settings]
+    wholes = [p for p in programs.all_programs() if chosen(p.name) and "mapped" in settings]
     plans = [name for name in _PLANNING if chosen(name) and "mapped" in settings]
     if options.list:
         lines = [f"{case.name:32}{setting:11}{case.title}" for case, setting in cases]

@@ -55,6 +55,8 @@ class Case:
     """Peers that need no MPI. They are given the team of ``shm``."""
     limit: Setup | None = None
     """What the hardware allows. It is given the team of ``shm``."""
+    computing: Setup | None = None
+    """An application's kernels with no communication. It is given a team, in every setting."""
     ranks: int = 2
     """More than two are confined to two cores."""
     shm_only: bool = False
@@ -66,6 +68,7 @@ class Case:
     must_on_fast_link: float | None = None
     must_on_two_hosts: float | None = None
     """The same on a link, against the same MPI library. A case without it does not run there."""
+    goal_on_two_hosts: float | None = None
 
     def runs_in(self, setting: Setting) -> bool:
         return self.mapped if setting == "mapped" else self.get_targets(setting)[0] is not None
@@ -74,7 +77,9 @@ class Case:
         """What it must reach, and its goal."""
         if setting == "mapped":
             return self.must, self.goal
-        return self.must_on_fast_link if setting == "fast link" else self.must_on_two_hosts, None
+        if setting == "fast link":
+            return self.must_on_fast_link, None
+        return self.must_on_two_hosts, self.goal_on_two_hosts
 
 
 def looped(work: Work, *more: Work) -> Callable[[int], None]:

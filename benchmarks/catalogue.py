@@ -1,6 +1,7 @@
 """Every case, in the order of the report."""
 
 from benchmarks import (
+    apps,
     atomics,
     binding,
     blocks,
@@ -20,6 +21,7 @@ from benchmarks.case import Case
 
 def all_cases(quick: bool) -> list[Case]:
     modules = (
+        apps,
         latency,
         event_loop,
         link,

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
-from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -15,7 +13,6 @@ from benchmarks import latency, peers
 from benchmarks.case import Case, Method, NumPyArray, Work, in_turn, looped
 from benchmarks.touching import reading, rewriting
 
-_SIDE, _ROWS = 64, 32
 _COLUMN = 1024
 
 
@@ -40,15 +37,6 @@ def cases(quick: bool) -> list[Case]:
             rmacore=_beside_idle_link,
             baseline=latency.put_and_wait,
             must=1 / 2,
-        ),
-        Case(
-            name="jacobi/64",
-            title=f"A Jacobi step on {_SIDE}², with its convergence test",
-            rmacore=_jacobi,
-            mpi4py=_mpi4py_jacobi,
-            mapped=False,
-            must_on_fast_link=1,
-            must_on_two_hosts=1,
         ),
         Case(
             name="halo/columns-rma",
@@ -112,111 +100,6 @@ def _mpi4py_send(length: int, comm: Any, stack: ExitStack) -> dict[str, Method]:
         "Put and Fence": trip(
             exposed, [partial(window.Put, source, peer), window.Fence], [window.Fence]
         ),
-    }
-
-
-# Jacobi, on two slabs of rows. A step sweeps, swaps the halo, and sums the squared changes.
-
-
-@functools.cache
-def _compile_sweep() -> Any:
-    from numba import njit
-
-    @njit(fastmath=True)
-    def sweep(new: Any, old: Any) -> float:
-        squares = 0.0
-        for i in range(1, _ROWS + 1):
-            for j in range(1, _SIDE + 1):
-                new[i, j] = 0.25 * (old[i - 1, j] + old[i + 1, j] + old[i, j - 1] + old[i, j + 1])
-                squares += (new[i, j] - old[i, j]) ** 2
-        return squares
-
-    return sweep
-
-
-def _solving(rank: int, fields: list[NumPyArray], finishes: list[Callable[[float], Any]]) -> Method:
-    """``finishes[i]`` fills the ghosts of ``fields[i]``, and sums a number over the ranks."""
-    sweep, rows = _compile_sweep(), slice(rank * _ROWS, (rank + 1) * _ROWS + 2)
-    before = np.random.default_rng(0).random((_SIDE + 2, _SIDE + 2))
-    after = before.copy()
-    around = before[:-2, 1:-1] + before[2:, 1:-1] + before[1:-1, :-2] + before[1:-1, 2:]
-    after[1:-1, 1:-1] = around / 4
-    turns = [(fields[1], fields[0], finishes[1]), (fields[0], fields[1], finishes[0])]
-    residual = 0.0
-
-    def run(times: int) -> None:
-        nonlocal residual
-        for new, old, finish in itertools.islice(itertools.cycle(turns), times):
-            if (residual := finish(sweep(new, old))) < 0:
-                break
-
-    def reset() -> None:
-        fields[0][...] = fields[1][...] = before[rows]
-
-    def check() -> bool:
-        wanted = ((after - before) ** 2).sum()
-        return np.allclose(fields[1], after[rows]) and bool(np.isclose(residual, wanted))
-
-    return Method(run, reset, check)
-
-
-def _jacobi(team: Any, stack: ExitStack) -> dict[str, Method]:
-    import rmacore as rma
-
-    layout, allreduce = rma.Block((_SIDE, _SIDE), (2, 1)), team.allreduce
-    fields = [stack.enter_context(team.window((_ROWS + 2, _SIDE + 2), "f8")).local for _ in "ab"]
-    halos = [stack.enter_context(rma.plan_halo(team, u, layout, corners=False)) for u in fields]
-
-    def overlapped(halo: Any, own: float) -> Any:
-        halo.start()
-        total = allreduce(own)
-        halo.wait()
-        return total
-
-    def one_by_one(halo: Any, own: float) -> Any:
-        halo.run()
-        return allreduce(own)
-
-    ways = {"allreduce while the halo travels": overlapped, "halo, then allreduce": one_by_one}
-    return {
-        name: _solving(team.rank, fields, [partial(way, halo) for halo in halos])
-        for name, way in ways.items()
-    }
-
-
-def _mpi4py_jacobi(comm: Any, stack: ExitStack) -> dict[str, Method]:
-    from mpi4py import MPI
-
-    peer, fields = 1 - comm.rank, [np.zeros((_ROWS + 2, _SIDE + 2)) for _ in "ab"]
-    edge, ghost = (1, 0) if comm.rank else (-2, -1)
-    mine, total = np.zeros(1).data, np.zeros(1).data
-    start_all, wait_all = MPI.Prequest.Startall, MPI.Request.Waitall
-    summing = peers.freed(stack, comm.Allreduce_init(mine, total))
-    allreduce = partial(comm.Allreduce, mine, total)
-
-    def ways(u: NumPyArray) -> dict[str, Work]:
-        out, back = u[edge, 1:-1], u[ghost, 1:-1]
-        made = comm.Recv_init(back, peer), comm.Send_init(out, peer)
-        halo = [peers.freed(stack, request) for request in made]
-        start, wait = partial(start_all, halo), partial(wait_all, halo)
-        together = [partial(call, [*halo, summing]) for call in (start_all, wait_all)]
-        return {
-            "Sendrecv, Allreduce": in_turn(
-                [partial(comm.Sendrecv, out, peer, 0, back, peer, 0), allreduce]
-            ),
-            "persistent halo around Allreduce": in_turn([start, allreduce, wait]),
-            "all persistent, together": in_turn(together),
-        }
-
-    def finish(work: Work, own: float) -> Any:
-        mine[0] = own  # type: ignore[call-overload]
-        work()
-        return total[0]
-
-    each = list(map(ways, fields))
-    return {
-        name: _solving(comm.rank, fields, [partial(finish, way[name]) for way in each])
-        for name in each[0]
     }
 
 

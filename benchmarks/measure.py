@@ -80,7 +80,10 @@ class Arena:
         entrants: list[_Entrant] = []
         for job in jobs:
             progress(f"setting up {job.contender.name}")
-            entrants += self._enter(case, job, result, has_shm)
+            setups = _setups(case, job.contender, setting)
+            if case.computing and job is jobs[0]:
+                setups.append(("computing", "computing"))
+            entrants += self._enter(case, job, setups, result, has_shm)
         for entrant in entrants:
             progress(f"checking {entrant.timing.contender}: {entrant.timing.method}")
             entrant.check()
@@ -117,12 +120,14 @@ class Arena:
             job = self.jobs[contender, ranks] = Job(contender, ranks, self.effort.quick)
         return job
 
-    def _enter(self, case: Case, job: Job, result: Result, has_shm: bool) -> Iterator[_Entrant]:
+    def _enter(
+        self, case: Case, job: Job, setups: list[tuple[str, Role]], result: Result, has_shm: bool
+    ) -> Iterator[_Entrant]:
         # Ranks that share cores start out of step by whole time slices.
         turn = self.effort.turn * (4 if case.ranks > 2 else 1)
         mpi = "" if result.setting == "mapped" else job.contender.mpi
-        for setup, role in _setups(case, job.contender, result.setting):
-            name = setup if setup in ("baseline", "limit") else job.contender.name
+        for setup, role in setups:
+            name = job.contender.name if setup == job.contender.library else setup
             try:
                 methods = job.ask("prepare", case.name, setup, result.setting)[0]
             except JobFailed as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any, TypeVar
@@ -58,6 +58,40 @@ def shared_window(
     stack.callback(made.Unlock_all)
     parts = (np.asarray(made.Shared_query(rank)[0])[:nbytes] for rank in range(comm.size))
     return made, [part.view(dtype).reshape(shape) for part in parts]
+
+
+def shared_array(stack: ExitStack, comm: Any, shape: Sequence[int], dtype: Any) -> NumPyArray:
+    """Collective. One array of zeros for all ranks, which starts on a cache line."""
+    nbytes = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    memory = shared_window(stack, comm, (nbytes + 64,), np.uint8)[1][0]
+    memory[:] = 0
+    comm.Barrier()
+    return memory[-memory.ctypes.data % 64 :][:nbytes].view(dtype).reshape(shape)
+
+
+def swap(stack: ExitStack, comm: Any, peer: int, out: NumPyArray, back: NumPyArray) -> list[Any]:
+    """Persistent requests that send ``out`` to a peer, and receive ``back`` from it."""
+    return [freed(stack, comm.Recv_init(back, peer)), freed(stack, comm.Send_init(out, peer))]
+
+
+def summing(stack: ExitStack, comm: Any, persistent: bool) -> Callable[[float], float]:
+    """Collective. A function that sums a number over the ranks."""
+    # A memoryview is indexed in half of NumPy's time.
+    mine, result, allreduce = np.zeros(1).data, np.zeros(1).data, comm.Allreduce
+    request = freed(stack, comm.Allreduce_init(mine, result))
+
+    def by_request(own: Any) -> float:
+        mine[0] = own
+        request.Start()
+        request.Wait()
+        return result[0]
+
+    def by_call(own: Any) -> float:
+        mine[0] = own
+        allreduce(mine, result)
+        return result[0]
+
+    return by_request if persistent else by_call
 
 
 def assignment(target: NumPyArray, source: NumPyArray) -> Work:

@@ -12,7 +12,7 @@ from matplotlib.ticker import NullLocator
 
 from benchmarks.results import Result
 
-_FAMILIES = {"pattern": "patterns", "cost": "costs", "collective": "costs", "program": "programs"}
+_FAMILIES = {"pattern": "patterns", "cost": "costs", "collective": "costs", "app": "programs"}
 
 
 def draw(results: Sequence[Result], folder: Path, prefix: str) -> None:

@@ -1,4 +1,4 @@
-"""Whole programs, from the launcher's start to its end. Each checks its own result."""
+"""Empty programs, from the launcher's start to its end."""
 
 from __future__ import annotations
 
@@ -9,26 +9,20 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from benchmarks.contenders import Contender
 from benchmarks.measure import Effort
 from benchmarks.results import Result, Timing
 
-_HERE = Path(__file__).resolve().parent
 _LEAST_ROUNDS, _ROUNDS = 3, 5
 _PATIENCE = 120
 _RUN = "import rmacore; assert rmacore.run(lambda t: t.rank, 4, backend={!r}) == [0, 1, 2, 3]"
 
 
 class Program(NamedTuple):
-    """An example and its twin, by their file's name; or, with none, an empty job."""
+    """An empty job."""
 
     name: str
     title: str
-    file: str = ""
-    arguments: tuple[str, ...] = ()
-    input_shape: tuple[int, ...] = ()
     is_script: bool = False
     """Whether the empty job is a script on 2 ranks, and not ``rma.run`` on 4."""
     must: float | None = None
@@ -37,9 +31,6 @@ class Program(NamedTuple):
     def command(self, contender: Contender) -> list[str] | None:
         if contender.library == "torch":
             return None
-        if self.file:
-            folder = _HERE / "twins" if contender.library == "mpi4py" else _HERE.parent / "examples"
-            return contender.commands(2, [str(folder / self.file), *self.arguments])[0]
         if contender.library == "mpi4py":
             ranks = 2 if self.is_script else 4
             return contender.commands(ranks, ["-c", "import numpy, mpi4py.MPI"])[0]
@@ -48,8 +39,7 @@ class Program(NamedTuple):
         return [contender.python, "-c", _RUN.format(contender.backend)]
 
 
-def all_programs(quick: bool) -> list[Program]:
-    side, steps, cube = (16, 4, 8) if quick else (128, 3000, 128)
+def all_programs() -> list[Program]:
     return [
         Program(
             "program/script",
@@ -58,15 +48,6 @@ def all_programs(quick: bool) -> list[Program]:
             must=0.9,
         ),
         Program("program/start", "Python, with rma.run of 4 ranks, from start to end", within=1.0),
-        Program(
-            "program/heat",
-            f"heat.py, {side}² for {steps} steps",
-            "heat.py",
-            ("--size", str(side), "--steps", str(steps)),
-        ),
-        Program(
-            "program/fft3d", f"fft3d.py, {cube}³", "fft3d.py", ("in.npy", "out.npy"), (cube,) * 3
-        ),
     ]
 
 
@@ -87,7 +68,6 @@ def measure(
             )
     rounds = effort.rounds if program.is_script else min(effort.rounds, _ROUNDS)
     with tempfile.TemporaryDirectory(prefix="rmacore-bench-") as folder:
-        np.save(Path(folder, "in.npy"), np.random.default_rng(0).random(program.input_shape))
         Path(folder, "empty.py").write_text("import numpy, rmacore\n\nrmacore.init()\n")
         deadline = time.monotonic() + effort.budget
         for number in range(rounds):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from benchmarks.results import Result, Timing
 
@@ -19,9 +19,11 @@ def duration(seconds: float) -> str:
 def in_full(result: Result) -> str:
     rows = []
     ours = result.measured("rmacore", "variant")
-    others = sorted(result.measured("peer", "limit"), key=lambda t: (t.role, t.median))
+    others = sorted(result.measured("peer", "limit", "computing"), key=lambda t: (t.role, t.median))
     for timing in ours + others:
         notes = [str(v) if k == "explain" else f"{k}: {v}" for k, v in timing.notes.items()]
+        if timing.role != "computing" and (share := result.communicating(timing)) is not None:
+            notes.insert(0, f"communicating: {share:.0%}")
         rows.append(
             [
                 f"  {timing.contender}",
@@ -47,7 +49,39 @@ def summary(results: Sequence[Result]) -> str:
     return "\n\n".join(f"{name.capitalize()}\n\n{_summary([*some])}" for name, some in settings)
 
 
+def _applications(results: Sequence[Result]) -> Iterator[dict[str, str]]:
+    """A row for each of rmacore's programs, beside the best twin and the best that sends."""
+    for result in results:
+        for timing in result.measured("rmacore", "variant"):
+            twins = [twin for twin in result.measured("peer") if timing.mpi in ("", twin.mpi)]
+            rivals = {"Best twin": twins}
+            if result.setting == "mapped":
+                rivals["Best without shared windows"] = [
+                    t for t in twins if not t.notes["one node"]
+                ]
+            on = timing.contender + (", one array" if timing.notes["one node"] else "")
+            row = {"Application": result.title, "Target": _target(result), "On": on}
+            row["Step, communicating, lines"] = _step(result, timing)
+            for heading, some in rivals.items():
+                twin = min(some, key=lambda twin: twin.median, default=None)
+                row[heading] = (
+                    f"{_ratio(result, timing, twin)}: {_step(result, twin)}" if twin else ""
+                )
+            yield row | {"Verdict": result.verdict(timing)}
+
+
+def _step(result: Result, timing: Timing) -> str:
+    share = result.communicating(timing)
+    return f"{duration(timing.median)}, {share:.0%}, {timing.notes['lines']}"
+
+
 def _summary(results: Sequence[Result]) -> str:
+    applications = [result for result in results if result.best("computing")]
+    others = [result for result in results if not result.best("computing")]
+    return table([*_applications(applications), *_cases(others)])
+
+
+def _cases(results: Sequence[Result]) -> list[dict[str, str]]:
     names = dict.fromkeys(t.contender for result in results for t in result.measured("rmacore"))
     libraries = dict.fromkeys(t.mpi for result in results for t in result.measured("peer"))
     rows = []
@@ -66,7 +100,7 @@ def _summary(results: Sequence[Result]) -> str:
             limit = result.best("limit")
             row["Limit"] = duration(limit.median) if limit else ""
         rows.append(row)
-    return table(rows)
+    return rows
 
 
 def table(rows: Iterable[Mapping[str, object]]) -> str:
@@ -92,8 +126,8 @@ def _target(result: Result) -> str:
     return "" if result.must is None else f"{result.must:.3g}x{goal}"
 
 
-def _ratio(result: Result, timing: Timing) -> str:
-    ratio = result.ratio(timing)
+def _ratio(result: Result, timing: Timing, peer: Timing | None = None) -> str:
+    ratio = result.ratio(timing, peer)
     return f"{ratio.median:.2f}x ({ratio.low:.2f}-{ratio.high:.2f})" if ratio else ""
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from benchmarks.case import Setting
 
-Role = Literal["rmacore", "variant", "peer", "limit"]
+Role = Literal["rmacore", "variant", "peer", "limit", "computing"]
 """Targets apply to ``rmacore``. A ``variant`` is another way to use it."""
 
 
@@ -59,13 +59,19 @@ class Result:
         rivals = (timing for timing in self.measured(role) if mpi in ("", timing.mpi))
         return min(rivals, key=lambda timing: timing.median, default=None)
 
-    def ratio(self, timing: Timing) -> Spread | None:
-        """The best peer's time over this one's, round by round, so that slow spells cancel."""
-        peer = self.best("peer", timing.mpi)
+    def ratio(self, timing: Timing, peer: Timing | None = None) -> Spread | None:
+        """A peer's time, or the best's, over this one's: by round, so that slow spells cancel."""
+        peer = peer or self.best("peer", timing.mpi)
         if peer is None:
             return None
         ratios = [theirs / ours for theirs, ours in zip(peer.seconds, timing.seconds, strict=False)]
         return Spread(*np.quantile(ratios, [0.25, 0.5, 0.75]).tolist())
+
+    def communicating(self, timing: Timing) -> float | None:
+        """The share of an application's step that is not spent in its kernels."""
+        kernels = self.best("computing")
+        spread = kernels and self.ratio(timing, kernels)
+        return spread and max(0, 1 - spread.median)
 
     def verdict(self, timing: Timing) -> str:
         if timing.role != "rmacore":
@@ -85,5 +91,6 @@ class Result:
             if timing.seconds and not timing.error:
                 ratio = self.ratio(timing)
                 entry.update(median=timing.median, verdict=self.verdict(timing))
+                entry.update(communicating=self.communicating(timing))
                 entry.update(ratio_to_best_peer=ratio and ratio._asdict())
         return record

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import platform
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -75,3 +75,30 @@ def counts(stack: ExitStack, comm: Any, neighbours: Iterable[int]) -> Counts:
         before, after = [window.Sync, post], [wait, window.Sync]
         return Counts(in_turn(before), in_turn(after), in_turn(before + after))
     return Counts(post, wait, meet)
+
+
+def summing(stack: ExitStack, comm: Any) -> Callable[[float], float]:
+    """Collective, for two ranks. A function that sums a number over them, and is a barrier too."""
+    window, parts = peers.shared_window(stack, comm, (32,), "f8")
+    # A count, and then a number for odd and for even turns, all on one cache line.
+    lines = [part[-part.ctypes.data % 64 // 8 :].data for part in parts]
+    mine, theirs = lines[comm.rank], lines[1 - comm.rank]
+    mine[0] = turn = 0
+    crowded, syncs = is_crowded(comm), needs_sync()
+
+    def total(own: Any) -> float:
+        nonlocal turn
+        turn += 1
+        place = 1 + turn % 2
+        mine[place] = own
+        if syncs:
+            window.Sync()
+        mine[0] = turn
+        while theirs[0] < turn:
+            if crowded:
+                os.sched_yield()
+        if syncs:
+            window.Sync()
+        return own + theirs[place]  # type: ignore[no-any-return]
+
+    return total

@@ -27,14 +27,14 @@ class Mesh(NamedTuple):
     load: NDArray[np.float64]
 
 
-def make_mesh() -> Mesh:
+def make_mesh(side: int) -> Mesh:
     """A shaken grid with random diagonals, and its vertices numbered in no order."""
     rng = np.random.default_rng(0)
-    ids = rng.permutation(SIDE**2).reshape(SIDE, SIDE)
-    points = np.empty((SIDE**2, 2))
-    points[ids] = np.indices(ids.shape).transpose(1, 2, 0) - (SIDE - 1) / 2
+    ids = rng.permutation(side**2).reshape(side, side)
+    points = np.empty((side**2, 2))
+    points[ids] = np.indices(ids.shape).transpose(1, 2, 0) - (side - 1) / 2
     points += rng.uniform(-0.3, 0.3, points.shape)
-    rising = rng.random((SIDE - 1, SIDE - 1)) < 0.5
+    rising = rng.random((side - 1, side - 1)) < 0.5
     ends = [
         (ids[:-1], ids[1:]),
         (ids[:, :-1], ids[:, 1:]),
@@ -43,7 +43,7 @@ def make_mesh() -> Mesh:
     ]
     edges = np.concatenate([np.stack(pair, axis=-1).reshape(-1, 2) for pair in ends])
     lengths = np.hypot(*(points[edges[:, 0]] - points[edges[:, 1]]).T)
-    return Mesh(points, edges, 0.25 / lengths, np.sin(points[:, 0]) + points[:, 1] / SIDE)
+    return Mesh(points, edges, 0.25 / lengths, np.sin(points[:, 0]) + points[:, 1] / side)
 
 
 def partition(mesh: Mesh, size: int) -> NDArray[np.int64]:
@@ -112,7 +112,7 @@ def solve_serially(mesh: Mesh) -> NDArray[Any]:
 
 
 def main() -> int:
-    mesh = make_mesh()
+    mesh = make_mesh(SIDE)
     with rma.init() as team:
         operator = Operator(team, mesh, partition(mesh, team.size))
         load = team.xp.asarray(mesh.load[operator.owned])
