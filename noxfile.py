@@ -164,7 +164,7 @@ def conformance(session: nox.Session, target: str) -> None:
         ordering = ["streams", "values", "schedules", "closing", "ordering", "blocks"]
         drivers = {"": SHORT, "--one-queue": []}
         if FULL:
-            drivers["--lacks atomics --lacks flush --lacks memops"] = []
+            drivers["--lacks atomics --lacks memops"] = drivers["--flush"] = []
         else:
             drivers["--one-queue"] = [*SHORT, "-n", "2", *(f"test_{name}.py" for name in ordering)]
         for driver, cases in drivers.items():
@@ -305,8 +305,16 @@ def two_hosts(session: nox.Session, library: str) -> None:
 @nox.session(tags=["extended"])
 def device(session: nox.Session) -> None:
     """The CUDA backend on a stand-in driver, which is no GPU, and its kernels through NVRTC."""
-    install(session, *CUDA, "cupy-cuda13x>=14", "mpi4py", "mpich")
+    install(session, *CUDA, "cupy-cuda13x>=14.0.1", "mpi4py", "mpich")
     pytest(session, TESTS / "device")
+
+
+@nox.session(tags=["extended"])
+def cuda12(session: nox.Session) -> None:
+    """The same with the oldest packages for CUDA 12; in short, only compiling and starting."""
+    oldest = "cuda-bindings==12.9.4", "nvidia-cuda-nvrtc-cu12==12.4.*"
+    install(session, *oldest, "nvidia-cuda-runtime-cu12>=12.9")
+    pytest(session, TESTS / "device", *([] if FULL else ["-k", "machine_code or cuda_12"]))
 
 
 @nox.session(tags=["extended"])

@@ -1,6 +1,7 @@
 """The device backend beside a device-to-device copy, and beside CuPy's slice assignments.
 
 Run it as ``rmacore run --backend device -n RANKS benchmarks/gpu.py``, with a GPU for each rank.
+With ``--one-gpu``, two ranks share a GPU and time a signal between them.
 """
 
 from __future__ import annotations
@@ -8,11 +9,13 @@ from __future__ import annotations
 import argparse
 import itertools
 import math
+import os
 import statistics
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any, NamedTuple
+from unittest import mock
 
 import cupy
 import numpy as np
@@ -31,10 +34,12 @@ class Method(NamedTuple):
 class Contest(NamedTuple):
     title: str
     peer_name: str
-    goal: float
+    goal: float | None
     """For the peer's time divided by rmacore's."""
     rmacore: Method
     peer: Method
+    times_host: bool = False
+    """Whether only the queueing is timed, and not the GPU's work."""
 
 
 def shared_arrays(team: rma.Team, stack: ExitStack, shape: tuple[int, ...]) -> list[Any]:
@@ -158,28 +163,109 @@ def halo(team: rma.Team, stack: ExitStack, side: int) -> Contest:
     )
 
 
-def seconds(team: rma.Team, method: Method, runs: int) -> float:
+def checked(outcome: tuple[Any, ...]) -> None:
+    if outcome[0]:
+        raise SystemExit(f"the driver failed with {outcome[0].name}")
+
+
+def queued_put(team: rma.Team, stack: ExitStack, side: int) -> Contest:
+    right, source = (team.rank + 1) % team.size, cupy.full(8, 1.0)
+    window, arrived, stream = map(
+        stack.enter_context, (team.window(8, "f8"), team.flag(), team.stream())
+    )
+    target: Any = window.at(right)
+    theirs, copier = shared_arrays(team, stack, (9,)), cupy.cuda.Stream(non_blocking=True)
+    there, here = theirs[right].data.ptr, source.data.ptr
+
+    def copy_and_write() -> None:
+        checked(driver.cuMemcpyDtoDAsync(there, here, 64, copier.ptr))
+        checked(driver.cuStreamWriteValue64(copier.ptr, there + 64, 1, 0))
+
+    return Contest(
+        "the host's time for a queued put with a flag",
+        "two bare driver calls",
+        None,
+        Method(
+            lambda: target.put(source, flag=arrived, stream=stream),
+            stream.synchronize,
+            lambda: bool((window.local == 1).all()),
+        ),
+        Method(copy_and_write, copier.synchronize, lambda: int(theirs[team.rank].sum()) == 8),
+        times_host=True,
+    )
+
+
+def signal(team: rma.Team, stack: ExitStack, side: int) -> Contest:
+    """Rank 0 signals, and each rank passes the signal on. Between two that is a round trip."""
+    right, is_first = (team.rank + 1) % team.size, team.rank == 0
+    flag, stream = stack.enter_context(team.flag()), stack.enter_context(team.stream())
+    words, theirs = shared_arrays(team, stack, (1,)), cupy.cuda.Stream(non_blocking=True)
+    ours_counted, theirs_counted = itertools.count(1), itertools.count(1)
+
+    def by_flag() -> None:
+        count = next(ours_counted)
+        if is_first:
+            flag.add(rank=right, stream=stream)
+        flag.wait(count, stream=stream)
+        if not is_first:
+            flag.add(rank=right, stream=stream)
+
+    def by_memory_operations() -> None:
+        count = next(theirs_counted)
+        calls = (driver.cuStreamWriteValue64, right), (driver.cuStreamWaitValue64, team.rank)
+        for call, rank in calls[:: 1 if is_first else -1]:
+            checked(call(theirs.ptr, words[rank].data.ptr, count, 0))
+
+    return Contest(
+        f"a signal round {team.size} ranks' streams",
+        "stream memory operations",
+        None,
+        Method(by_flag, stream.synchronize, lambda: flag.value == 1),
+        Method(
+            by_memory_operations,
+            theirs.synchronize,
+            lambda: int(words[team.rank].view("u8")[0]) == 1,
+        ),
+    )
+
+
+def seconds(team: rma.Team, method: Method, runs: int, times_host: bool = False) -> float:
     """The time of one run, on the slowest rank."""
     team.barrier()
     began = time.perf_counter()
     for _ in range(runs):
         method.queue()
+    queued = time.perf_counter()
     method.finish()
-    return float(team.allreduce(time.perf_counter() - began, "max")) / runs
+    ended = queued if times_host else time.perf_counter()
+    return float(team.allreduce(ended - began, "max")) / runs
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="tiny data, to try the program")
-    side, runs, samples = (32, 2, 1) if parser.parse_args().quick else (384, 100, 9)
-    with rma.init("device") as team:
+    parser.add_argument(
+        "--one-gpu", action="store_true", help="all ranks on GPU 0; the signal only"
+    )
+    parser.add_argument(
+        "--idle-driver",
+        action="store_true",
+        help="on the stand-in, which then does nothing: the host's time only",
+    )
+    options = parser.parse_args()
+    side, runs, samples = (32, 2, 1) if options.quick else (384, 100, 9)
+    with rma.init("device", options={"gpu": 0} if options.one_gpu else {}) as team:
+        contests = [contiguous_put, slab_reshard, halo, queued_put, *[signal] * (team.size > 1)]
+        if options.one_gpu or options.idle_driver:
+            contests = [signal if options.one_gpu else queued_put]
         gpu = driver.cuDeviceGetName(256, cupy.cuda.Device().id)[1].split(b"\0")[0].decode()
         lines = [
-            f"{team.size} rank(s), on: {gpu}. Medians of {samples} samples of {runs} runs.\n",
+            f"{team.size} rank(s){' sharing a GPU' * options.one_gpu}, on: {gpu}. "
+            f"Medians of {samples} samples of {runs} runs.\n",
             "| Work | rmacore (µs) | Peer | Peer (µs) | Peer / rmacore | Goal |",
             "|---|---|---|---|---|---|",
         ]
-        for prepare in contiguous_put, slab_reshard, halo:
+        for prepare in contests:
             with ExitStack() as stack:
                 contest = prepare(team, stack, side)
                 methods = contest.rmacore, contest.peer
@@ -187,14 +273,19 @@ def main() -> int:
                     seconds(team, method, 1)
                     if not all(team.allgather(method.is_right())):
                         raise SystemExit(f"{contest.title}: a result is wrong")
-                times = [
-                    [seconds(team, method, runs) for method in methods] for _ in range(samples)
-                ]
+                with mock.patch.dict(
+                    os.environ, {"STANDIN_IDLE": "1"} if options.idle_driver else {}
+                ):
+                    times = [
+                        [seconds(team, method, runs, contest.times_host) for method in methods]
+                        for _ in range(samples)
+                    ]
             ours, peers = map(statistics.median, zip(*times, strict=True))
-            verdict = "met" if peers / ours >= contest.goal else "missed"
+            goal = contest.goal
+            verdict = f"{goal:g}: {'met' if peers / ours >= goal else 'missed'}" if goal else ""
             lines.append(
                 f"| {contest.title} | {ours * 1e6:.1f} | {contest.peer_name} | {peers * 1e6:.1f} "
-                f"| {peers / ours:.2f} | {contest.goal:g}: {verdict} |"
+                f"| {peers / ours:.2f} | {verdict} |"
             )
         if team.rank == 0:
             print("\n".join(lines))

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from rmacore._errors import checks
+from rmacore._memory.arrays import on_host
 from rmacore._memory.forms import Int64s
 
 Integers: TypeAlias = SupportsIndex | Sequence[SupportsIndex] | NDArray[np.integer[Any]]
@@ -100,11 +101,9 @@ def truth_per_axis(values: Any, what: str, ndim: int) -> tuple[bool, ...]:
 
 def integer_array(values: Any, what: str) -> Int64s:
     """``values`` as an ``int64`` array in host memory, with no rounding or wrapping."""
-    if hasattr(values, "__cuda_array_interface__") and hasattr(values, "get"):
-        values = values.get()
     if isinstance(values, np.ma.MaskedArray):
         raise TypeError(f"{what} must not be a masked array")
-    array = np.asarray(values)
+    array = np.asarray(on_host(values))
     # Accept any dtype for an empty array: NumPy makes an empty list float.
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{what} must be 64-bit or smaller integers, not {array.dtype}")

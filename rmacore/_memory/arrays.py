@@ -52,6 +52,10 @@ def describe(obj: Any) -> Array | None:
     """
     if array := describe_plain(obj):
         return array
+    if type(obj) is getattr(sys.modules.get("cupy"), "ndarray", None):
+        # Its interface says no more, and takes several times as long.
+        dtype, owner = _plain(obj.dtype), Held(obj, None)
+        return Array(obj.data.ptr, obj.shape, obj.strides, dtype, True, True, owner)
     if isinstance(obj, np.ndarray):
         if "numpy.ma" in sys.modules and isinstance(obj, np.ma.MaskedArray):
             raise _masked(obj)
@@ -134,10 +138,19 @@ def is_sequence(value: Any) -> bool:
     )
 
 
+def on_host(values: Any) -> Any:
+    """A host copy of an array of CuPy or PyTorch that is on a GPU. Anything else as it is."""
+    if not hasattr(values, "__cuda_array_interface__"):
+        return values
+    if hasattr(values, "cpu"):
+        return values.cpu().numpy()
+    return values.get() if hasattr(values, "get") else values
+
+
 def host_integers(values: Any, what: str, unit: str) -> NDArray[np.int64]:
     """One integer for each ``unit``, contiguous on the host. Such an array is not copied."""
     if (described := describe(values)) and described.on_device:
-        values = values.cpu() if hasattr(values, "cpu") else values.get()
+        values = on_host(values)
     array = np.asarray(values)
     if array.size and array.dtype.kind not in "iu":
         raise TypeError(f"{what} must hold integers, not {array.dtype}")

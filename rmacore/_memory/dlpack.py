@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import sys
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -81,7 +83,8 @@ def read(producer: Any) -> Tensor:
         if device not in (_CPU, _CUDA, _CUDA_PINNED, _CUDA_MANAGED):
             raise BufferError(f"it is on DLPack device type {device}, not in host or CUDA memory")
         on_device = device in (_CUDA, _CUDA_MANAGED)
-        capsule = _export(producer, on_device)
+        with _on_its_gpu(producer) if on_device else contextlib.nullcontext():
+            capsule = _export(producer, on_device)
     except (RuntimeError, ValueError) as error:
         raise BufferError(str(error)) from error
     # The capsule is never marked as consumed, so its own destructor releases the tensor.
@@ -118,6 +121,14 @@ def export(array: Any, options: dict[str, Any]) -> object:
         address += _DLManagedTensorVersioned.tensor.offset
     _DLTensor.from_address(address).code = code
     return capsule
+
+
+def _on_its_gpu(producer: Any) -> Any:
+    """PyTorch exports a tensor only while that tensor's GPU is the thread's current one."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(producer, torch.Tensor):
+        return torch.cuda.device(producer.device.index)
+    return contextlib.nullcontext()
 
 
 def _export(producer: Any, on_device: bool) -> object:

@@ -27,6 +27,7 @@ from rmacore._team.streams import Stream, check_in_turn, operations
 from rmacore._team.team import Team
 from rmacore._team.windows import Window
 from rmacore.toolkit._agreement import Round, agreed, require_agreement
+from rmacore.toolkit._common import Refusal
 from rmacore.toolkit._node.program import NativeRun
 from rmacore.toolkit._waiting import LongWait
 
@@ -106,6 +107,9 @@ class Schedule(core.ScheduleBase, Member):
                 self._runs += 1
                 self._run.run(limit)
                 self._allow_native_calls()
+            except Refusal:
+                self._state, self._runs = _IDLE, self._runs - 1
+                raise
             except FailedRead as error:
                 self._break(error)
                 raise
@@ -138,6 +142,9 @@ class Schedule(core.ScheduleBase, Member):
                 ops.start(self._run)
             else:
                 self._run.start()
+        except Refusal:
+            self._state, self._runs = _IDLE, self._runs - 1
+            raise
         except BaseException as error:
             if self._streamed and isinstance(error, RmaError):
                 self._state = _IDLE  # The backend refused it, and did nothing.
@@ -243,13 +250,16 @@ class Schedule(core.ScheduleBase, Member):
         if self._watches and self._state != _IDLE:
             self._check_run_kept_its_memory()
         ops = self._operations(stream)
-        self._state, self._polled = _BUSY, None
+        state, self._state, self._polled = self._state, _BUSY, None
         try:
             if self._streamed:
                 ops.finish(self._run, limit)
             else:
                 self._run.finish(limit)
                 self._allow_native_calls()
+        except Refusal:
+            self._state = state if state == _IDLE else if_expired
+            raise
         except FailedRead as error:
             self._break(error)
             raise

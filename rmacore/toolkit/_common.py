@@ -45,3 +45,7 @@ def swap_by_comparing(compare_swap: Callable[[int], int]) -> int:
     while (seen := compare_swap(guess)) != guess:
         guess = seen
     return seen
+
+
+class Refusal(Exception):
+    """Marks the error of a call that a backend turned down before it had done any of it."""

@@ -97,9 +97,9 @@ def test_atomics_wait_for_a_slow_peer(team):
     window = team.window(1, "i8")
     one, launch = own(team, [1]), _cuda_stream.CudaStream.launch
 
-    def launch_late(stream, kernel):
+    def launch_late(stream, *kernels):
         cupy.cuda.get_current_stream().launch_host_func(time.sleep, 0.003)
-        launch(stream, kernel)
+        launch(stream, *kernels)
 
     with mock.patch.object(_cuda_stream.CudaStream, "launch", launch_late):
         for _ in range(30):

@@ -15,13 +15,15 @@ import tempfile
 from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
-FEATURES = ("peer", "atomics", "flush", "memops", "nor", "mps")
+FEATURES = ("peer", "atomics", "memops", "nor", "mps")
+_MACHINE = ("one_queue", "gpus", "lacks", "flush", "torch")
 
 
 def build():
     """The folder of a libcuda.so.1 built from the installed kernels. It is kept between runs."""
     kernels = Path(importlib.util.find_spec("rmacore_device").origin).parent
-    wheel = importlib.metadata.files("nvidia-cuda-runtime")
+    is_cuda12 = importlib.metadata.version("cuda-bindings").startswith("12.")
+    wheel = importlib.metadata.files("nvidia-cuda-runtime" + "-cu12" * is_cuda12)
     header = Path(next(file for file in wheel if file.name == "cuda.h").locate())
     sources = sorted((HERE / "libcuda").glob("*.cpp"))
     inputs = [*sources, HERE / "libcuda/standin.h", *sorted(kernels.glob("*.cuh")), header]
@@ -45,18 +47,23 @@ def build():
     return folder
 
 
-def environment(*, one_queue=False, gpus=4, lacks=(), substitute=True):
-    """The variables under which a process finds the stand-in."""
+def environment(*, one_queue=False, gpus=4, lacks=(), flush=False, torch=False):
+    """The variables under which a process finds the stand-in, and the substitutes.
+
+    Few machines can ``flush`` remote writes, so by default it cannot.
+    """
     folder = build()
     variables = {
         **os.environ,
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
         "XDG_CACHE_HOME": str(folder.parent),
         "STANDIN_GPUS": str(gpus),
-        "STANDIN_LACKS": " ".join(lacks),
+        "STANDIN_LACKS": " ".join([*lacks, *["flush"] * (not flush)]),
+        "CUDA_VISIBLE_DEVICES": ",".join(map(str, range(gpus))),
+        "PYTHONPATH": _before("PYTHONPATH", HERE / "substitute"),
     }
-    if substitute:
-        variables["PYTHONPATH"] = _before("PYTHONPATH", HERE / "substitute")
+    if torch:
+        variables["PYTHONPATH"] += f"{os.pathsep}{HERE / 'substitute_torch'}"
     if one_queue:
         variables["STANDIN_ONE_QUEUE"] = "1"
     return variables
@@ -73,11 +80,13 @@ def main():
     parser.add_argument("--one-queue", action="store_true", help="all streams share one queue")
     parser.add_argument("--gpus", type=int, default=4)
     parser.add_argument("--lacks", action="append", choices=FEATURES, default=[])
+    parser.add_argument("--flush", action="store_true", help="it can flush remote writes")
+    parser.add_argument("--torch", action="store_true", help="with a substitute for PyTorch too")
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="a module to run")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="or a script")
     options = parser.parse_args()
     arguments = ["-m", *options.module] if options.module else options.script
-    variables = environment(one_queue=options.one_queue, gpus=options.gpus, lacks=options.lacks)
+    variables = environment(**{name: getattr(options, name) for name in _MACHINE})
     os.execve(sys.executable, [sys.executable, *arguments], variables)
 
 

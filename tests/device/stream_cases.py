@@ -364,9 +364,8 @@ def test_an_allocation_that_a_wait_holds_up_is_refused_on_every_rank(team):
 
 def test_closed_windows_give_their_memory_back(team):
     def free_bytes():
-        # Peers close a window in one barrier, and its owner frees it in the next.
-        for _ in range(3):
-            team.barrier()
+        team.window(1, "u1").close()  # Only allocating frees.
+        team.barrier()
         return cu.cuMemGetInfo()[1]
 
     before = free_bytes()

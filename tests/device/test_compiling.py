@@ -1,10 +1,12 @@
 """NVRTC compiles the kernels and the header, and the Python side agrees with the kernels."""
 
+import re
 import runpy
 from pathlib import Path
 
 import pytest
 import standin
+from cuda.bindings import nvrtc
 
 import rmacore as rma
 from rmacore_device import _compile, _gpu
@@ -22,7 +24,7 @@ extern "C" __global__ void handshake(rmacore_word *word, int *held) {
 """
 
 
-@pytest.mark.parametrize("architecture", [80, 90])
+@pytest.mark.parametrize("architecture", [70 if 70 in _compile.architectures() else 80, 90])
 def test_the_kernels_and_the_header_compile_to_machine_code(architecture):
     kernels = _compile.compile_cubin(_compile.kernel_source(), architecture)
     assert kernels.startswith(b"\x7fELF")
@@ -37,6 +39,18 @@ def test_the_examples_kernel_compiles_as_cuda():
     header = Path(rma.get_include(), "rmacore.h").read_text()
     source = kernel.replace("#include <rmacore.h>", header)
     assert b".text.solve\0" in _compile.compile_cubin(source, 90)
+
+
+def test_every_atomic_has_the_scope_of_the_system():
+    header = Path(rma.get_include(), "rmacore.h").read_text()
+    source = _compile.kernel_source() + header + USES_THE_HEADER
+    program = nvrtc.nvrtcCreateProgram(source.encode(), b"all.cu", 0, [], [])[1]
+    assert not nvrtc.nvrtcCompileProgram(program, 1, [b"--gpu-architecture=compute_90"])[0]
+    ptx = bytearray(nvrtc.nvrtcGetPTXSize(program)[1])
+    nvrtc.nvrtcGetPTX(program, ptx)
+    atomics = set(re.findall(r"\s((?:atom|red)\.\S+)", ptx.decode()))
+    assert "red.release.sys.add.u64" in atomics
+    assert not [each for each in atomics if ".sys" not in each]
 
 
 def test_a_wrong_instruction_does_not_compile():

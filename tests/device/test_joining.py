@@ -4,6 +4,7 @@ import ctypes.util
 
 import pytest
 import standin
+from cuda.bindings import driver
 
 TRIES = """
     import sys
@@ -27,7 +28,7 @@ def refusal(shell, *hidden, size=1, env):
 def test_without_a_driver_and_cupy_both_are_named(shell):
     message = refusal(shell, "cupy", env={})
     assert "no NVIDIA driver" in message
-    assert 'CuPy is missing (run pip install ".[cuda]" in a clone of rmacore)' in message
+    assert 'CuPy is missing (run pip install ".[cuda]" in a clone of rmacore' in message
 
 
 @pytest.mark.parametrize(
@@ -35,7 +36,7 @@ def test_without_a_driver_and_cupy_both_are_named(shell):
     [
         (["cuda.bindings"], {}, "cuda-bindings is missing"),
         ([], {"STANDIN_GPUS": "0"}, "sees no GPU"),
-        ([], {"STANDIN_DRIVER": "12040"}, "is for CUDA 12.4"),
+        ([], {"STANDIN_DRIVER": "11080"}, "is for CUDA 11.8"),
         ([], {"STANDIN_MAJOR": "6"}, "GPU 0 is sm_60"),
     ],
 )
@@ -48,13 +49,93 @@ def test_gpus_without_peer_access_are_refused(shell):
     assert "rank 0 (0000:01:00.0) has no peer access to that of rank 1" in message
 
 
+SIGNALS = """
+import rmacore as rma
+
+with rma.init("device") as team, team.stream() as stream:
+    window, arrived = team.window(2, "i8"), team.flag()
+    window.at(0).put(team.xp.arange(2), flag=arrived, stream=stream)
+    arrived.wait(1, stream=stream)
+    stream.synchronize()
+    assert window.local.tolist() == [0, 1]
+"""
+
+
+def test_a_driver_for_cuda_12_needs_the_packages_for_it(shell):
+    env = standin.environment() | {"STANDIN_DRIVER": "12020"}
+    if driver.CUDA_VERSION < 13000:
+        shell.output(*shell.python, "-c", SIGNALS, env=env)
+    else:
+        assert 'for CUDA 13 (in a new environment, run pip install ".[cuda12]")' in refusal(
+            shell, env=env
+        )
+
+
+BY_NAME = """
+    import os
+    import sys
+
+    import cupy
+    import torch
+
+    import rmacore as rma
+
+    rank = int(sys.argv[1])
+    exec(sys.argv[2])
+    try:
+        team = rma.init("device", name=os.getcwd(), rank=rank, size=2)
+    except rma.BackendUnavailable as error:
+        sys.exit(print(error))
+    with team:
+        window, stream = team.window(2, "i8"), team.stream()
+        window.local[0] = rank + 1
+        rma.plan_exchange(team, [(window.local[:1], window.at(1 - rank)[1:])]).run(stream=stream)
+        stream.synchronize()
+        team.barrier()
+        window.at(0)[0].fetch_add(10)
+        team.barrier()
+        held = window.at(rank).get(), team.window(2, "i8")
+        held[1].at(rank).put(window.view(1 - rank))
+        gpus = team.allgather((team._transport.gpu_ordinal, cupy.cuda.Device().id))
+        print(gpus, held[0].tolist(), held[1].local.tolist())
+"""
+HIDES = "os.environ['CUDA_VISIBLE_DEVICES'] = str(rank + 1)"
+
+
+def two_ranks(shell, prelude, **machine):
+    command, env = (*shell.python, shell.write("job.py", BY_NAME)), standin.environment(**machine)
+    other = shell.start(*command, 1, prelude, env=env)
+    output = shell.output(*command, 0, prelude, env=env)
+    assert shell.finish(other).returncode == 0
+    return output
+
+
+@pytest.mark.parametrize(
+    ("prelude", "gpus"),
+    [
+        (HIDES, [0, 0]),
+        ("cupy.cuda.Device(3 - rank).use()", [3, 2]),
+        ("torch.cuda.set_device(2 - 2 * rank)", [2, 0]),
+    ],
+    ids=["each sees only its own", "chosen by CuPy", "chosen by PyTorch"],
+)
+def test_a_rank_takes_the_gpu_that_was_chosen_for_it(shell, prelude, gpus):
+    expected = f"{[(gpu, gpu) for gpu in gpus]} [21, 2] [2, 1]\n"
+    assert two_ranks(shell, prelude, torch=True) == expected
+
+
+def test_a_hidden_gpu_whose_memory_does_not_open_is_refused_at_the_start(shell):
+    assert "cannot open the GPU memory of rank" in two_ranks(
+        shell, HIDES, torch=True, lacks=["peer"]
+    )
+
+
 UNDER_MPI = """
     import socket
     from unittest import mock
 
     import cupy
     import pytest
-    from cuda.bindings import driver
     from mpi4py import MPI
 
     import rmacore as rma
@@ -76,10 +157,6 @@ UNDER_MPI = """
         elsewhere = cupy.empty(1, "i8")
         with pytest.raises(ValueError, match="is on GPU 0, but this rank uses GPU"):
             window.at(0).put(elsewhere)
-        capturing = cupy.cuda.Stream(non_blocking=True)
-        driver.cuStreamBeginCapture(capturing.ptr, driver.CUstreamCaptureMode(0))
-        with pytest.raises(ValueError, match="capturing a CUDA graph"):
-            window.at(0).put(1, stream=capturing)
 
     for options, error, text in (
         ({"gpu": 4 * world.rank}, ValueError, "sees GPUs 0 to 3"),

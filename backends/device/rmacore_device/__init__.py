@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from rmacore import api
 from rmacore_device import _joining
@@ -41,8 +40,8 @@ class _DeviceBackend(api.Backend):
 
         assert isinstance(parent, DeviceTransport)
         # A rank keeps its GPU, whatever its number in the new team.
-        options = {**request.options, "gpu": parent.gpu_ordinal}
-        return self.join(replace(request, options=options)) if members else None
+        gpu = parent.gpu_ordinal
+        return DeviceTransport(request, _joining.count_gpus(), gpu) if members else None
 
 
 @api.hookimpl

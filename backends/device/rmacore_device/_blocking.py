@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -13,22 +12,10 @@ from rmacore_device._driver import cu, finished
 from rmacore_device._movers import HostStep, Mover, on_gpu
 from rmacore_device._rank import RankContext
 
-# Seconds to poll before sleeping. Most kernels end sooner than a sleeping thread would wake.
-_SPIN = 200e-6
-
-
-def await_gpu(rank: RankContext, ready: Callable[[], bool], timeout: float, what: object) -> bool:
-    """Polls the GPU. Blocking in the driver would be deaf to deadlines, peers and Ctrl-C."""
-    spin_until = time.perf_counter() + min(timeout, _SPIN)
-    while not ready():
-        if time.perf_counter() > spin_until:
-            return rank.block(ready, timeout, what)
-    return True
-
 
 def drain(rank: RankContext, stream: int) -> None:
     """Waits, within the team's timeout, until a stream has done all that is on it."""
-    _await(rank, lambda: finished(cu.cuStreamQuery, stream), "CuPy's current stream to finish")
+    _await(rank, lambda: finished(cu.cuStreamQuery, stream), "the current CUDA stream to finish")
 
 
 def _await(rank: RankContext, ready: Callable[[], bool], what: str) -> None:
@@ -104,12 +91,15 @@ class Call(Mover):
         if not self._rank.block(ready, timeout, condition):
             raise condition.expired(seen, timeout)
 
-    def begin(self) -> None:
-        self._stream.handle = _interop.current_stream()
+    def begin(self, stream: int, *others: int) -> None:
+        self._stream.handle = stream
+        for other in others:
+            _interop.follow(self._gpu, other, stream)
 
     def end(self) -> None:
         drain(self._rank, self._stream.handle)
         self._stream.held = []
+        self._stream.backlog.clear()
 
     def retire(self, *, busy: bool) -> None:
         if busy:
@@ -127,19 +117,20 @@ class Calls:
     @contextmanager
     def __call__(self) -> Iterator[Call]:
         """Whatever the block submits is complete when it ends."""
-        self._rank.gpu.enter()
-        try:
-            call = self._spare.pop()
-        except IndexError:
-            call = Call(self._rank, 0)
-        call.begin()
-        try:
-            yield call
-            call.end()
-        except BaseException:
-            call.retire(busy=True)
-            raise
-        self._spare.append(call)
+        with self._rank.gpu.current():
+            streams = _interop.current_streams(self._rank.gpu)
+            try:
+                call = self._spare.pop()
+            except IndexError:
+                call = Call(self._rank, 0)
+            try:
+                call.begin(*streams)
+                yield call
+                call.end()
+            except BaseException:
+                call.retire(busy=True)
+                raise
+            self._spare.append(call)
 
     def close(self) -> None:
         while self._spare:

@@ -23,6 +23,11 @@ def kernel_source() -> str:
     return "".join(f'#line 1 "{name}"\n{(package / name).read_text()}' for name in _FILES)
 
 
+def version() -> list[int]:
+    """NVRTC's major and minor version."""
+    return list(_checked(nvrtc.nvrtcVersion()))
+
+
 def architectures() -> list[int]:
     """The compute capabilities that NVRTC can compile for, such as 90."""
     return list(_checked(nvrtc.nvrtcGetSupportedArchs()))
@@ -51,8 +56,7 @@ def compile_cubin(source: str, architecture: int) -> bytes:
 def kernels(architecture: int) -> bytes:
     """The kernels' machine code, from the user's cache if an intact copy is there."""
     source = kernel_source()
-    version = _checked(nvrtc.nvrtcVersion())
-    key = hashlib.sha256(f"{version} {source}".encode()).hexdigest()[:32]
+    key = hashlib.sha256(f"{version()} {source}".encode()).hexdigest()[:32]
     folder = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "rmacore")
     path = folder / f"kernels-sm_{architecture}-{key}"
     with contextlib.suppress(OSError):

@@ -10,6 +10,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from rmacore_device._backlog import MOST, Backlog, Patience
 from rmacore_device._driver import call, cu, finished
 from rmacore_device._gpu import Gpu, Launch
 
@@ -51,9 +52,10 @@ class PinnedWord(NamedTuple):
 class CudaStream:
     """Submits kernels, signals and waits to one CUDA stream. Its owner does the locking."""
 
-    def __init__(self, gpu: Gpu, handle: int) -> None:
+    def __init__(self, gpu: Gpu, handle: int, patience: Patience) -> None:
         self.gpu = gpu
         self.handle = handle
+        self.backlog = Backlog(gpu, patience)
         self._pinned = gpu.pinned.take(64)
         self.status = self._pinned.address
         self.words = (ctypes.c_uint64 * 8).from_address(self._pinned.host)
@@ -75,14 +77,30 @@ class CudaStream:
     def failed(self) -> bool:
         return bool(self.words[FAILURE])
 
-    def launch(self, launch: Launch) -> None:
-        launch.submit(self.gpu, self.handle, self.status if self.guarded else 0)
+    def launch(self, *launches: Launch) -> None:
+        status = self.status if self.guarded else 0
+        for launch in launches:
+            if self.backlog.pending >= MOST:
+                self.make_room()
+            launch.submit(self.gpu, self.handle, status)
+            self.backlog.add(self.handle, 1)
+
+    def count(self, entries: int) -> None:
+        """Notes that so many entries have gone into the stream's launch queue."""
+        self.backlog.add(self.handle, entries)
+
+    def make_room(self) -> None:
+        """Waits for room in the middle of a call. If that fails, what is queued is skipped."""
+        try:
+            self.backlog.await_room()
+        except BaseException:
+            self.abort()
+            raise
 
     def signal(self, addresses: Sequence[int], amount: int = 1, upstream: int = 0) -> None:
         """Adds to words. If the status at ``upstream`` has failed, this stream fails instead."""
         self.guarded |= bool(upstream)
-        for launch in signal_launches(addresses, amount, upstream):
-            self.launch(launch)
+        self.launch(*signal_launches(addresses, amount, upstream))
 
     def update(
         self, address: int, width: int, change: str, operand: int = 0, expected: int = 0
@@ -98,11 +116,13 @@ class CudaStream:
             self.update(address, 8, "store", value)
         else:
             call(cu.cuStreamWriteValue64, self.handle, address, value, 0)
+            self.count(1)
 
     def note(self, index: int, value: int) -> None:
         """Stores one of the stream's own words. After a failure it may or may not."""
         if self.gpu.has_memops:
             call(cu.cuStreamWriteValue64, self.handle, self.word(index).address, value, 0)
+            self.count(1)
         else:
             self.update(self.word(index).address, 8, "store", value)
 
@@ -114,9 +134,10 @@ class CudaStream:
             for first in range(0, len(tests), _MOST_CONDITIONS):
                 some = tests[first : first + _MOST_CONDITIONS]
                 words = [_signed(word) for test in some for word in test]
-                self.launch(Launch("wait", [ticket, nanoseconds, len(some), *words]))
+                launch = Launch("wait", [ticket, nanoseconds, len(some), *words])
+                launch.submit(self.gpu, self.handle, self.status)
 
-        self.block_by(submit)
+        self.block_by(submit, -(-len(tests) // _MOST_CONDITIONS))
 
     def park(self, counts: Sequence[tuple[PinnedWord, int]], flush: bool = False) -> None:
         """Waits for words to reach counts, with no kernel. ``release`` overwrites the words."""
@@ -132,10 +153,11 @@ class CudaStream:
                     batch = [_wait_entry(word.address, count, flags) for word, count in some]
                     call(cu.cuStreamBatchMemOp, self.handle, len(batch), batch, 0)
 
-        self.block_by(submit)
+        self.block_by(submit, len(counts))
 
-    def block_by(self, submit: Callable[[], object]) -> None:
+    def block_by(self, submit: Callable[[], object], entries: int = 1) -> None:
         """Submits something that may block the stream, and keeps allocations from behind it."""
+        self.make_room()
         with self.gpu.lock:
             self.guarded = True
             self.gpu.waiting.add(self)
@@ -143,6 +165,7 @@ class CudaStream:
                 submit()
             finally:
                 call(cu.cuEventRecord, self.tail, self.handle)
+                self.count(entries + 1)
 
     def abort(self) -> None:
         """Skips what is queued, and ends the waits. It makes no driver call."""
@@ -159,9 +182,11 @@ class CudaStream:
     def mark(self) -> None:
         """Notes the end of what has been submitted, and lets go of what older work used."""
         call(cu.cuEventRecord, self.tail, self.handle)
+        self.count(1)
         if len(self.held) >= _HELD_PER_EVENT:
             event = self.gpu.take_event()
             call(cu.cuEventRecord, event, self.handle)
+            self.count(1)
             self._older.append((event, self.held))
             self.held = []
             # Keep everything after a failure: the record of the expired wait is among it.
@@ -189,6 +214,7 @@ class CudaStream:
         with self._releasing:
             self._parked_on.clear()
         self.held = []
+        self.backlog.clear()
         while self._older:
             self.gpu.return_event(self._older.popleft()[0])
 
@@ -211,7 +237,7 @@ class CudaStream:
         if drained():
             give_back()
         else:
-            self.gpu.later(give_back, drained)
+            self.gpu.retire_when(drained, give_back)
 
 
 def signal_launches(addresses: Sequence[int], amount: int = 1, upstream: int = 0) -> list[Launch]:

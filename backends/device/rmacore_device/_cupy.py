@@ -29,6 +29,10 @@ def use_device(ordinal: int) -> None:
     cupy.cuda.Device(ordinal).use()
 
 
+def current_device() -> int:
+    return int(cupy.cuda.Device().id)
+
+
 def current_stream() -> int:
     """The handle of the calling thread's current stream; 0 is the default one."""
     return int(cupy.cuda.get_current_stream().ptr)

@@ -9,7 +9,7 @@ from cuda.bindings import driver as cu
 
 from rmacore import api
 
-__all__ = ["LEGACY_STREAM", "DriverError", "attribute", "call", "cu", "finished"]
+__all__ = ["LEGACY_STREAM", "DriverError", "attribute", "call", "cu", "failure", "finished"]
 
 LEGACY_STREAM = 1
 """The default stream, as the driver, DLPack and the CUDA array interface all accept it."""
@@ -23,7 +23,7 @@ def call(function: Callable[..., tuple[Any, ...]], *args: object) -> Any:
     """Calls the driver and returns its first output. Raises ``MemoryError`` or ``DriverError``."""
     outcome = function(*args)
     if outcome[0]:
-        raise _error(function, outcome[0])
+        raise failure(function, outcome[0])
     return outcome[1] if len(outcome) > 1 else None
 
 
@@ -31,7 +31,7 @@ def finished(query: Callable[[Any], tuple[Any, ...]], handle: object) -> bool:
     """The answer of ``cuStreamQuery`` or ``cuEventQuery``."""
     (result,) = query(handle)
     if result and result != cu.CUresult.CUDA_ERROR_NOT_READY:
-        raise _error(query, result)
+        raise failure(query, result)
     return not result
 
 
@@ -41,6 +41,6 @@ def attribute(device: object, name: str) -> int:
     return int(call(cu.cuDeviceGetAttribute, code, device))
 
 
-def _error(function: Callable[..., object], result: Any) -> Exception:
+def failure(function: Callable[..., object], result: Any) -> Exception:
     kind = MemoryError if result == cu.CUresult.CUDA_ERROR_OUT_OF_MEMORY else DriverError
     return kind(f"{function.__name__} failed with {result.name}")

@@ -23,7 +23,9 @@ from rmacore_device._tiling import WIDEST
 from rmacore_device._transfers import GpuTransfer
 
 STAGING_BYTES = 4 << 20
-"""The most that a receiver holds for one sender."""
+"""What a receiver may hold for one sender, unless that would take too many rounds."""
+# A round is six launches, and CUDA's launch queue is short.
+_MOST_ROUNDS = 8
 
 
 class PeerSetup(NamedTuple):
@@ -87,8 +89,13 @@ def _is_staged(receive: api.Leg) -> bool:
 
 def _staging_needed(receives: Sequence[api.Leg]) -> int:
     """For the legs from one sender."""
-    nbytes = sum(round_up(leg.here.nbytes, WIDEST) for leg in receives if _is_staged(leg))
-    return min(nbytes, STAGING_BYTES)
+    return _staging_for([leg for leg in receives if _is_staged(leg)])
+
+
+def _staging_for(legs: Sequence[api.Leg]) -> int:
+    """The sender and the receiver of these staged legs find the same."""
+    nbytes = sum(round_up(leg.here.nbytes, WIDEST) for leg in legs)
+    return min(nbytes, max(STAGING_BYTES, round_up(-(-nbytes // _MOST_ROUNDS), WIDEST)))
 
 
 def _setups(
@@ -162,14 +169,14 @@ def _phases_of(
 def _rounds(legs: Sequence[api.Leg]) -> list[list[tuple[api.Leg, int]]]:
     """Staged legs, cut to fit, with their offsets in the staging. There is at least one round."""
     rounds: list[list[tuple[api.Leg, int]]] = [[]]
-    used = 0
+    used, room = 0, _staging_for(legs)
     for leg in legs:
         done = 0
         while done < leg.here.nbytes:
-            if used == STAGING_BYTES:
+            if used == room:
                 rounds.append([])
                 used = 0
-            nbytes = min(leg.here.nbytes - done, STAGING_BYTES - used)
+            nbytes = min(leg.here.nbytes - done, room - used)
             rounds[-1].append((leg._replace(here=leg.here.cut(done, nbytes)), used))
             done += nbytes
             used += round_up(nbytes, WIDEST)

@@ -11,8 +11,6 @@ from rmacore_device._rank import RankContext
 from rmacore_device._streams import DeviceQueue
 
 _KEPT = 8
-# CUDA's per-thread default stream: the one handle names another stream in each thread.
-_PER_THREAD_STREAM = 2
 
 
 class ForeignStreams:
@@ -25,7 +23,8 @@ class ForeignStreams:
 
     def queue(self, foreign: object) -> DeviceQueue:
         handle = _interop.stream_handle(foreign)
-        key = handle, threading.get_ident() if handle == _PER_THREAD_STREAM else 0
+        _interop.refuse_capture(handle)
+        key = handle, threading.get_ident() if handle == _interop.PER_THREAD_STREAM else 0
         with self._lock:
             queue = self._queues.pop(key, None)
             if queue is None:

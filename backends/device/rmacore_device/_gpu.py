@@ -12,12 +12,13 @@ import weakref
 from array import array
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import Any, Protocol
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import wraps
+from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from rmacore import api
 from rmacore_device import _compile
-from rmacore_device._driver import attribute, call, cu
+from rmacore_device._driver import attribute, call, cu, failure
 from rmacore_device._heap import ALIGNMENT, Heap
 
 PATIENCE = 30.0
@@ -34,6 +35,8 @@ _KERNELS = {
     "update": 7,
     "fetch": 58,
 }
+
+_UNCHANGED = nullcontext()
 
 _gpus: dict[int, Gpu] = {}
 _gpus_lock = threading.Lock()
@@ -68,9 +71,13 @@ class Launch:
 
     def submit(self, gpu: Gpu, stream: int, status: int) -> None:
         self.words[0] = status
-        shape = (min(self.blocks, gpu.most_blocks), 1, 1, self.threads, 1, 1)
-        arguments = self._pointers.buffer_info()[0]
-        call(cu.cuLaunchKernel, gpu.kernels[self.kernel], *shape, 0, stream, arguments, 0)
+        blocks = min(self.blocks, gpu.most_blocks)
+        kernel, arguments = gpu.kernels[self.kernel], self._pointers.buffer_info()[0]
+        (result,) = cu.cuLaunchKernel(
+            kernel, blocks, 1, 1, self.threads, 1, 1, 0, stream, arguments, 0
+        )
+        if result:
+            raise failure(cu.cuLaunchKernel, result)
 
 
 class WaitingStream(Protocol):
@@ -83,14 +90,26 @@ class StartedRun(Protocol):
         """Submits one more phase. False if none is left that a peer could be waiting for."""
 
 
+class _Pushed(AbstractContextManager[None]):
+    def __init__(self, context: object) -> None:
+        self._context = context
+
+    def __enter__(self) -> None:
+        call(cu.cuCtxPushCurrent, self._context)
+
+    def __exit__(self, *exception: object) -> None:
+        call(cu.cuCtxPopCurrent)
+
+
 class Gpu:
     """One GPU's primary context, which CuPy and PyTorch use too. It lasts as the process does."""
 
     def __init__(self, ordinal: int) -> None:
         self.ordinal = ordinal
         self.device = call(cu.cuDeviceGet, ordinal)
-        self._context = call(cu.cuDevicePrimaryCtxRetain, self.device)
-        self.enter()
+        context = call(cu.cuDevicePrimaryCtxRetain, self.device)
+        self._context_address = int(context)
+        self._pushed = _Pushed(context)
         self.most_blocks = 8 * attribute(self.device, "MULTIPROCESSOR_COUNT")
         self.has_memops = bool(attribute(self.device, "CAN_USE_64_BIT_STREAM_MEM_OPS"))
         self.has_nor = bool(attribute(self.device, "CAN_USE_STREAM_WAIT_VALUE_NOR"))
@@ -105,15 +124,17 @@ class Gpu:
         """Memory that a lost peer may still have open, and that so may never be freed."""
         self.viewed: weakref.WeakKeyDictionary[object, list[range]] = weakref.WeakKeyDictionary()
         """The addresses of peers' parts that the application has views of, by their owner."""
-        self._deferred: deque[tuple[Callable[[], bool], Callable[[], object]]] = deque()
+        self._deferred: deque[Callable[[], object]] = deque()
+        self._retiring: deque[tuple[Callable[[], bool], Callable[[], object]]] = deque()
         self._events: list[Any] = []
         self._streams: list[int] = []
-        self.memory = Heap(self, 32 << 20, pinned=False)
-        self.pinned = Heap(self, 16 << 20, pinned=True)
-        self.rescue_stream = self.take_stream()
-        self.zeros = self.memory.take(ALIGNMENT)
-        call(cu.cuMemsetD8Async, self.zeros.address, 0, ALIGNMENT, self.rescue_stream)
-        self._load_kernels()
+        with self.current():
+            self.memory = Heap(self, 32 << 20, pinned=False)
+            self.pinned = Heap(self, 16 << 20, pinned=True)
+            self.rescue_stream = self.take_stream()
+            self.zeros = self.memory.take(ALIGNMENT)
+            call(cu.cuMemsetD8Async, self.zeros.address, 0, ALIGNMENT, self.rescue_stream)
+            self._load_kernels()
 
     def _load_kernels(self) -> None:
         module = call(cu.cuModuleLoadData, _compile.kernels(architecture(self.device)))
@@ -128,9 +149,10 @@ class Gpu:
             Launch(name, []).submit(self, self.rescue_stream, failed.address)
             call(cu.cuStreamSynchronize, self.rescue_stream)
 
-    def enter(self) -> None:
-        """Makes the context current, which each thread must do for itself."""
-        call(cu.cuCtxSetCurrent, self._context)
+    def current(self) -> AbstractContextManager[None]:
+        """Makes the context current within a ``with`` block, and leaves the caller's as it was."""
+        is_current = int(call(cu.cuCtxGetCurrent)) == self._context_address
+        return _UNCHANGED if is_current else self._pushed
 
     def synchronize(self) -> None:
         """Waits for all the work of the context. No wait may be pending."""
@@ -158,22 +180,38 @@ class Gpu:
                 )
             time.sleep(0.001)
 
-    def later(self, work: Callable[[], object], ready: Callable[[], bool] = lambda: True) -> None:
-        """Defers work to ``tidy``, which does it once ``ready()``. A finaliser may call this."""
-        self._deferred.append((ready, work))
+    def later(self, work: Callable[[], object]) -> None:
+        """Defers work to ``tidy``. A finaliser may call this."""
+        self._deferred.append(work)
+
+    def retire_when(self, drained: Callable[[], bool], give_back: Callable[[], object]) -> None:
+        """Defers the end of a stream that is still busy to ``reap``."""
+        self._retiring.append((drained, give_back))
+
+    def reap(self) -> None:
+        """Takes back the closed streams that have drained since. It waits for nothing."""
+        if not self._retiring:
+            return
+        with self.lock:
+            for _ in range(len(self._retiring)):
+                drained, give_back = self._retiring.popleft()
+                if drained():
+                    give_back()
+                else:
+                    self._retiring.append((drained, give_back))
 
     def tidy(self) -> None:
-        """Does the deferred work and frees unused memory, unless a wait is pending."""
-        self.enter()
+        """Does the deferred work and frees unused memory, unless a wait is pending.
+
+        It may wait for the application's kernels, whose own waits cannot be seen. So only
+        allocating and closing a team call it.
+        """
         with self.lock:
+            self.reap()
             if self.blocked():
                 return
-            for _ in range(len(self._deferred)):
-                ready, work = self._deferred.popleft()
-                if ready():
-                    work()
-                else:
-                    self._deferred.append((ready, work))
+            while self._deferred:
+                self._deferred.popleft()()
             self.memory.free_unused()
 
     def take_stream(self) -> int:
@@ -189,7 +227,7 @@ class Gpu:
 
     def _make_streams(self) -> None:
         flags = int(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        while len(self._streams) <= _SPARE_STREAMS:
+        while len(self._streams) <= 2 * _SPARE_STREAMS:
             self._streams.append(int(call(cu.cuStreamCreate, flags)))
 
     def return_stream(self, stream: int) -> None:
@@ -211,3 +249,24 @@ class Gpu:
         call(cu.cuEventRecord, event, earlier)
         call(cu.cuStreamWaitEvent, later, event, 0)
         self.return_event(event)
+
+
+class _HasGpu(Protocol):
+    @property
+    def _gpu(self) -> Gpu: ...
+
+
+S = TypeVar("S", bound=_HasGpu)
+R = TypeVar("R")
+P = ParamSpec("P")
+
+
+def in_context(method: Callable[Concatenate[S, P], R]) -> Callable[Concatenate[S, P], R]:
+    """For a method that calls the driver, and that any thread may call with any GPU current."""
+
+    @wraps(method)
+    def entered(self: S, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        with self._gpu.current():
+            return method(self, *args, **kwargs)
+
+    return entered

@@ -13,15 +13,15 @@ from typing import Any, NamedTuple
 
 from rmacore import api
 
-_INSTALL = 'run pip install ".[cuda]" in a clone of rmacore'
+_INSTALL = 'run pip install ".[cuda]" in a clone of rmacore, or ".[cuda12]" for CUDA 12'
 # The kernels use __grid_constant__, __nanosleep and system-scope loads and stores.
-_OLDEST_ARCHITECTURE = 75
-_OLDEST_DRIVER = 13000
+_OLDEST_ARCHITECTURE = 70
+_OLDEST_DRIVER = 12000
 _WAITS = ("auto", "kernel", "memop")
 
 CAPABILITIES = api.Capabilities(async_progress=True, detects_peer_failure=True, host_memory=False)
 OPTIONS = {
-    "gpu": "the GPU's number, or a list that the ranks take in turn (default: all, in turn)",
+    "gpu": "the GPU's number, or a list that the ranks take in turn (default: the current one)",
     "waits": "how streams wait with no deadline: auto, kernel, or memop for values too",
 }
 
@@ -35,6 +35,13 @@ class GpuInfo(NamedTuple):
     uuid: bytes
     bus: bytes
     has_mps: bool
+
+
+class Reach(NamedTuple):
+    """What a rank knows of its peers' GPUs."""
+
+    sees_all: bool
+    has_atomics: bool
 
 
 def unavailable(cause: str) -> api.BackendUnavailable:
@@ -83,12 +90,17 @@ def _ask_driver() -> int:
     if (version := call(cu.cuDriverGetVersion)) < _OLDEST_DRIVER:
         raise _Missing(
             f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10} (install one "
-            "for CUDA 13 or later)"
+            "for CUDA 12 or later)"
         )
     try:
-        _compile.architectures()
+        needed = max(_compile.version()[0], cu.CUDA_VERSION // 1000)
     except RuntimeError:
         raise _Missing(f"NVRTC, the package nvidia-cuda-nvrtc, is missing ({_INSTALL})") from None
+    if version // 1000 < needed:
+        raise _Missing(
+            f"the NVIDIA driver is for CUDA {version // 1000}.{version % 1000 // 10}, and the "
+            f'packages for CUDA {needed} (in a new environment, run pip install ".[cuda12]")'
+        )
     return count
 
 
@@ -157,11 +169,15 @@ def check_architecture(ordinal: int) -> None:
 
 
 def describe_gpu(device: object) -> GpuInfo:
-    from rmacore_device._driver import attribute, call, cu
+    from rmacore_device._driver import DriverError, attribute, call, cu
 
     uuid = bytes(call(cu.cuDeviceGetUuid, device).bytes)
     bus = bytes(call(cu.cuDeviceGetPCIBusId, 32, device)).split(b"\0")[0]
-    return GpuInfo(uuid, bus, bool(attribute(device, "MPS_ENABLED")))
+    try:
+        has_mps = bool(attribute(device, "MPS_ENABLED"))
+    except DriverError:  # The first drivers for CUDA 12 cannot say.
+        has_mps = False
+    return GpuInfo(uuid, bus, has_mps)
 
 
 def warn_if_shared(rank: int, gpus: Sequence[GpuInfo]) -> None:
@@ -175,21 +191,20 @@ def warn_if_shared(rank: int, gpus: Sequence[GpuInfo]) -> None:
         )
 
 
-def check_peers(device: object, rank: int, gpus: Sequence[GpuInfo]) -> bool:
-    """Refuses a peer's GPU that this one cannot reach. True if it has atomics with them all."""
+def check_peers(device: object, rank: int, gpus: Sequence[GpuInfo]) -> Reach:
+    """Refuses a peer's GPU that this one can see, and cannot reach."""
     from rmacore_device._driver import DriverError, call, cu
 
-    has_atomics = True
+    sees_all = has_atomics = True
     for peer, info in enumerate(gpus):
         if info.uuid == gpus[rank].uuid:
             continue
         try:
             other = call(cu.cuDeviceGetByPCIBusId, info.bus)
         except DriverError:
-            raise unavailable(
-                f"rank {rank} cannot see the GPU of rank {peer} ({info.bus.decode()}); let "
-                "CUDA_VISIBLE_DEVICES list all of the team's GPUs, and choose by the option gpu"
-            ) from None
+            # CUDA_VISIBLE_DEVICES hides it. Its memory may still open, but nothing can be asked.
+            sees_all = has_atomics = False
+            continue
         if not call(cu.cuDeviceCanAccessPeer, device, other):
             raise unavailable(
                 f"the GPU of rank {rank} ({gpus[rank].bus.decode()}) has no peer access to that "
@@ -198,4 +213,4 @@ def check_peers(device: object, rank: int, gpus: Sequence[GpuInfo]) -> bool:
             )
         native = cu.CUdevice_P2PAttribute.CU_DEVICE_P2P_ATTRIBUTE_NATIVE_ATOMIC_SUPPORTED
         has_atomics &= bool(call(cu.cuDeviceGetP2PAttribute, native, device, other))
-    return has_atomics
+    return Reach(sees_all, has_atomics)

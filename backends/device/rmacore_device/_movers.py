@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
@@ -13,11 +13,14 @@ from functools import partial
 from rmacore import api, toolkit
 from rmacore_device import _interop, _transfers
 from rmacore_device._cuda_stream import CudaStream
+from rmacore_device._gpu import Launch
 from rmacore_device._heap import Piece
 from rmacore_device._rank import RankContext
+from rmacore_device._segments import PeerAddresses
 from rmacore_device._transfers import GpuTransfer
 
 _STAGE_BYTES = 1 << 20
+_MOST_KEPT = 256
 _holders = itertools.count(1)
 
 HostStep = Callable[[], bool | None]
@@ -34,9 +37,11 @@ class Mover(ABC):
 
     def __init__(self, rank: RankContext, handle: int) -> None:
         self._rank = rank
-        self._stream = CudaStream(rank.gpu, handle)
+        self._gpu = rank.gpu
+        self._stream = CudaStream(rank.gpu, handle, rank.await_room)
         self._stage: Piece | None = None
         self._codes: weakref.WeakKeyDictionary[api.Form, Piece] = weakref.WeakKeyDictionary()
+        self._kept: dict[Hashable, list[Launch]] = {}
 
     @abstractmethod
     def _in_turn(self, step: HostStep, *, always: bool = False) -> None:
@@ -51,14 +56,16 @@ class Mover(ABC):
         """Copies, or reduces."""
         if not source.nbytes:
             return
-        gpu = self._rank.gpu
+        stream = self._stream
         for side in (source, target):
-            _interop.check_reachable(gpu, side)
-            if (array := _interop.foreign_array(side)) is not None:
-                _interop.follow_producer(gpu, array, self._stream.handle)
-        self._stream.held += source, target
+            if side.on_device and type(side.owner) is not PeerAddresses:
+                _interop.check_reachable(self._gpu, side)
+                if (array := _interop.foreign_array(side)) is not None:
+                    _interop.follow_producer(self._gpu, array, stream.handle)
+                    stream.count(1)
+        stream.held += source, target
         if source.on_device and target.on_device:
-            self._launch(GpuTransfer(source, target, reduction))
+            stream.launch(*self._kept_launches(source, target, reduction))
         elif target.on_device:
             self._upload(source, target, reduction)
         elif source.on_device:
@@ -90,13 +97,34 @@ class Mover(ABC):
         self._stream.held.append(parts)
         return address
 
+    def _kept_launches(
+        self, source: api.Local, target: api.Local, reduction: api.Reduction | None
+    ) -> list[Launch]:
+        """Building them is most of the host's work, and a solver repeats its transfers."""
+        key = (
+            (source.address, source.form, source.start, source.nbytes),
+            (target.address, target.form, target.start, reduction),
+        )
+        if (launches := self._kept.get(key)) is None:
+            parts = _transfers.parts(GpuTransfer(source, target, reduction))
+            launches = [_transfers.single(part, self._code_at) for part in parts]
+            # A long form lies in GPU memory, which must be held anew for each transfer.
+            forms = [source.form, target.form, *(side.form for part in parts for side in part[:2])]
+            if all(form.code.size <= _transfers.INLINE_WORDS for form in forms):
+                self._keep(key, launches)
+        return launches
+
+    def _keep(self, key: Hashable, launches: list[Launch]) -> None:
+        if len(self._kept) >= _MOST_KEPT:
+            self._kept.clear()
+        self._kept[key] = launches
+
     def _launch(self, transfer: GpuTransfer, before: HostStep | None = None) -> None:
         # Build the launches first: uploading a long form uses the stage that ``before`` fills.
         launches = [_transfers.single(part, self._code_at) for part in _transfers.parts(transfer)]
         if before:
             self._in_turn(before)
-        for launch in launches:
-            self._stream.launch(launch)
+        self._stream.launch(*launches)
 
     def _code_at(self, form: api.Form) -> int:
         piece = self._codes.get(form)

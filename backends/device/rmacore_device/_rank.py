@@ -38,3 +38,9 @@ class RankContext:
     has_atomics: bool
     """Whether atomics hold among all the team's GPUs."""
     thread: _LaunchContext = field(default_factory=_LaunchContext)
+
+    def await_room(self, has_room: Callable[[], bool]) -> None:
+        """Waits for a stream's launch queue, within the team's timeout."""
+        what = "room on a CUDA stream, which has hundreds of operations pending"
+        if not self.block(has_room, self.timeout, what):
+            raise api.WaitTimeout(f"rank {self.number} waited {self.timeout:g} s for {what}")

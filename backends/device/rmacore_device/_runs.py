@@ -18,7 +18,7 @@ from rmacore_device import _interop, _phases
 from rmacore_device._blocking import Calls
 from rmacore_device._cuda_stream import COMPARISONS, PASSED, CudaStream, WordTest, signal_launches
 from rmacore_device._driver import call, cu, finished
-from rmacore_device._gpu import PATIENCE, Gpu, Launch
+from rmacore_device._gpu import PATIENCE, Gpu, Launch, in_context
 from rmacore_device._mirrors import Mirrors
 from rmacore_device._phases import Count, Phase
 from rmacore_device._rank import RankContext
@@ -52,7 +52,7 @@ class DeviceRun(api.Run):
         self.order = order_of(self)
         """A wait counts as finished once it is submitted, until its stream is found to fail."""
         self.lock = threading.RLock()
-        self._rank = rank
+        self._rank, self._gpu = rank, rank.gpu
         self._calls = calls
         transfers = [each for phase in phases for group in phase.groups for each in group]
         sides = [side for each in transfers for side in each[:2]]
@@ -80,8 +80,10 @@ class DeviceRun(api.Run):
         self._peers = {count.peer for phase in phases for count in phase.waits}
         self._next = len(self._phases)
         self._ended = True
-        self._closed = False
-        self.stream = CudaStream(rank.gpu, rank.gpu.take_stream())
+        self._closed = self._is_submitting = False
+        self.opening_entries = len(signal_launches(self._opening)) + len(self._foreign_arrays) + 2
+        """The most that ``begin`` puts on the caller's stream."""
+        self.stream = CudaStream(rank.gpu, rank.gpu.take_stream(), rank.await_room)
         self.stream.guarded = True
         self._own_holdings = [program, self.mirrors, rank.counters]
         self.stream.held = [*self._own_holdings, *(side.owner for side in sides)]
@@ -89,14 +91,17 @@ class DeviceRun(api.Run):
 
     # Calls without a stream
 
+    @in_context
     def start(self) -> None:
         if queue := self._rank.thread.launching:
             queue.start(self)
             return
-        self._rank.gpu.enter()
-        stream = _interop.current_stream()
+        stream, *others = _interop.current_streams(self._gpu)
         with self.lock:
             self.check()
+            self.admit()
+            for other in others:
+                _interop.follow(self._gpu, other, stream)
             if self.in_flight:
                 self.commit()
                 call(cu.cuStreamWaitEvent, stream, self.stream.tail, 0)
@@ -106,11 +111,12 @@ class DeviceRun(api.Run):
                         mover.move(source, target)
             self.begin(stream, 0)
 
+    @in_context
     def finish(self, timeout: float) -> None:
         if queue := self._rank.thread.launching:
             queue.finish(self, timeout)
             return
-        self._rank.gpu.enter()
+        _interop.current_streams(self._gpu)  # No replay of a graph would wait.
         self.check_started()
         if not self._rank.block(self._done, timeout, self):
             raise self.expired(self.number, timeout)
@@ -137,12 +143,18 @@ class DeviceRun(api.Run):
             return False
         try:
             first = self._next
-            while self._next < len(self._phases) and not self._unmet(self._next, self.number):
-                self._rank.gpu.enter()
-                self._submit(waiting=False)
+            # This thread may be in the middle of a phase, and waiting for room.
+            while not self._is_submitting and self._is_due():
+                with self._gpu.current():
+                    if not self.stream.backlog.has_room():
+                        break
+                    self._submit(waiting=False)
             return self._next > first
         finally:
             self.lock.release()
+
+    def _is_due(self) -> bool:
+        return self._next < len(self._phases) and not self._unmet(self._next, self.number)
 
     def _serve_quietly(self) -> bool:
         # Ignore an error: it has broken the run off, and the run's own wait will raise.
@@ -161,6 +173,11 @@ class DeviceRun(api.Run):
         """Whether the latest run may not have ended."""
         return not (self._ended or self.has_passed(self.number))
 
+    def admit(self) -> None:
+        """Waits for room for another run on the schedule's own stream, or refuses the start."""
+        with self.lock:
+            self.stream.backlog.admit()
+
     def begin(self, stream: int, status: int) -> None:
         """Starts a run in a stream's order. If that stream's ``status`` fails, the run does."""
         gpu = self._rank.gpu
@@ -169,6 +186,7 @@ class DeviceRun(api.Run):
         for launch in signal_launches(self._opening, upstream=status):
             launch.submit(gpu, stream, self.stream.status)
         gpu.order(stream, self.stream.handle)
+        self.stream.count(1)
         self.number += 1
         self._next = 0
         self._ended, self.order.state = False, "started"
@@ -183,6 +201,7 @@ class DeviceRun(api.Run):
             self._submit(waiting=True)
         self.stream.note(PASSED, self.number + 1)
         call(cu.cuEventRecord, self.stream.tail, self.stream.handle)
+        self.stream.count(1)
 
     def commit_one(self) -> bool:
         """Submits one more phase. False if none is left that a peer could be waiting for."""
@@ -195,15 +214,16 @@ class DeviceRun(api.Run):
     def _submit(self, *, waiting: bool) -> None:
         phase = self._phases[self._next]
         try:
+            self._is_submitting = True
             if waiting and phase.waits:
                 self._submit_waits(phase.waits)
-            for launch in phase.launches:
-                self.stream.launch(launch)
+            self.stream.launch(*phase.launches)
         except BaseException:
             # Break the run off: part of a phase can be neither undone nor safely repeated.
             self.abort()
             raise
         finally:
+            self._is_submitting = False
             self._next += 1
             if self._next == len(self._phases):
                 self._stop_serving()
@@ -232,7 +252,7 @@ class DeviceRun(api.Run):
         if self.stream.failed:
             raise self._rank.watcher.failure or api.RmaError(
                 f"{self.name} was broken off on rank {self._rank.number}, because a stream that "
-                "ran it failed or was closed: close it and plan again"
+                "ran it failed, stayed full or was closed: close it and plan again"
             )
 
     def check_started(self) -> None:
@@ -307,12 +327,12 @@ class DeviceRun(api.Run):
     def route(self, peer: int) -> str:
         return self._route(peer)
 
+    @in_context
     def close(self, abandoned: bool) -> None:
         if self._closed:
             return
         self._closed = True
         rank = self._rank
-        rank.gpu.enter()
         whole = False
         try:
             if not abandoned:

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 
 from rmacore import api
 from rmacore_device._counters import Counters
-from rmacore_device._driver import call, cu
+from rmacore_device._driver import DriverError, call, cu
 from rmacore_device._gpu import Gpu
 from rmacore_device._heap import Piece
+from rmacore_device._joining import unavailable
 
 Together = Callable[[Callable[[], Any]], list[Any]]
 """Collective. Calls a function on each rank; gives all the results, or raises on all ranks."""
@@ -78,6 +79,8 @@ class Segments:
             released.append(self._counters.new())
             return _export(pieces[0], released[0])
 
+        # Peers close what is theirs to close, so that each owner can then free before it takes.
+        together(self.tidy)
         try:
             exports: list[Export] = together(export)
         except BaseException:
@@ -97,20 +100,26 @@ class Segments:
         def open_all() -> None:
             for rank, export in enumerate(exports):
                 if rank != self._rank:
-                    parts.addresses[rank] = self._open(export, allocations) + export.offset
+                    parts.addresses[rank] = self._open(rank, export, allocations) + export.offset
 
         together(open_all)
         self._parts[key] = parts
         return api.Segment(key, piece.address, nbytes, piece)
 
-    def _open(self, export: Export, allocations: list[int]) -> int:
+    def _open(self, rank: int, export: Export, allocations: list[int]) -> int:
         if export.in_slab and export.handle in self._slabs:
             return self._slabs[export.handle]
         handle = cu.CUipcMemHandle()
         ctypes.memmove(handle.getPtr(), export.handle, len(export.handle))
         flags = int(cu.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS)
         with self._gpu.unblocked("open a peer's window"):
-            address = int(call(cu.cuIpcOpenMemHandle, handle, flags))
+            try:
+                address = int(call(cu.cuIpcOpenMemHandle, handle, flags))
+            except DriverError as error:
+                raise unavailable(
+                    f"rank {self._rank} cannot open the GPU memory of rank {rank} ({error}); their "
+                    "GPUs need peer access, and a job's device cgroup must admit them all"
+                ) from None
         self._opened.add(address)
         if export.in_slab:
             self._slabs[export.handle] = address
@@ -156,8 +165,8 @@ class Segments:
             raise api.ClosedError("the window is closed") from None
 
     def free(self, segment: api.Segment) -> None:
+        """Leaves the driver's part to the next ``allocate``: it could wait for any kernel."""
         self._parts.pop(segment.key, None)
-        self.tidy()
 
     def tidy(self) -> None:
         """Closes what this rank is done with, and lets go of what every rank has closed."""

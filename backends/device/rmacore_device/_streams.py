@@ -14,6 +14,7 @@ from rmacore_device._cuda_stream import (
     FLUSH,
     PASSED,
     WordTest,
+    signal_launches,
 )
 from rmacore_device._driver import call, cu
 from rmacore_device._runs import DeviceRun, commit_started
@@ -23,6 +24,8 @@ P = ParamSpec("P")
 
 # Seconds past its deadline after which a wait kernel is taken not to have started.
 _OVERDUE = 1.0
+# The launches that an application's function is taken to make, since they cannot be counted.
+_LAUNCHES_OF_A_FUNCTION = 4
 
 
 def _queued(
@@ -32,13 +35,17 @@ def _queued(
 
     @wraps(operation)
     def submit(self: DeviceQueue, /, *args: P.args, **kwargs: P.kwargs) -> None:
-        with self._lock:
+        gpu, stream = self._gpu, self._stream
+        with self._lock, gpu.current():
+            producers = _interop.current_streams(gpu)
             if self._accepts():
-                _interop.follow(self._rank.gpu, _interop.current_stream(), self.handle)
+                for producer in producers:
+                    if _interop.follow(gpu, producer, self.handle):
+                        stream.count(1)
                 try:
                     operation(self, *args, **kwargs)
                 finally:
-                    self._stream.mark()
+                    stream.mark()
 
     return submit
 
@@ -93,12 +100,19 @@ class DeviceQueue(SupervisedStream, api.Queue):
     def signal(self, counter: api.Counter, amount: int) -> None:
         self._signal(counter, amount=amount)
 
-    def _signal(self, *counters: api.Counter | None, amount: int = 1) -> None:
-        addresses = []
-        for counter in filter(None, counters):
-            self._note_use(counter)
-            addresses.append(self._rank.counters.signal_address(counter))
-        self._stream.signal(addresses, amount)
+    def _signal(
+        self, first: api.Counter | None, second: api.Counter | None = None, amount: int = 1
+    ) -> None:
+        if not (first or second):
+            return
+        key = first, second, amount
+        if (launches := self._kept.get(key)) is None:
+            addresses = [self._rank.counters.signal_address(each) for each in key[:2] if each]
+            self._keep(key, launches := signal_launches(addresses, amount))
+        for counter in first, second:
+            if counter:
+                self._note_use(counter)
+        self._stream.launch(*launches)
 
     @_queued
     def write_value(self, word: api.Word, value: int) -> None:
@@ -156,6 +170,7 @@ class DeviceQueue(SupervisedStream, api.Queue):
     @_queued
     def _start(self, run: DeviceRun) -> None:
         run.check()
+        run.admit()
         if run.in_flight and self._awaited.get(run) != run.number:
             self._join(run, math.inf)
         with run.lock:
@@ -163,6 +178,7 @@ class DeviceQueue(SupervisedStream, api.Queue):
                 self.move(source, target)
             run.begin(self.handle, self._stream.status if self._stream.guarded else 0)
             self._stream.held.append(run)
+            self._stream.count(run.opening_entries)
 
     @_queued
     def finish(self, run: api.Run, timeout: float) -> None:
@@ -209,3 +225,4 @@ class DeviceQueue(SupervisedStream, api.Queue):
             self._error = self._error or error
         finally:
             thread.launching = outer
+            self._stream.count(_LAUNCHES_OF_A_FUNCTION)

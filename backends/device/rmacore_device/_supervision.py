@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from rmacore import api
+from rmacore_device import _interop
 from rmacore_device._cuda_stream import (
     ABORTED,
     COMPARISONS,
@@ -23,6 +24,7 @@ from rmacore_device._cuda_stream import (
     WordTest,
 )
 from rmacore_device._driver import call, cu, finished
+from rmacore_device._gpu import in_context
 from rmacore_device._movers import HostStep, Mover
 from rmacore_device._rank import RankContext
 from rmacore_device._runs import DeviceRun
@@ -78,14 +80,16 @@ class SupervisedStream(Mover):
     def _accepts(self) -> bool:
         if self._closed:
             raise api.ClosedError("the stream is closed")
-        self._rank.gpu.enter()
         stream = self._stream
         if self.foreign is not None:
             self.report()
-        elif self._error or stream.failed:
-            return False
+        else:
+            _interop.refuse_capture(self.handle)
+            if self._error or stream.failed:
+                return False
         if stream.guarded:
             self.let_go()
+        stream.backlog.admit()
         return True
 
     def _reset(self) -> None:
@@ -108,6 +112,7 @@ class SupervisedStream(Mover):
     def _note_use(self, place: api.Counter | api.Segment) -> None:
         self._uses[place] = self._last_ticket
 
+    @in_context
     def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
         """Fails the stream if a wait keeps it from its uses of a closed counter or segment."""
         with self._lock:
@@ -115,7 +120,6 @@ class SupervisedStream(Mover):
         if not tickets:
             return
         words, last = self._stream.words, max(tickets)
-        self._rank.gpu.enter()
 
         def has_passed(ticket: int) -> bool:
             return words[REACHED] > ticket or self._drained()
@@ -201,8 +205,8 @@ class SupervisedStream(Mover):
         passed, gpu = self._stream.words[PASSED], self._rank.gpu
         for ticket, address, satisfying in tuple(self._rescues):
             if ticket > passed:
-                gpu.enter()
-                call(cu.cuStreamWriteValue64, gpu.rescue_stream, address, satisfying, 0)
+                with gpu.current():
+                    call(cu.cuStreamWriteValue64, gpu.rescue_stream, address, satisfying, 0)
                 break
 
     def abort(self) -> None:
@@ -214,7 +218,7 @@ class SupervisedStream(Mover):
     def _drained(self) -> bool:
         self.watch()
         # Ask only our own event: the application may have destroyed its stream.
-        if self.foreign is not None:
+        if self.foreign is not None or _interop.is_capturing(self.handle):
             return self._stream.idle() and not self._steps
         return finished(cu.cuStreamQuery, self.handle) and not self._steps
 
@@ -223,7 +227,10 @@ class SupervisedStream(Mover):
         wait = self._waits.get(self._stream.words[REACHED])
         return wait if wait and not wait.is_over() and not self._stream.failed else None
 
+    @in_context
     def synchronize(self, timeout: float) -> None:
+        if self.foreign is None:
+            _interop.refuse_capture(self.handle)
         if not self._drain(timeout):
             wait = self.blocked_in()
             raise api.WaitTimeout(
@@ -244,7 +251,6 @@ class SupervisedStream(Mover):
                 wait.raise_if_peer_finished()
             return self._drained()
 
-        self._rank.gpu.enter()
         try:
             return self._rank.block(ready, timeout, "a stream")
         except BaseException as error:
@@ -266,8 +272,8 @@ class SupervisedStream(Mover):
                 error = wait.expired(seen)
             elif failure and not error:
                 error = self._rank.watcher.failure or api.RmaError(
-                    "the stream was interrupted, or a schedule that it waited for was broken off; "
-                    "its later work was skipped"
+                    "the stream was interrupted, or stayed full in the middle of a call, or a "
+                    "schedule that it waited for was broken off; its later work was skipped"
                 )
             if idle:
                 if failure:
@@ -284,16 +290,20 @@ class SupervisedStream(Mover):
 
     def let_go(self) -> None:
         """Drops the arrays and windows that finished work used."""
-        with self._lock:
-            stream = self._stream
-            if stream.idle() and not self._steps and not stream.failed:
-                self._reset()
+        # A thread that has the lock may be waiting for room, and then the stream is not idle.
+        if self._lock.acquire(blocking=False):
+            try:
+                if self._stream.idle() and not self._steps and not self._stream.failed:
+                    self._reset()
+            finally:
+                self._lock.release()
 
     @property
     def is_spent(self) -> bool:
         """Whether closing it would lose nothing."""
         return self._drained() and not self._stream.failed
 
+    @in_context
     def close(self, abandoned: bool) -> bool:
         if self._closed:
             return True
@@ -306,9 +316,8 @@ class SupervisedStream(Mover):
         finally:
             if not drained:
                 self._reopen_runs(self._stream.words[FAILURE] or self._stream.words[REACHED])
-            # Abort before taking the lock, whose holder may be stuck in a full launch queue.
+            # Abort before taking the lock, whose holder may be waiting for room on the stream.
             self.abort()
-            self._rank.gpu.enter()
             with self._lock:
                 self._closed = True
                 self.watch()

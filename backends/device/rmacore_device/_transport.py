@@ -19,7 +19,7 @@ from rmacore_device import _cupy, _exchanges, _interop, _joining, _phases
 from rmacore_device._blocking import Calls, drain
 from rmacore_device._counters import Counters
 from rmacore_device._foreign import ForeignStreams
-from rmacore_device._gpu import Gpu, open_gpu
+from rmacore_device._gpu import Gpu, in_context, open_gpu
 from rmacore_device._heap import Piece
 from rmacore_device._movers import on_gpu
 from rmacore_device._rank import RankContext
@@ -37,11 +37,12 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
     xp = _cupy.xp
     _takes_extended_ops = True
 
-    def __init__(self, request: api.Request, gpu_count: int) -> None:
+    def __init__(self, request: api.Request, gpu_count: int, gpu: int | None = None) -> None:
+        """``gpu`` is that of the team from which this one is split."""
         self._host = toolkit.MappedTransport(request)
         super().__init__(self._host.rank, self._host.size, _joining.CAPABILITIES, request.timeout)
         self._options = request.options
-        self._gpu_count = gpu_count
+        self._gpu_count, self._inherited_gpu = gpu_count, gpu
         self._watcher = Watcher(partial(self._host.progress, 0))
         self._opened = self._skipped_work = False
         self._late_error: Exception | None = None
@@ -50,10 +51,13 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
 
     def open(self) -> None:
         self._host.open()
-        gpus = self._together(self._take_gpu)
-        gpu, waits = self._gpu, self._waits
-        self._gpus = gpus
-        atomics = self._together(lambda: _joining.check_peers(gpu.device, self.rank, gpus))
+        self._gpus = self._together(self._take_gpu)
+        self._set_up()
+
+    @in_context
+    def _set_up(self) -> None:
+        gpu, gpus, waits = self._gpu, self._gpus, self._waits
+        reaches = self._together(lambda: _joining.check_peers(gpu.device, self.rank, gpus))
         _joining.warn_if_shared(self.rank, gpus)
         counters = Counters(self._host)
         try:
@@ -76,20 +80,28 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
             parks_schedules=parks,
             parks_values=parks and waits == "memop",
             flushes=gpu.can_flush and not one_gpu,
-            has_atomics=all(atomics),
+            has_atomics=all(reach.has_atomics for reach in reaches),
         )
         self._calls = Calls(self._here)
         self._foreign = ForeignStreams(self._here)
         self._opened = True
         self._watcher.start()
+        if not all(reach.sees_all for reach in reaches):
+            # Only opening a handle shows whether a hidden GPU can be reached.
+            self.free(self.allocate(1))
 
     def _take_gpu(self) -> _joining.GpuInfo:
         self._waits = _joining.choose_waits(self._options.get("waits", "auto"))
-        ordinal = _joining.choose_gpu(self._options.get("gpu"), self.rank, self._gpu_count)
+        option, ordinal = self._options.get("gpu"), self._inherited_gpu
+        if ordinal is None and option is None:
+            ordinal = _interop.chosen_gpu()
+        is_new = ordinal is None
+        if ordinal is None:
+            ordinal = _joining.choose_gpu(option, self.rank, self._gpu_count)
         _joining.check_architecture(ordinal)
         self._gpu: Gpu = open_gpu(ordinal)
-        self._gpu.enter()
-        _cupy.use_device(ordinal)
+        if is_new:
+            _cupy.use_device(ordinal)
         return _joining.describe_gpu(self._gpu.device)
 
     @property
@@ -101,6 +113,7 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         result = toolkit.together(self._host, work)
         return list(map(pickle.loads, self._host.allgather(pickle.dumps(result))))
 
+    @in_context
     def announce_close(self) -> None:
         try:
             self._skipped_work = not self._foreign.close()
@@ -128,9 +141,9 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
                 stacklevel=2,
             )
 
+    @in_context
     def _leave_gpu(self, abandoned: bool) -> None:
         here, gpu = self._here, self._gpu
-        gpu.enter()
         users = tuple(self._watcher.watched)
         for user in users:
             user.abort()
@@ -167,16 +180,18 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         self._drain()
         return self._host.exchange(messages)
 
+    @in_context
     def flush(self, rank: int | None = None) -> None:
         self._drain()
         self._foreign.report()
-        self._here.segments.tidy()
+        self._gpu.reap()
 
     def _drain(self) -> None:
         """Waits for the caller's GPU work, which must precede a signal or a collective."""
         if self._opened:
-            self._gpu.enter()
-            drain(self._here, _interop.current_stream())
+            with self._gpu.current():
+                for stream in _interop.current_streams(self._gpu):
+                    drain(self._here, stream)
 
     def progress(self, pause: float) -> None:
         self._host.progress(pause)
@@ -194,8 +209,8 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
     def _find_shortcut(self, name: str) -> Any:
         return self._get_notices if name == "_get_notices" else own_shortcut(self, name)
 
+    @in_context
     def _activity(self) -> int | None:
-        self._gpu.enter()
         counts = [each.activity() for each in tuple(self._watcher.watched)]
         return None if None in counts else sum(count or 0 for count in counts)
 
@@ -207,8 +222,8 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
 
     # Memory
 
+    @in_context
     def allocate(self, nbytes: int) -> api.Segment:
-        self._gpu.enter()
         return self._here.segments.allocate(nbytes, self._clear, self._together)
 
     def _clear(self, piece: Piece) -> None:
@@ -237,9 +252,9 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         part = self._here.segments.lend(segment, rank, math.prod(shape) * dtype.itemsize)
         return part.address, _cupy.array_over(part, self._gpu.ordinal, shape, dtype, order)
 
+    @in_context
     def empty(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Any:
         gpu = self._gpu
-        gpu.enter()
         with gpu.lock:
             if not gpu.blocked():
                 return _cupy.empty(shape, dtype)
@@ -259,8 +274,8 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         return self._here.counters.generation(counter)
 
     @instead_of("signal")
+    @in_context
     def _new_handle(self, counter: api.Counter) -> Piece:
-        self._gpu.enter()
         return self._here.counters.new_handle(self._gpu, counter)
 
     def read(self, place: api.Counter | api.Word) -> int:
@@ -307,8 +322,11 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
         elif isinstance(place, api.Word):
             with self._calls() as call:
                 call.await_word(place, condition, timeout)
-        elif not self.block(lambda: condition.holds(self.read(place)), timeout, condition):
-            raise condition.expired(self.read(place), timeout)
+        else:
+            with self._gpu.current():
+                _interop.current_streams(self._gpu)  # No replay of a graph would wait.
+            if not self.block(lambda: condition.holds(self.read(place)), timeout, condition):
+                raise condition.expired(self.read(place), timeout)
 
     # Transfers
 
@@ -364,11 +382,12 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
 
     # Schedules and streams
 
+    @in_context
     def plan_exchange(self, exchange: api.Exchange) -> api.Run:
         return _exchanges.plan(self, self._here, self._calls, self._together, exchange)
 
+    @in_context
     def plan_steps(self, name: str, steps: Sequence[api.Step]) -> api.Run:
-        self._gpu.enter()
         phases = _phases.phases_of(self._here, steps)
         return DeviceRun(self._here, self._calls, name, phases, self.route)
 
@@ -381,6 +400,6 @@ class DeviceTransport(BytesByTransfer, toolkit.BaseTransport):
     def _revoke(self, is_closed: Callable[[object], bool], error: Exception) -> None:
         self._foreign.revoke(is_closed, error)
 
+    @in_context
     def stream(self, foreign: object = None) -> api.Queue:
-        self._gpu.enter()
         return DeviceQueue(self._here) if foreign is None else self._foreign.queue(foreign)

@@ -60,9 +60,13 @@ class Watcher:
                 self._check_peers()
             except api.RmaError as error:
                 self.failure = self.failure or error.with_traceback(None)
-            busy = False
-            for each in tuple(self.watched):
-                if self.failure:
-                    each.abort()
-                busy |= each.watch()
-            pause = min(2 * pause, _SLOWEST_WHEN_BUSY) if busy else _IDLE
+            pause = min(2 * pause, _SLOWEST_WHEN_BUSY) if self._watch_all() else _IDLE
+
+    def _watch_all(self) -> bool:
+        """On its own, so that the sleeping thread holds no closed run, and with it its arrays."""
+        busy = False
+        for each in tuple(self.watched):
+            if self.failure:
+                each.abort()
+            busy |= each.watch()
+        return busy

@@ -29,9 +29,10 @@ extern "C" __global__ void rmacore_signal(const __grid_constant__ Signals signal
         return;
     }
     __threadfence_system();
-    // No other GPU and no CPU adds to these words, so the bus need not have atomics.
+    // The CPU and other GPUs read these words, so the scope is the system. None of them adds to
+    // one, so the bus need not have atomics.
     for (i64 index = 0; index < signals.count; index++)
-        atomicAdd(at<u64>(signals.addresses[index]), signals.amount);
+        atomicAdd_system(at<u64>(signals.addresses[index]), signals.amount);
 }
 
 enum Comparison { GEQ, EQ, AND, NOR };

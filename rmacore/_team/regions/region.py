@@ -30,6 +30,7 @@ from rmacore.api import Counter, Local, Operations, Reduction
 from rmacore.toolkit._memory import NonAtomicReduction
 
 _SENDERS_KEPT = 8
+_PYTHON_VALUES = (int, float, list)
 
 
 class Region(AtomicOperations, WordOperations):
@@ -55,7 +56,7 @@ class Region(AtomicOperations, WordOperations):
         self, source: Any, *, flag: Any = None, local_flag: Any = None, stream: Any = None
     ) -> None:
         selection = self._resolved()
-        if isinstance(source, int | float | list) and isinstance(selection, Selection):
+        if isinstance(source, _PYTHON_VALUES) and isinstance(selection, Selection):
             # As an array it may take the native way, or the backend's quicker one.
             array = converted(source, selection.dtype)
             self.put(array, flag=flag, local_flag=local_flag, stream=stream)

@@ -13,6 +13,7 @@ import numpy as np
 from rmacore._datatypes import Datatype
 from rmacore._datatypes.elements import element_form
 from rmacore._datatypes.signature import Signature
+from rmacore._memory.arrays import on_host
 from rmacore._memory.forms import EMPTY, Form, Int64s
 
 _MAX_AXES = 64
@@ -273,6 +274,7 @@ def index_item(item: Any) -> Any:
     """None, an ellipsis, a slice, an int, or an array of integers or booleans."""
     if item is None or item is ... or isinstance(item, slice):
         return item
+    item = on_host(item)
     if not isinstance(item, bool | np.bool_ | np.ndarray) and not getattr(item, "ndim", 0):
         try:
             return operator.index(item)

@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <sstream>
+#include <vector>
 
 #include "standin.h"
 
@@ -17,17 +19,35 @@ namespace {
 
 std::atomic<bool> initialised;
 thread_local CUcontext current;
+thread_local std::vector<CUcontext> beneath;
 
 int setting(const char *name, int otherwise) {
     const char *text = getenv(name);
     return text ? atoi(text) : otherwise;
 }
 
+const std::vector<int> &visible() {
+    static const auto &gpus = *new std::vector<int>([] {
+        std::vector<int> found;
+        int count = setting("STANDIN_GPUS", 4);
+        const char *text = getenv("CUDA_VISIBLE_DEVICES");
+        std::istringstream list(text ? text : "");
+        for (int gpu; list >> gpu && gpu < count; list.ignore()) found.push_back(gpu);
+        for (int gpu = 0; !text && gpu < count; gpu++) found.push_back(gpu);
+        return found;
+    }());
+    return gpus;
+}
+
 }  // namespace
 
 std::atomic<CUresult> standin::sticky_error{CUDA_SUCCESS};
 
-int standin::gpu_count() { return setting("STANDIN_GPUS", 4); }
+int standin::gpu_count() { return visible().size(); }
+
+int standin::physical(int device) { return visible()[device]; }
+
+bool standin::is_idle() { return getenv("STANDIN_IDLE"); }
 
 bool standin::lacks(const char *feature) {
     static const std::string list = getenv("STANDIN_LACKS") ? getenv("STANDIN_LACKS") : "";
@@ -77,20 +97,22 @@ CUresult cuDeviceGetName(char *name, int length, CUdevice device) {
 CUresult cuDeviceGetUuid(CUuuid *uuid, CUdevice device) {
     NEEDS_DEVICE(device);
     *uuid = {};
-    uuid->bytes[15] = device + 1;
+    uuid->bytes[15] = physical(device) + 1;
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetPCIBusId(char *bus, int length, CUdevice device) {
     NEEDS_DEVICE(device);
-    snprintf(bus, length, "0000:%02x:00.0", device + 1);
+    snprintf(bus, length, "0000:%02x:00.0", physical(device) + 1);
     return CUDA_SUCCESS;
 }
 
 CUresult cuDeviceGetByPCIBusId(CUdevice *device, const char *bus) {
     int number;
     if (sscanf(bus, "0000:%x:00.0", &number) != 1) return CUDA_ERROR_INVALID_VALUE;
-    return cuDeviceGet(device, number - 1);
+    for (int ordinal = 0; ordinal < gpu_count(); ordinal++)
+        if (physical(ordinal) == number - 1) return cuDeviceGet(device, ordinal);
+    return CUDA_ERROR_INVALID_DEVICE;
 }
 
 CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
@@ -102,7 +124,13 @@ CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice
         case CU_DEVICE_ATTRIBUTE_CAN_USE_64_BIT_STREAM_MEM_OPS: *value = !lacks("memops"); break;
         case CU_DEVICE_ATTRIBUTE_CAN_USE_STREAM_WAIT_VALUE_NOR: *value = !lacks("nor"); break;
         case CU_DEVICE_ATTRIBUTE_CAN_FLUSH_REMOTE_WRITES: *value = !lacks("flush"); break;
-        case CU_DEVICE_ATTRIBUTE_MPS_ENABLED: *value = !lacks("mps"); break;
+        case CU_DEVICE_ATTRIBUTE_MPS_ENABLED:
+            if (setting("STANDIN_DRIVER", CUDA_VERSION) < 12030) return CUDA_ERROR_INVALID_VALUE;
+            *value = !lacks("mps");
+            break;
+        case CU_DEVICE_ATTRIBUTE_HOST_NATIVE_ATOMIC_SUPPORTED:
+        case CU_DEVICE_ATTRIBUTE_KERNEL_EXEC_TIMEOUT:
+        case CU_DEVICE_ATTRIBUTE_COMPUTE_MODE: *value = 0; break;
         default: return refuse(CUDA_ERROR_INVALID_VALUE, "an attribute that it does not know");
     }
     return CUDA_SUCCESS;
@@ -127,12 +155,27 @@ CUresult cuDeviceGetP2PAttribute(
 
 CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
     NEEDS_DEVICE(device);
-    *context = new CUctx_st{device};
+    static CUctx_st primary[64];
+    primary[device].device = device;
+    *context = &primary[device];
     return CUDA_SUCCESS;
 }
 
 CUresult cuCtxSetCurrent(CUcontext context) {
     current = context;
+    return CUDA_SUCCESS;
+}
+
+CUresult cuCtxPushCurrent(CUcontext context) {
+    beneath.push_back(current);
+    return cuCtxSetCurrent(context);
+}
+
+CUresult cuCtxPopCurrent(CUcontext *context) {
+    if (!current) return CUDA_ERROR_INVALID_CONTEXT;
+    if (context) *context = current;
+    current = beneath.empty() ? nullptr : beneath.back();
+    if (!beneath.empty()) beneath.pop_back();
     return CUDA_SUCCESS;
 }
 
@@ -164,6 +207,7 @@ CUresult cuGetProcAddress(
         CALL(cuDeviceGetByPCIBusId), CALL(cuDeviceGetAttribute), CALL(cuDeviceCanAccessPeer),
         CALL(cuDeviceGetP2PAttribute), CALL(cuDevicePrimaryCtxRetain), CALL(cuCtxSetCurrent),
         CALL(cuCtxGetCurrent), CALL(cuCtxSynchronize), CALL(cuGetExportTable),
+        CALL(cuCtxPushCurrent), CALL(cuCtxPopCurrent), CALL(cuStreamEndCapture),
         CALL(cuMemAlloc), CALL(cuMemFree), CALL(cuMemGetInfo), CALL(cuMemHostAlloc),
         CALL(cuMemHostRegister), CALL(cuMemHostUnregister),
         CALL(cuMemHostGetDevicePointer), CALL(cuPointerGetAttribute), CALL(cuMemsetD8Async),

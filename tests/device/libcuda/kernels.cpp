@@ -7,6 +7,7 @@
 #include <chrono>
 #include <cstring>
 #include <map>
+#include <mutex>
 #include <string_view>
 #include <vector>
 
@@ -55,7 +56,10 @@ static u64 nanoseconds_now() {
     return std::chrono::nanoseconds(std::chrono::steady_clock::now().time_since_epoch()).count();
 }
 
-// Between GPUs that lack atomics, an update is a load and a store with room for a race.
+static std::mutex &this_gpu = *new std::mutex;
+
+// Between GPUs that lack atomics, an update is a load and a store with room for a race. One
+// GPU's updates are still atomic with each other.
 template <typename T, typename Change>
 T change_atomically(T *word, Change change) {
     static const bool torn = standin::lacks("atomics");
@@ -63,6 +67,8 @@ T change_atomically(T *word, Change change) {
     T old, next;
     __atomic_load(word, &old, __ATOMIC_SEQ_CST);
     if (torn) {
+        std::lock_guard guard(this_gpu);
+        old = *word;
         if (nanoseconds_now() > next_pause) {
             usleep(200);
             next_pause = nanoseconds_now() + 200'000;
@@ -90,9 +96,7 @@ T atomicCAS_system(T *word, T expected, T value) {
     return change_atomically(word, [=](T old) { return old == expected ? value : old; });
 }
 
-static u64 atomicAdd(u64 *word, u64 amount) {
-    return __atomic_fetch_add(word, amount, __ATOMIC_SEQ_CST);
-}
+// There is no atomic of narrower scope: other GPUs and the CPU use every word that has one.
 
 #include "_copy.cuh"
 #include "_reduce.cuh"
@@ -104,12 +108,14 @@ using namespace standin;
 
 struct CUmod_st {
     std::string image;
+    int device;
 };
 
 struct CUfunc_st {
     size_t argument_bytes;
     void (*run)(const void *argument);
-    bool launched = false;
+    bool launched = false, is_wait = false;
+    int device = -1;
 };
 
 template <typename Argument, void (*kernel)(Argument)>
@@ -137,7 +143,7 @@ CUresult cuModuleLoadData(CUmodule *module, const void *image) {
     MAY_SYNCHRONISE();
     auto *header = (const Elf64_Ehdr *)image;
     if (memcmp(image, ELFMAG, SELFMAG) || header->e_machine != EM_CUDA) return CUDA_ERROR_INVALID_IMAGE;
-    *module = new CUmod_st{std::string((const char *)image, header->e_shoff)};
+    *module = new CUmod_st{std::string((const char *)image, header->e_shoff), current_device()};
     return CUDA_SUCCESS;
 }
 
@@ -145,7 +151,9 @@ CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *
     MAY_SYNCHRONISE();
     if (!functions.count(name) || module->image.find(name) == std::string::npos)
         return CUDA_ERROR_NOT_FOUND;
-    *function = &functions[name];
+    *function = new CUfunc_st(functions[name]);
+    (*function)->device = module->device;
+    (*function)->is_wait = !strcmp(name, "rmacore_wait");
     return CUDA_SUCCESS;
 }
 
@@ -153,6 +161,9 @@ CUresult cuLaunchKernel(
     CUfunction function, unsigned blocks, unsigned blocks_y, unsigned blocks_z, unsigned threads,
     unsigned threads_y, unsigned threads_z, unsigned shared, CUstream stream, void **arguments,
     void **extra) {
+    if (is_idle()) return CUDA_SUCCESS;
+    if (function->device != current_device())
+        return refuse(CUDA_ERROR_INVALID_HANDLE, "a kernel of another context");
     // Loading is lazy.
     if (!function->launched) MAY_SYNCHRONISE();
     function->launched = true;
@@ -167,5 +178,5 @@ CUresult cuLaunchKernel(
         for (blockIdx.x = blocks; blockIdx.x--;)
             for (threadIdx.x = threads; threadIdx.x--;) function->run(argument.data());
     };
-    return enqueue(stream, run, function == &functions["rmacore_wait"]);
+    return enqueue(stream, run, function->is_wait);
 }

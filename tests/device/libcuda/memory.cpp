@@ -100,7 +100,7 @@ CUresult cuMemAlloc(CUdeviceptr *address, size_t nbytes) {
     uint64_t host = map_file(descriptor, nbytes);
     if (!host) return CUDA_ERROR_OUT_OF_MEMORY;
     memset((void *)host, 0xa5, std::min(nbytes, MOST_SPOILT));  // Nothing promises zeros.
-    Handle handle{getpid(), descriptor, current_device(), ++serials, nbytes};
+    Handle handle{getpid(), descriptor, physical(current_device()), ++serials, nbytes};
     header_of(host)->serial = handle.serial;
     ranges[host] = {OWN, nbytes, current_device(), handle};
     in_use += nbytes;
@@ -211,7 +211,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle bytes, unsigned
     memcpy(&handle, &bytes, sizeof handle);
     if (flags != CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS) return CUDA_ERROR_INVALID_VALUE;
     if (handle.process == getpid()) return CUDA_ERROR_INVALID_CONTEXT;
-    if (handle.device != current_device() && lacks("peer")) return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
+    if (handle.device != physical(current_device()) && lacks("peer"))
+        return CUDA_ERROR_PEER_ACCESS_UNSUPPORTED;
     std::lock_guard guard(ranges_lock);
     for (auto &[host, range] : ranges) {
         if (range.handle.process == handle.process && range.handle.serial == handle.serial) {
@@ -227,7 +228,9 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr *address, CUipcMemHandle bytes, unsigned
     close(descriptor);
     if (!host || header_of(host)->serial != handle.serial) return CUDA_ERROR_INVALID_HANDLE;
     header_of(host)->importers++;
-    ranges[host] = {IMPORTED, handle.nbytes, handle.device, handle};
+    int ordinal = gpu_count() - 1;  // Of a hidden GPU it is -1.
+    while (ordinal >= 0 && physical(ordinal) != handle.device) ordinal--;
+    ranges[host] = {IMPORTED, handle.nbytes, ordinal, handle};
     *address = host | DEVICE_BIT;
     return CUDA_SUCCESS;
 }

@@ -4,6 +4,9 @@
 // STANDIN_GPUS       how many GPUs there are
 // STANDIN_ONE_QUEUE  all streams of a process share one first-in, first-out queue
 // STANDIN_LACKS      any of: peer atomics flush memops nor mps
+// STANDIN_DRIVER     the version of CUDA that it claims, such as 12020
+// STANDIN_IDLE       while it is set, launches and events do nothing, so as to time the host alone
+// CUDA_VISIBLE_DEVICES, as numbers, is read by cuInit.
 #pragma once
 
 #include <cuda.h>
@@ -26,6 +29,8 @@ struct Fault {
 extern std::atomic<CUresult> sticky_error;
 
 int gpu_count();
+int physical(int device);  // Its number among all the GPUs, hidden ones included.
+bool is_idle();
 bool lacks(const char *feature);
 int current_device();  // -1 if the thread has no context.
 

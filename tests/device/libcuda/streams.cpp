@@ -6,9 +6,11 @@
 #include <condition_variable>
 #include <cstdlib>
 #include <deque>
+#include <map>
 #include <mutex>
 #include <set>
 #include <thread>
+#include <utility>
 #include <vector>
 
 #include "standin.h"
@@ -37,15 +39,21 @@ struct Queue {
 struct CUstream_st {
     Queue *queue;
     bool joins_default;
-    bool capturing = false;
+    int device;
+    bool capturing = false, is_ruined = false;
     uint64_t submitted = 0, done = 0;
 };
 
 struct CUevent_st {
+    int device;
     Point point = {};
+    bool is_captured = false;
 };
 
 namespace {
+
+// So many tasks may be pending on a stream. The next one blocks its caller.
+const uint64_t LAUNCH_QUEUE = 1000;
 
 // Never destroyed, since the queues' threads outlive main.
 std::mutex &lock = *new std::mutex;
@@ -56,20 +64,41 @@ std::atomic<int> pending_waits;
 
 CUstream new_stream(bool joins_default) {
     static Queue *shared = getenv("STANDIN_ONE_QUEUE") ? new Queue : nullptr;
-    CUstream stream = new CUstream_st{shared ? shared : new Queue, joins_default};
+    CUstream stream = new CUstream_st{shared ? shared : new Queue, joins_default, current_device()};
     streams.insert(stream);
     if (joins_default) joiners.push_back(stream);
     return stream;
 }
 
 CUstream default_stream() {
-    static CUstream stream = new_stream(false);
-    return stream;
+    static auto &of_device = *new std::map<int, CUstream>;
+    CUstream &stream = of_device[current_device()];
+    return stream ? stream : stream = new_stream(false);
+}
+
+CUstream per_thread_stream() {
+    static thread_local std::map<int, CUstream> of_device;
+    CUstream &stream = of_device[current_device()];
+    return stream ? stream : stream = new_stream(true);
 }
 
 CUstream find(CUstream handle) {
     if (!handle || handle == CU_STREAM_LEGACY) return default_stream();
-    return streams.count(handle) ? handle : nullptr;
+    if (handle == CU_STREAM_PER_THREAD) return per_thread_stream();
+    return streams.count(handle) && handle->device == current_device() ? handle : nullptr;
+}
+
+// The capture that a use of this stream would touch: its own, or one that it waits for.
+CUstream capture_of(CUstream stream) {
+    if (stream == default_stream())
+        for (CUstream other : joiners)
+            if (other->capturing && other->device == stream->device) return other;
+    return stream->capturing ? stream : nullptr;
+}
+
+CUresult ruin(CUstream capture) {
+    capture->is_ruined = true;
+    return refuse(CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "a call that ruins a stream's capture");
 }
 
 bool reached(const std::vector<Point> &points) {
@@ -83,7 +112,8 @@ std::vector<Point> implied_by(CUstream stream) {
     std::vector<Point> points{{stream, stream->submitted}};
     if (stream->joins_default) points.push_back({default_stream(), default_stream()->submitted});
     if (stream == default_stream())
-        for (CUstream other : joiners) points.push_back({other, other->submitted});
+        for (CUstream other : joiners)
+            if (other->device == stream->device) points.push_back({other, other->submitted});
     return points;
 }
 
@@ -113,7 +143,12 @@ void serve(Queue *queue) {
     }
 }
 
-void submit(CUstream stream, std::function<void()> work, bool is_wait, Point also_after = {}) {
+// What is captured is accepted, and never runs.
+void submit(
+    std::unique_lock<std::mutex> &guard, CUstream stream, std::function<void()> work, bool is_wait,
+    Point also_after = {}) {
+    if (stream->capturing) return;
+    progressed.wait(guard, [&] { return stream->submitted - stream->done < LAUNCH_QUEUE; });
     Task task{stream, implied_by(stream), std::move(work), is_wait};
     task.after.push_back(also_after);
     stream->submitted++;
@@ -153,11 +188,11 @@ CUresult check_memop(CUdeviceptr address) {
 #define LOCK_AND_FIND(stream)    \
     NEEDS_CONTEXT();             \
     std::unique_lock guard(lock); \
-    if (!(stream = find(stream))) return refuse(CUDA_ERROR_INVALID_HANDLE, "no such stream")
+    if (!(stream = find(stream))) return refuse(CUDA_ERROR_INVALID_HANDLE, "no such stream here")
 
 CUresult standin::enqueue(CUstream stream, std::function<void()> work, bool is_wait) {
     LOCK_AND_FIND(stream);
-    submit(stream, std::move(work), is_wait);
+    if (!is_idle()) submit(guard, stream, std::move(work), is_wait);
     return CUDA_SUCCESS;
 }
 
@@ -179,7 +214,7 @@ CUresult cuStreamCreate(CUstream *stream, unsigned flags) {
 
 CUresult cuStreamQuery(CUstream stream) {
     LOCK_AND_FIND(stream);
-    if (stream->capturing) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    if (CUstream capture = capture_of(stream)) return ruin(capture);
     if (reached(implied_by(stream))) return sticky_error;
     guard.unlock();
     // The "GPU" needs a core, which the poller may be holding.
@@ -189,6 +224,7 @@ CUresult cuStreamQuery(CUstream stream) {
 
 CUresult cuStreamSynchronize(CUstream stream) {
     LOCK_AND_FIND(stream);
+    if (CUstream capture = capture_of(stream)) return ruin(capture);
     progressed.wait(guard, [ends = implied_by(stream)] { return reached(ends); });
     return sticky_error;
 }
@@ -199,21 +235,33 @@ CUresult cuStreamBeginCapture(CUstream stream, CUstreamCaptureMode) {
     return CUDA_SUCCESS;
 }
 
+CUresult cuStreamEndCapture(CUstream stream, CUgraph *graph) {
+    LOCK_AND_FIND(stream);
+    *graph = nullptr;
+    stream->capturing = false;
+    return std::exchange(stream->is_ruined, false) ? CUDA_ERROR_STREAM_CAPTURE_INVALIDATED : CUDA_SUCCESS;
+}
+
 CUresult cuStreamIsCapturing(CUstream stream, CUstreamCaptureStatus *status) {
     LOCK_AND_FIND(stream);
+    if (!stream->capturing && capture_of(stream)) return CUDA_ERROR_STREAM_CAPTURE_IMPLICIT;
     *status = stream->capturing ? CU_STREAM_CAPTURE_STATUS_ACTIVE : CU_STREAM_CAPTURE_STATUS_NONE;
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventCreate(CUevent *event, unsigned) {
     NEEDS_CONTEXT();
-    *event = new CUevent_st;
+    *event = new CUevent_st{current_device()};
     return CUDA_SUCCESS;
 }
 
 CUresult cuEventRecord(CUevent event, CUstream stream) {
     LOCK_AND_FIND(stream);
-    submit(stream, nullptr, false);
+    if (event->device != stream->device)
+        return refuse(CUDA_ERROR_INVALID_HANDLE, "an event of another context");
+    if (is_idle()) return CUDA_SUCCESS;
+    event->is_captured = stream->capturing;
+    submit(guard, stream, nullptr, false);
     event->point = {stream, stream->submitted};
     return CUDA_SUCCESS;
 }
@@ -221,6 +269,7 @@ CUresult cuEventRecord(CUevent event, CUstream stream) {
 CUresult cuEventQuery(CUevent event) {
     NEEDS_CONTEXT();
     std::lock_guard guard(lock);
+    if (event->is_captured) return refuse(CUDA_ERROR_CAPTURED_EVENT, "a query of a captured event");
     return reached({event->point}) ? CUDA_SUCCESS : CUDA_ERROR_NOT_READY;
 }
 
@@ -234,7 +283,7 @@ CUresult cuEventSynchronize(CUevent event) {
 CUresult cuStreamWaitEvent(CUstream stream, CUevent event, unsigned flags) {
     if (flags) return CUDA_ERROR_INVALID_VALUE;
     LOCK_AND_FIND(stream);
-    submit(stream, nullptr, false, event->point);
+    submit(guard, stream, nullptr, false, event->point);
     return CUDA_SUCCESS;
 }
 

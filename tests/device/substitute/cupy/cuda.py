@@ -33,6 +33,14 @@ class Device:
         cu.cuInit(0)
         cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(self.id)[1])
 
+    def __enter__(self):
+        self._outer = Device()
+        self.use()
+        return self
+
+    def __exit__(self, *exception):
+        self._outer.use()
+
     def synchronize(self):
         _call(cu.cuCtxSynchronize)
 
@@ -51,14 +59,20 @@ class Stream:
         return 0, self.ptr
 
     def __enter__(self):
-        _thread.streams.append(self)
+        _thread.streams[Device().id].append(self)
         return self
 
     def __exit__(self, *exception):
-        _thread.streams.pop()
+        _thread.streams[Device().id].pop()
 
     def synchronize(self):
         _call(cu.cuStreamSynchronize, self.ptr)
+
+    def begin_capture(self):
+        _call(cu.cuStreamBeginCapture, self.ptr, cu.CUstreamCaptureMode(2))
+
+    def end_capture(self):
+        _call(cu.cuStreamEndCapture, self.ptr)
 
     def wait_event(self, event):
         _call(cu.cuStreamWaitEvent, self.ptr, event._event, 0)
@@ -73,6 +87,8 @@ class Stream:
 
 
 Stream.null = Stream(null=True)
+Stream.ptds = Stream(null=True)
+Stream.ptds.ptr = 2
 _keys = itertools.count(1)
 _queued = {}
 
@@ -98,14 +114,14 @@ def _finish_callbacks():
 
 class _Thread(threading.local):
     def __init__(self):
-        self.streams = [Stream.null]
+        self.streams = defaultdict(lambda: [Stream.null])  # By GPU.
 
 
 _thread = _Thread()
 
 
 def get_current_stream():
-    return _thread.streams[-1]
+    return _thread.streams[max(_standin.standin_current_device(), 0)][-1]
 
 
 class Event:
