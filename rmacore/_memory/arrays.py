@@ -19,9 +19,9 @@ from rmacore._native import core
 _WRITEABLE, _WARN_ON_WRITE = 1 << 10, 1 << 31
 
 
-# PyTorch's own classes, with the strided layout, and its dtypes, as far as DLPack has shown them.
-_tensor_types: dict[type, object] = {}
-_tensor_dtypes: dict[object, np.dtype[Any]] = {}
+_TENSOR_CLASSES = {("torch", "Tensor"), ("torch.nn.parameter", "Parameter")}
+# By PyTorch's layout and dtype, as far as DLPack has shown them.
+_tensor_dtypes: dict[tuple[object, object], np.dtype[Any]] = {}
 
 
 class Held(NamedTuple):
@@ -81,19 +81,24 @@ def describe(obj: Any) -> Array | None:
         return array
 
 
-def describe_plain(obj: Any) -> Array | None:
-    """``describe`` for NumPy's arrays and ordinary CPU tensors, which is quick. Otherwise None."""
+def has_plain_class(obj: Any) -> bool:
+    """Whether it is of NumPy's or PyTorch's own class, and so one array with no shards."""
     kind = type(obj)
-    if kind is np.ndarray:
+    return kind is np.ndarray or (kind.__module__, kind.__name__) in _TENSOR_CLASSES
+
+
+def describe_plain(obj: Any, *, despite_grad: bool = False) -> Array | None:
+    """``describe`` for NumPy's arrays and ordinary CPU tensors, which is quick. Otherwise None."""
+    if type(obj) is np.ndarray:
         return _from_ndarray(obj, obj)
-    if kind not in _tensor_types or (dtype := _tensor_dtypes.get(obj.dtype)) is None:
+    if not has_plain_class(obj) or (dtype := _tensor_dtypes.get((obj.layout, obj.dtype))) is None:
         return None
-    is_lazy = obj.requires_grad or obj.is_conj() or obj.is_neg() or obj._is_zerotensor()
-    if is_lazy or not obj.is_cpu or obj.is_nested or obj.layout is not _tensor_types[kind]:
+    is_lazy = obj.is_conj() or obj.is_neg() or (obj.requires_grad and not despite_grad)
+    if is_lazy or not obj.is_cpu:
         return None
     try:
         watch = MemoryWatch(lambda: obj)
-    except (RuntimeError, BufferError):  # It only wraps others, or its memory is gone.
+    except (RuntimeError, BufferError):  # It only stands for others, or its memory is gone.
         return None
     address, shape, steps, _ = watch.place
     strides = tuple([step * dtype.itemsize for step in steps])
@@ -179,8 +184,8 @@ def _from_dlpack(obj: Any) -> Array:
         # JAX's arrays are immutable, but say so only through a buffer, which not all have.
         writable = other.writable if other else not hasattr(obj, "is_deleted")
     strides = strides or _row_major(shape, dtype)
-    if type(obj).__module__ in ("torch", "torch.nn.parameter"):
-        _tensor_types[type(obj)], _tensor_dtypes[obj.dtype] = obj.layout, dtype
+    if has_plain_class(obj):
+        _tensor_dtypes[obj.layout, obj.dtype] = dtype
     return Array(
         address, shape, strides, dtype, writable, on_device, Held(obj, capsule, watch_of(obj))
     )

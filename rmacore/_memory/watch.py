@@ -23,13 +23,13 @@ class MemoryWatch:
     def __init__(self, find: Callable[[], Any]) -> None:
         tensor = find()
         self._find, self.place = find, _place_of(tensor)
-        address, shape, steps, _ = self.place
+        address, shape, steps, dtype = self.place
         storage = tensor.untyped_storage()
-        self._storage_bytes = 0
+        start, self._storage_bytes = storage.data_ptr(), 0
         if 0 not in shape:
             last = sum(map(operator.mul, shape, steps)) - sum(steps)
-            self._storage_bytes = address - storage.data_ptr() + (last + 1) * tensor.element_size()
-            if not storage.data_ptr() or storage.nbytes() < self._storage_bytes:
+            self._storage_bytes = address - start + (last + 1) * dtype.itemsize
+            if not start or storage.nbytes() < self._storage_bytes:
                 raise BufferError("its storage has been freed, or made too small for it")
 
     def pin(self) -> object | None:

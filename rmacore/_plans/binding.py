@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from rmacore._memory.arrays import Array, Held, describe_plain
+from rmacore._memory.arrays import Array, Held, describe_plain, has_plain_class
 from rmacore._memory.watch import MemoryWatch
 from rmacore._plans.addresses import Addresses, Moves
 from rmacore._plans.legs import plan_array
@@ -147,9 +147,13 @@ class Binding:
 
     def _with(self, argument: Argument, given: Any) -> Argument:
         name, _, planned, written, read = argument
-        parts = None if isinstance(argument.given, Mapping) else _twins(planned, given, written)
+        kept = argument.given
+        if isinstance(kept, dict) and isinstance(given, Mapping) and given.keys() == kept.keys():
+            given = {key: given[key] for key in kept}
+        parts = _twins(argument, given)
         if parts is not None:
-            return Argument(name, given[:] if type(given) is list else given, parts, written, read)
+            given = given[:] if type(given) is list else given
+            return Argument(name, given, parts, written, read)
         if read:
             parts = read(given)
         else:
@@ -170,17 +174,26 @@ class Binding:
         return Argument(name, _copied(given), parts, written, read)
 
 
-def _twins(parts: Parts, given: Any, written: bool) -> Parts | None:
+def _twins(argument: Argument, given: Any) -> Parts | None:
     """The parts of arrays that differ from the present ones by their addresses alone, or None.
 
     Such arrays need none of the checks that would otherwise be most of a ``bind``.
     """
-    entries = given if type(given) is list or type(given) is tuple else [given]
+    _, kept, parts, written, _ = argument
+    if is_named := isinstance(kept, Mapping):
+        # Any other value may have several parts, or lie elsewhere in the whole.
+        if type(given) is not dict or list(given) != list(kept):
+            return None
+        entries: Sequence[Any] = [given[key] for key, old in kept.items() if has_plain_class(old)]
+        if len(entries) != len(kept):
+            return None
+    else:
+        entries = given if type(given) is list or type(given) is tuple else [given]
     if len(entries) != len(parts):
         return None
     twins = []
     for part, entry in zip(parts, entries, strict=True):
-        new = describe_plain(entry.local if type(entry) is Window else entry)
+        new = describe_plain(entry.local if type(entry) is Window else entry, despite_grad=is_named)
         if part is None or new is None or (written and not new.writable):
             return None
         name, old, trailing = part
@@ -246,6 +259,6 @@ def _copied(given: Any) -> Any:
     """The same arrays in containers of our own, since the application may change its."""
     if type(given) is list:
         return list(map(_copied, given))
-    if isinstance(given, dict):
+    if isinstance(given, Mapping):
         return {key: _copied(value) for key, value in given.items()}
     return given

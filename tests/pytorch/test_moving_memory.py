@@ -176,3 +176,24 @@ def test_between_two_ranks():
         return seen
 
     assert rma.run(main, 2, timeout=60) == [[[2], [102], [202]], [[1], [101], [201]]]
+
+
+def test_named_tensors_are_bound_in_any_order_and_parameters_stay_watched(team):
+    def weights(first):
+        return {
+            name: torch.nn.Parameter(torch.full((2,), first + n)) for n, name in enumerate("ab")
+        }
+
+    targets = {name: torch.zeros(2, dtype=torch.bfloat16) for name in "ab"}
+    plan = rma.plan_tensors(team, send=weights(1.0), receive=targets, cast=True)
+    for first, wrap in (3.0, lambda t: t), (5.0, lambda t: rma.Part(t, (0,))), (7.0, lambda t: t):
+        sources = weights(first)
+        plan.bind(send={name: wrap(sources[name]) for name in "ba"}).run()
+        assert [targets[name].tolist() for name in "ab"] == [[first] * 2, [first + 1] * 2]
+    sources = weights(9.0)
+    plan.bind(send=sources)
+    replace(sources["b"])
+    with pytest.raises(rma.RmaError, match=rf"send\['b'\] {MOVED}"):
+        plan.run()
+    plan.bind(send=sources).run()
+    assert targets["b"].tolist() == [110, 110]
