@@ -62,7 +62,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--torch", **environment, help="a Python with PyTorch, to add DTensor and gloo as peers")
     add("--only", action="append", metavar="PATTERN", help="such as halo, halo/16 or '*/face-*'")
     add("--list", action="store_true", help="name the cases, and run none")
-    add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages")
+    add("--backends", help="default: shm,mpi; on two hosts mpi,mpi:rma,mpi:messages,ucx")
     where = parser.add_mutually_exclusive_group().add_argument
     where("--fast-link", action="store_true", help="only mpi:messages on one host")
     where("--two-hosts", action="store_true", help="between two network namespaces; needs root")
@@ -102,7 +102,7 @@ def main() -> int:
 
     given = {"MPICH": options.mpich, "Open MPI": options.openmpi}
     mpis = {name: python for name, python in given.items() if python}
-    backends = options.backends or ("mpi,mpi:rma,mpi:messages" if two_hosts else "shm,mpi")
+    backends = options.backends or ("mpi,mpi:rma,mpi:messages,ucx" if two_hosts else "shm,mpi")
     entered = contenders(mpis, options.torch, backends.split(","), two_hosts)
     settings: dict[Setting, list[Contender]] = {}
     if not options.fast_link:

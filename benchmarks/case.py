@@ -69,8 +69,12 @@ class Case:
     must_on_two_hosts: float | None = None
     """The same on a link, against the same MPI library. A case without it does not run there."""
     goal_on_two_hosts: float | None = None
+    must_on_ucx: float | None = None
+    """The same for ``ucx`` on two hosts, against the best peer of any library."""
 
     def runs_in(self, setting: Setting) -> bool:
+        if setting == "two hosts" and self.must_on_ucx is not None:
+            return True
         return self.mapped if setting == "mapped" else self.get_targets(setting)[0] is not None
 
     def get_targets(self, setting: Setting) -> tuple[float | None, float | None]:

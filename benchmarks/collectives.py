@@ -29,6 +29,7 @@ def cases(quick: bool) -> list[Case]:
     sizes = {"64KiB": 64 * _KIB, "8MiB": 256 * _KIB if quick else 8 * _MIB}
     between = {"4KiB": 4 * _KIB, "32KiB": 32 * _KIB, "33KiB": 33 * _KIB, "1MiB": _MIB}
     between = {} if quick else between | {"64MiB": 64 * _MIB}
+    bucket = (256 * _KIB if quick else 25 * _MIB) // 4
     small, large = _sized("allreduce", sizes, _allreduce, _mpi4py_allreduce, must=1.2, goal=2)
     return [
         Case(
@@ -59,6 +60,14 @@ def cases(quick: bool) -> list[Case]:
         ),
         small,
         replace(large, must_on_fast_link=0.9, must_on_two_hosts=0.9),
+        Case(
+            name="collective/allreduce-25MiB",
+            title="allreduce of 25 MiB a rank, which is a bucket of DDP's",
+            rmacore=partial(_allreduce_in_place, bucket),
+            torch=partial(_gloo_allreduce, bucket),
+            mapped=False,
+            must_on_ucx=1,
+        ),
         *_sized("allreduce", between, _allreduce, _mpi4py_allreduce),
         *_sized("plan_allreduce", {"8MiB": sizes["8MiB"]}, _plan, _mpi4py_plan, must=0.9, goal=1.2),
         *_sized("broadcast", sizes, _broadcast, _mpi4py_broadcast, must=1, goal=2),
@@ -212,6 +221,20 @@ def _allreduce(length: int, team: Any, stack: ExitStack) -> dict[str, Method]:
     own, total = np.zeros(length), np.zeros(length)
     work = partial(team.allreduce, own, out=total)
     return {"allreduce": _method(own, team.rank, work, np.full(length, 3.0))}
+
+
+def _allreduce_in_place(length: int, team: Any, stack: ExitStack) -> dict[str, Method]:
+    own = np.zeros(length, "f4")
+    work = partial(team.allreduce, own, out=own)
+    return {"allreduce": _method(own, team.rank, work, np.full(length, 3, "f4"))}
+
+
+def _gloo_allreduce(length: int, distributed: Any, stack: ExitStack) -> dict[str, Method]:
+    import torch
+
+    own = np.zeros(length, "f4")
+    work = _into(own, partial(distributed.all_reduce, torch.from_numpy(own)))
+    return {"gloo all_reduce": _method(own, distributed.get_rank(), work, np.full(length, 3, "f4"))}
 
 
 def _mpi4py_allreduce(length: int, comm: Any, stack: ExitStack) -> dict[str, Method]:

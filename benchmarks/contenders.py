@@ -30,6 +30,8 @@ class Contender:
 
     def commands(self, ranks: int, script: Sequence[str]) -> list[list[str]]:
         """What to start so that ``script`` and its arguments run on ``ranks`` ranks."""
+        if self.two_hosts and not self.mpi:
+            return [[str(_TWO_HOSTS), "-", str(ranks // 2), self.python, *script]]
         if self.library == "torch":
             shared = ["env", "GLOO_SOCKET_IFNAME=lo", f"WORLD_SIZE={ranks}"]
             return [[*shared, f"RANK={rank}", self.python, *script] for rank in range(ranks)]
@@ -58,11 +60,13 @@ def contenders(
 ) -> list[Contender]:
     """rmacore on ``backends``, then its peers. ``mpis`` has the Python of each MPI library."""
     found = [Contender("rmacore", backend="shm")] if "shm" in backends else []
+    if "ucx" in backends:
+        found.append(Contender("rmacore", backend="ucx", two_hosts=two_hosts))
     for mpi, python in mpis.items():
-        on_mpi = [backend for backend in backends if backend != "shm"]
+        on_mpi = [backend for backend in backends if backend not in ("shm", "ucx")]
         found += [Contender("rmacore", python, backend, mpi, two_hosts) for backend in on_mpi]
     found += [Contender("mpi4py", python, "", mpi, two_hosts) for mpi, python in mpis.items()]
-    return [*found, Contender("torch", torch)] if torch and not two_hosts else found
+    return [*found, Contender("torch", torch, two_hosts=two_hosts)] if torch else found
 
 
 def confined(ranks: int, command: Sequence[str]) -> list[str]:

@@ -38,7 +38,7 @@ def cases(quick: bool) -> list[Case]:
     remote = ", all to the other rank"
     return [
         case("16", 16, pair, must=1.5, goal=3),
-        case("32", 32, pair, must=1.5, goal=3, must_on_two_hosts=1 / 1.25),
+        case("32", 32, pair, must=1.5, goal=3, must_on_two_hosts=1 / 1.25, must_on_ucx=1),
         case("128", large, pair, must=1.1, goal=1.5, must_on_two_hosts=1 / 1.25),
         case("across", 32, (1, 1, 2), ", split across its rows", must=1.5, goal=3),
         case("crowded", 32, crowd, f", {math.prod(crowd)} ranks on 2 cores", must=1.25, goal=3),

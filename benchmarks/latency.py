@@ -29,6 +29,7 @@ def cases(quick: bool) -> list[Case]:
             goal=6,
             must_on_fast_link=1,
             must_on_two_hosts=1,
+            must_on_ucx=1,
         )
     ]
 

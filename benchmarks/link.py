@@ -26,6 +26,7 @@ def cases(quick: bool) -> list[Case]:
             mapped=False,
             must_on_fast_link=on_fast_link,
             must_on_two_hosts=0.9,
+            must_on_ucx=1,
         )
 
     return [

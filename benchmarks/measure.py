@@ -126,6 +126,7 @@ class Arena:
         # Ranks that share cores start out of step by whole time slices.
         turn = self.effort.turn * (4 if case.ranks > 2 else 1)
         mpi = "" if result.setting == "mapped" else job.contender.mpi
+        must = case.must_on_ucx if job.contender.two_hosts and not mpi else None
         for setup, role in setups:
             name = job.contender.name if setup == job.contender.library else setup
             try:
@@ -134,7 +135,7 @@ class Arena:
                 result.timings.append(Timing(name, "setting up", role, error=str(error)))
                 return
             for method, notes in methods.items():
-                result.timings.append(Timing(name, method, role, notes=notes, mpi=mpi))
+                result.timings.append(Timing(name, method, role, notes=notes, mpi=mpi, must=must))
                 yield _Entrant(job, result.timings[-1], turn)
                 if role == "rmacore":
                     if job.contender.mpi and has_shm:
@@ -149,12 +150,19 @@ def _hopeless(entrant: _Entrant, result: Result, factor: float) -> bool:
     return min(timing.seconds) > factor * leader.median
 
 
+def _has_target(case: Case, contender: Contender) -> bool:
+    """On two hosts, where each target is for one kind of contender."""
+    if contender.library == "mpi4py":
+        return True
+    return (case.must_on_two_hosts if contender.mpi else case.must_on_ucx) is not None
+
+
 def _setups(case: Case, contender: Contender, setting: Setting) -> list[tuple[str, Role]]:
     """The fields of the case that this contender runs."""
     setups: list[tuple[str, Role]] = [(contender.library, "peer")]
     if contender.backend == "shm":
         setups = [("rmacore", "rmacore"), ("baseline", "peer"), ("limit", "limit")]
-    elif case.shm_only:
+    elif case.shm_only or (setting == "two hosts" and not _has_target(case, contender)):
         setups = []
     elif contender.library == "rmacore":
         is_variant = ":" in contender.backend and setting != "fast link"

@@ -32,7 +32,12 @@ def _join(library: str, backend: str, folder: Path) -> World:
     if library == "rmacore":
         import rmacore as rma
 
-        team = rma.init(backend)
+        if "MASTER_ADDR" in os.environ and backend == "ucx":  # It then needs no PyTorch.
+            rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+            address = "{MASTER_ADDR}:{MASTER_PORT}".format_map(os.environ)
+            team = rma.init(backend, address=address, rank=rank, size=size)
+        else:
+            team = rma.init(backend)
         return World(team, team.rank, team.barrier, team.close, f"rmacore {rma.__version__}")
     if library == "mpi4py":
         import mpi4py

@@ -123,7 +123,8 @@ def _target(result: Result) -> str:
     if result.within is not None:
         return f"under {duration(result.within)}"
     goal = "" if result.goal is None else f", goal {result.goal:.3g}x"
-    return "" if result.must is None else f"{result.must:.3g}x{goal}"
+    own = {f"{t.contender} {t.must:.3g}x" for t in result.measured("rmacore") if t.must}
+    return "; ".join([*([] if result.must is None else [f"{result.must:.3g}x{goal}"]), *own])
 
 
 def _ratio(result: Result, timing: Timing, peer: Timing | None = None) -> str:

@@ -34,6 +34,8 @@ class Timing:
     error: str | None = None
     mpi: str = ""
     """The library, if it is compared only with the peers on that one."""
+    must: float | None = None
+    """A target of its own, in place of the result's."""
 
     @property
     def median(self) -> float:
@@ -78,12 +80,12 @@ class Result:
             return ""
         if self.within is not None:
             return "met" if timing.median < self.within else "MISSED"
-        ratio = self.ratio(timing)
-        if ratio is None or self.must is None:
+        ratio, must = self.ratio(timing), timing.must or self.must
+        if ratio is None or must is None:
             return ""
         if self.goal is not None and ratio.median >= self.goal:
             return "goal met"
-        return "met" if ratio.median >= self.must else "MISSED"
+        return "met" if ratio.median >= must else "MISSED"
 
     def as_json(self) -> dict[str, Any]:
         record = asdict(self)

@@ -63,6 +63,7 @@ def cases(quick: bool) -> list[Case]:
             limit=one_copy(elements * 3 // 4),
             ranks=4,
             must=3,
+            must_on_ucx=1.3,
         )
     ]
 

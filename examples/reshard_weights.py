@@ -2,6 +2,7 @@
 
     python examples/reshard_weights.py [MODEL]
     torchrun --nproc-per-node 4 examples/reshard_weights.py [MODEL]
+    torchrun --nproc-per-node 2 --nnodes 2 --node-rank N --master-addr HOST examples/...
 
 MODEL is a name on the Hugging Face hub, or a folder. It needs torch and transformers. The servers
 check what they get against the full state dict, before and after an optimiser step.
@@ -99,17 +100,22 @@ def serve(team: rma.Team, server: int) -> None:
         sys.stdout.write(f"server {server} has all {len(weights)} tensors {moment}: ok\n")
 
 
-def worker(name: str, rank: int, source: str) -> None:
-    with (
-        rma.init("shm", name=name, rank=rank, size=TRAINERS + SERVERS, timeout=600) as team,
-        tempfile.TemporaryDirectory() as own_folder,
-    ):
-        folder = team.broadcast(own_folder)  # Where the trainers' own process group meets.
-        if rank < TRAINERS:
+def work(team: rma.Team, source: str) -> None:
+    if team.size != TRAINERS + SERVERS:
+        raise SystemExit(f"this needs {TRAINERS + SERVERS} ranks, not {team.size}")
+    with team, tempfile.TemporaryDirectory() as own_folder:
+        folder = team.broadcast(
+            own_folder
+        )  # The trainers share a host, and their group meets here.
+        if team.rank < TRAINERS:
             train(team, source, folder)
         else:
-            serve(team, rank - TRAINERS)
+            serve(team, team.rank - TRAINERS)
         team.barrier()
+
+
+def worker(name: str, rank: int, source: str) -> None:
+    work(rma.init("shm", name=name, rank=rank, size=TRAINERS + SERVERS, timeout=600), source)
 
 
 def main() -> int:
@@ -119,8 +125,7 @@ def main() -> int:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
     torch.set_num_threads(1)
     if "TORCHELASTIC_RUN_ID" in os.environ:
-        # No other job on this machine can have torchrun's port.
-        worker(f"weights-{os.environ['MASTER_PORT']}", int(os.environ["RANK"]), source)
+        work(rma.init(), source)
         return 0
     # Forked workers need not each import these again, which takes seconds.
     from transformers import GPT2LMHeadModel  # type: ignore[import-not-found,unused-ignore]  # noqa: F401

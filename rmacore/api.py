@@ -673,6 +673,11 @@ class Request:
     size: int | None = None
     comm: Any = None
     """The application's mpi4py communicator."""
+    address: tuple[str, int] | None = None
+    """The host and port at which rank 0 is to listen, for ranks that may be on any hosts."""
+    allgather: Callable[[bytes], Sequence[bytes]] | None = None
+    """With ``address``, a launcher's way to pass a few bytes among the ranks as they join. The port
+    is then 0, for rank 0 to choose, and the host is only one that all of them reach."""
 
 
 class Job(ABC):
@@ -710,6 +715,8 @@ class Backend(ABC):
     """Each option that it takes, with its meaning. The core refuses others."""
     joins_mpi_jobs: bool = False
     """Whether ``join`` takes a request with ``comm``, or with no name under an MPI launcher."""
+    joins_addresses: bool = False
+    """Whether ``join`` takes a request with ``address``, as torchrun on several hosts needs."""
 
     @abstractmethod
     def probe(self, variant: str | None) -> Capabilities:

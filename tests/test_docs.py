@@ -68,7 +68,7 @@ def test_a_block_runs(code, notes, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("backend", ["shm", "mpi", "device", "sim"])
+@pytest.mark.parametrize("backend", ["shm", "mpi", "ucx", "device", "sim"])
 def test_backends_pages_have_the_same_headings(backend):
     page = (ROOT / "docs" / "backends" / f"{backend}.md").read_text()
     assert re.findall(r"^## (.*)", page, re.MULTILINE) == BACKEND_HEADINGS

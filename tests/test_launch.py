@@ -271,6 +271,20 @@ def test_run_refuses(settings, kind, message):
         ({"name": "", "rank": 0, "size": 1}, ValueError, "empty"),
         ({"name": 5, "rank": 0, "size": 1}, TypeError, "str"),
         ({"name": "job", "rank": 0, "size": 1, "comm": object()}, ValueError, "not both"),
+        ({"address": "host:1", "name": "job", "rank": 0, "size": 1}, ValueError, "not both"),
+        ({"address": "host:1", "rank": 0}, ValueError, "address, rank and size"),
+        ({"address": ("host", 1), "rank": 0, "size": 1}, TypeError, "str"),
+        *(
+            ({"address": address, "rank": 0, "size": 1}, ValueError, "host:port")
+            for address in ("", "host", ":1", "host:0", "host:65536", "tcp://host:1", "::1:1")
+        ),
+        (
+            {"backend": "shm", "address": "localhost:1", "rank": 0, "size": 1},
+            rma.BackendUnavailable,
+            "by address.*'ucx'",
+        ),
+        ({"group": "world"}, TypeError, "ProcessGroup"),
+        ({"group": "world", "rank": 0}, ValueError, "none of"),
     ],
 )
 def test_init_refuses(settings, kind, message):
@@ -285,7 +299,7 @@ def test_init_refuses_a_wrong_environment(monkeypatch):
     monkeypatch.setenv("RMACORE_CLAIM", "")
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "none")
     monkeypatch.setenv("WORLD_SIZE", "4")
-    with pytest.raises(ValueError, match=r"torchrun.*name="):
+    with pytest.raises(ValueError, match=r"torchrun.*MASTER_ADDR.*name="):
         rma.init(timeout=1)
 
 

@@ -30,13 +30,13 @@ class Launcher(NamedTuple):
 
 _SLURM_STEP = ("SLURM_JOB_ID", "SLURM_STEP_ID")
 _SRUN = Launcher("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", _SLURM_STEP)
-_TORCHRUN = Launcher(
+TORCHRUN = Launcher(
     "torchrun", "RANK", "WORLD_SIZE", ("TORCHELASTIC_RUN_ID", "MASTER_PORT"), starts_mpi=False
 )
 # One launcher often runs inside another, and its processes get the variables of both.
 # The likelier inner one comes first.
 _LAUNCHERS = (
-    _TORCHRUN,
+    TORCHRUN,
     Launcher("mpiexec", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", ("PMIX_NAMESPACE",)),
     Launcher("mpirun_rsh", "MV2_COMM_WORLD_RANK", "MV2_COMM_WORLD_SIZE"),
     Launcher("PMI", "PMI_RANK", "PMI_SIZE", ("PMI_FD", "PMI_JOBID", "MPI_LOCALNRANKS")),
@@ -82,7 +82,7 @@ def position() -> LaunchedRank | None:
         launcher = found.launcher
         if _fingerprint(launcher, os.environ) in taken and not _has_new_pmi_socket(launcher):
             continue
-        if launcher is _TORCHRUN and found.size == 1:
+        if launcher is TORCHRUN and found.size == 1:
             taken |= _fingerprints_of_slurm(os.environ)
         # `srun -n1` only runs a command on a node, where `mpiexec -n 1` asks for MPI.
         elif found.size != 1 or (launcher.starts_mpi and not _is_from_slurm(launcher, os.environ)):
@@ -122,7 +122,7 @@ def ranks_on_this_host() -> int | None:
 def _positions(variables: Mapping[str, str]) -> Iterator[LaunchedRank]:
     for launcher in _LAUNCHERS:
         rank, size = _number(variables, launcher.rank), _number(variables, launcher.size)
-        if launcher is _TORCHRUN:
+        if launcher is TORCHRUN:
             rank = rank or 0 if "TORCHELASTIC_RUN_ID" in variables else None
         if _is_from_slurm(launcher, variables):
             size = size or _number(variables, _SRUN.size, "SLURM_NTASKS")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
+import re
 import sys
 import traceback
 from collections.abc import Mapping
@@ -12,7 +14,7 @@ from typing import Any
 
 from rmacore import api
 from rmacore._errors import BackendUnavailable
-from rmacore._launch import environment, exits, plugins, settings
+from rmacore._launch import environment, exits, plugins, settings, stores
 from rmacore._launch.open_teams import OpenTeams
 from rmacore._launch.placement import Placement, current_placement, fresh_name
 from rmacore._team.team import Team
@@ -27,24 +29,30 @@ def init(
     name: str | None = None,
     rank: int | None = None,
     size: int | None = None,
+    address: str | None = None,
+    group: Any = None,
 ) -> Team:
     """Joins a team. Collective: it returns once every rank has joined.
 
-    The team is that of the ranks which ``rmacore run``, ``mpiexec`` or ``srun`` started; a program
-    started plainly gets a team of one. Each call makes a new team. One that is still open is closed
-    at a normal exit, and abandoned at one whose status is not 0.
+    The team is that of the ranks which ``rmacore run``, ``mpiexec``, ``srun`` or ``torchrun``
+    started; a program started plainly gets a team of one. Each call makes a new team. One that is
+    still open is closed at a normal exit, and abandoned at one whose status is not 0.
 
     Args:
         backend: ``name`` or ``name:variant``. By default, that of ``rmacore run``, else
-            ``RMACORE_BACKEND``, else ``mpi`` under an MPI launcher or with ``comm``, else ``shm``.
+            ``RMACORE_BACKEND``, else ``mpi`` under an MPI launcher or with ``comm``, else ``ucx``
+            with ``address`` or for PyTorch's workers on several hosts, else ``shm``.
         comm: An mpi4py communicator, whose processes form the team.
         timeout: The team's default limit for each wait, in seconds. By default, that of
             ``rmacore run``, else ``RMACORE_TIMEOUT``, else none.
         options: The backend's own settings.
         name: With ``rank`` and ``size``, joins processes that something else started. No other
             team of this user on this machine may be joining under the same name.
-        rank: This process's rank in the team called ``name``.
-        size: The number of ranks in the team called ``name``.
+        rank: This process's rank, with ``name`` or ``address``.
+        size: The number of ranks, with ``name`` or ``address``.
+        address: ``"host:port"``, in place of ``name``, for processes on any hosts. Rank 0 listens
+            there, and all need the same ``RMACORE_SECRET``.
+        group: A ``torch.distributed`` process group, whose processes form the team.
 
     Raises:
         BackendUnavailable: The backend cannot run here, or cannot join these processes.
@@ -52,14 +60,14 @@ def init(
             or under an MPI launcher, a wrong option on one rank raises on all.
         WaitTimeout: Some rank did not join in time.
     """
-    is_named = (name, rank, size) != (None, None, None)
+    is_named = any(each is not None for each in (name, rank, size, address, group))
     placement = current_placement()
     position = None if placement or is_named else environment.position()
     if position:
         environment.claim_position()
     is_mpi_rank = comm is not None or bool(position and position.launcher.starts_mpi)
     if placement:
-        backend = placement.settings.backend if backend is None else backend
+        backend = placement.settings.backend if backend is None and not address else backend
         timeout = placement.settings.timeout if timeout is None else timeout
     teams = exits.open_teams(placement)
 
@@ -67,7 +75,23 @@ def init(
     try:
         plugin = plugins.choose(backend, "mpi" if is_mpi_rank else "shm")
         limit = settings.resolve_timeout(timeout)
-        named = _named_request(comm, name, rank, size) if is_named else None
+        named = None
+        if group is not None:
+            if any(each is not None for each in (comm, name, rank, size, address)):
+                raise ValueError("group goes with none of comm, name, address, rank and size")
+            named = stores.request_in_group(group, limit)
+        elif is_named:
+            named = _named_request(comm, name, address, rank, size)
+        elif comm is None and position and position.launcher is environment.TORCHRUN:
+            named = stores.request_under_torchrun(position.rank, position.size or 1, limit)
+        if named and named.address:
+            if backend is None and not os.environ.get("RMACORE_BACKEND"):
+                plugin = plugins.find_for_addresses()
+            if not plugin.backend.joins_addresses:
+                raise BackendUnavailable(
+                    f"backend {plugin.name!r} cannot join ranks by address, or on several hosts "
+                    f"without MPI; choose the backend {plugins.find_for_addresses().name!r}"
+                )
         options = plugin.checked_options(options)
         capabilities = plugin.probe()
         if comm is not None and not plugin.backend.joins_mpi_jobs:
@@ -119,9 +143,18 @@ def _fail_together(
             join_with_error(request, error)
 
 
-def _named_request(comm: Any, name: str | None, rank: int | None, size: int | None) -> api.Request:
+def _named_request(
+    comm: Any, name: str | None, address: str | None, rank: int | None, size: int | None
+) -> api.Request:
     if comm is not None:
-        raise ValueError("give either comm, or name, rank and size, but not both")
+        raise ValueError("give either comm, or a name or address with rank and size, but not both")
+    if address is not None:
+        if name is not None:
+            raise ValueError("give either name or address, but not both")
+        if rank is None or size is None:
+            raise ValueError(f"address, rank and size go together; got {rank=}, {size=}")
+        place = _parse_address(address)
+        return replace(_named_request(None, address, None, rank, size), address=place)
     if name is None or rank is None or size is None:
         raise ValueError(f"name, rank and size go together; got {name=}, {rank=}, {size=}")
     if not isinstance(name, str):
@@ -133,11 +166,21 @@ def _named_request(comm: Any, name: str | None, rank: int | None, size: int | No
     return api.Request(name=name, rank=rank, size=size)
 
 
+def _parse_address(address: str) -> tuple[str, int]:
+    if not isinstance(address, str):
+        raise TypeError(f"address must be a str such as 'node1:29400', not {address!r}")
+    found = re.fullmatch(r"(?:\[([^\s\[\]]+)\]|([^\s:/\[\]]+)):([0-9]{1,5})", address)
+    if not found or not 0 < int(found[3]) < 2**16:
+        raise ValueError(f"address must be 'host:port', with a port from 1 to 65535: {address!r}")
+    return found[1] or found[2], int(found[3])
+
+
 def _request_at(position: environment.LaunchedRank) -> api.Request:
     if not position.launcher.starts_mpi:
         raise ValueError(
             f"{position.launcher.name} started {position.size} workers, and each would get a team "
-            "of one; join them with init(name=..., rank=..., size=...)"
+            "of one; join them with init(group=...), init(address=..., rank=..., size=...) "
+            "or, on one host, init(name=..., rank=..., size=...)"
         )
     return api.Request(rank=position.rank, size=position.size)
 

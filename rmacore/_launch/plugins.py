@@ -80,6 +80,17 @@ def choose(name: str | None, default: str = "shm") -> Plugin:
     return load(name)
 
 
+def find_for_addresses() -> Plugin:
+    """The backend that joins addresses by default. rmacore's own come before other packages'."""
+    for entry in sorted(
+        _entry_points(), key=lambda e: (not _origin(e).startswith("rmacore "), e.name)
+    ):
+        with suppress(BackendUnavailable):
+            if (plugin := load(entry.name)).backend.joins_addresses:
+                return plugin
+    raise BackendUnavailable("no installed backend can join ranks on several hosts without MPI")
+
+
 def load(name: str, source: Source | None = None) -> Plugin:
     """Loads ``name`` or ``name:variant``, or raises ``BackendUnavailable``.
 

@@ -17,6 +17,7 @@ _FOLDERS = {
     "rmacore._native._core": (_HERE / "engine", _HERE / "binding"),
     "rmacore._native._slots": (_HERE / "slots",),
     "rmacore_mpi._native": (Path("backends/mpi/rmacore_mpi"),),
+    "rmacore_ucx._native": (Path("backends/ucx/rmacore_ucx"),),
 }
 # It has no limited API. The extensions do not say that they can do without the GIL, so importing
 # them turns that on.

@@ -6,6 +6,7 @@ It is a tiny one in a folder, or with ``RMACORE_FULL`` distilgpt2 from the hub.
 import json
 import os
 import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,14 @@ def test_rmacore_itself_imports_neither_library(shell):
         print(sys.modules.keys() & {"torch", "jax"})
     """
     assert shell.output(*shell.python, shell.write("script.py", script)) == "set()\n"
+
+
+@pytest.mark.skipif(not FULL, reason="it needs root, and six imports of PyTorch")
+def test_under_torchrun_on_two_hosts(shell, tiny):
+    pytest.importorskip("libucx")
+    launcher = (
+        EXAMPLE.parents[1] / "tests" / "two-hosts",
+        Path(sys.executable).with_name("torchrun"),
+    )
+    output = shell.output(*launcher, 2, *shell.python, EXAMPLE, tiny, limit=300)
+    assert sorted(output.splitlines()) == expected(29)
