@@ -50,8 +50,8 @@ static bool test(MpiLink *mpi, Handle *request)
 {
     int ended = 0;
     Status status;
-    return check(mpi, ((int (*)(Handle *, int *, Status *))mpi->given.test)(request, &ended, &status)) &&
-           ended;
+    typedef int (*Test)(Handle *, int *, Status *);
+    return check(mpi, ((Test)mpi->given.test)(request, &ended, &status)) && ended;
 }
 
 static void call(MpiLink *mpi, Function function, Handle *request)
@@ -67,9 +67,10 @@ static LinkRequest begin(MpiLink *mpi, Function function, const void *data, int6
     typedef int (*WithPointers)(const void *, int, void *, int, int, void *, Handle *);
     Handle request = {.bits = 0}, comm = mpi->given.comm, byte = mpi->given.byte;
     int count = (int)nbytes, peer = (int)rank, tag = (int)channel;
-    int error = mpi->given.has_pointers
-                    ? ((WithPointers)function)(data, count, byte.pointer, peer, tag, comm.pointer, &request)
-                    : ((WithNumbers)function)(data, count, byte.number, peer, tag, comm.number, &request);
+    int error =
+        mpi->given.has_pointers
+            ? ((WithPointers)function)(data, count, byte.pointer, peer, tag, comm.pointer, &request)
+            : ((WithNumbers)function)(data, count, byte.number, peer, tag, comm.number, &request);
     return check(mpi, error) && !test(mpi, &request) ? request.bits : 0;
 }
 

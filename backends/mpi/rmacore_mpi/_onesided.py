@@ -8,6 +8,7 @@ leaves them to MPI.
 from __future__ import annotations
 
 import mmap
+import time
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, TypeAlias
@@ -33,6 +34,9 @@ _PIECE = 1 << 20
 # would sleep. So the origin nudges it after this many bytes, which keeps both awake this long.
 _NUDGE_BYTES = 64 << 10
 _AWAKE_SECONDS = 0.1
+# Even a short operation has several hops, and an idle target would nap before each. So after a
+# quiet spell the origin wakes it, for this long.
+_QUIET_SECONDS, _WOKEN_SECONDS = 5e-3, 2e-3
 # A put this small is copied, so that its caller need not wait for the target.
 _SMALL = 4096
 # The calls to one rank that may be under way, and the packing buffers that they may hold.
@@ -58,10 +62,10 @@ class OneSided(Owner):
     An operation is work for ``submit``. When it ends, its local buffers are free and its signal
     needs nothing more from this rank, which may then stay out of rmacore for as long as it likes.
 
-    The inbox has four parts, each with a place for every peer: a byte that the peer advances
-    after putting a message, one for applying a message of ours, one for a nudge, and the message.
-    Single bytes, because the standard lets a plain load watch for a change and no more.
-    The byte before the messages is never written, and is there to be knocked on.
+    The inbox has five parts, each with a place for every peer: a byte that the peer advances
+    after putting a message, one for applying a message of ours, one for a nudge, one for waking
+    this rank, and the message. Single bytes, because the standard lets a plain load watch for a
+    change and no more. The byte before the messages is never written, but is knocked on.
     """
 
     description = "MPI one-sided calls"
@@ -74,14 +78,16 @@ class OneSided(Owner):
         self._rank = comm.Get_rank()
         self._queues: dict[int, deque[Task]] = {}
         self._writers: defaultdict[int, MessageWriter] = defaultdict(lambda: MessageWriter(room))
-        self._first_message = round_up(3 * size + 1)
+        self._first_message = round_up(4 * size + 1)
         self._message_bytes = HEADER.size + room
         memory = mmap.mmap(-1, self._first_message + size * self._message_bytes, mmap.MAP_PRIVATE)
         self._inbox = np.frombuffer(memory, np.uint8)
         self._posted, self._answered = self._inbox.data[:size], self._inbox.data[size : 2 * size]
-        self._nudges, self._nudges_seen = self._inbox.data[2 * size : 3 * size], bytes(size)
+        self._alarms, self._alarms_seen = self._inbox.data[2 * size : 4 * size], bytes(2 * size)
+        """The nudges, and then the wakings."""
+        self._alarms_sent = bytearray(2 * size)
+        self._used_at = [0.0] * size
         self._bytes_moved = [0] * size
-        self._nudges_sent = bytearray(size)
         self._applied = bytearray(size)
         self._sent = bytearray(size)
         self._applying = False
@@ -113,9 +119,10 @@ class OneSided(Owner):
             raise interrupted()
         while self._answers and self._answers[0].Test():
             self._answers.popleft()
-        if (nudges := self._nudges.tobytes()) != self._nudges_seen:
-            self._nudges_seen = nudges
-            self._stay_awake(_AWAKE_SECONDS)
+        if (alarms := self._alarms.tobytes()) != self._alarms_seen:
+            is_nudged = alarms[: self._size] != self._alarms_seen[: self._size]
+            self._alarms_seen = alarms
+            self._stay_awake(_AWAKE_SECONDS if is_nudged else _WOKEN_SECONDS)
         busy = self._posted.tobytes() != self._applied
         if busy:
             self._applying = True
@@ -314,13 +321,20 @@ class OneSided(Owner):
         self._written.setdefault(rank, {})[key] = offset + len(data) - 1
 
     def _nudge(self, rank: int, nbytes: int) -> None:
+        before, self._used_at[rank] = self._used_at[rank], time.monotonic()
         self._bytes_moved[rank] += nbytes
         if self._bytes_moved[rank] >= _NUDGE_BYTES:
             self._bytes_moved[rank] = 0
-            self._nudges_sent[rank] = turn = (self._nudges_sent[rank] + 1) % 256
-            nudge, place = EVERY_BYTE[turn : turn + 1], 2 * self._size + self._rank
-            self._requests[rank].append(self._windows[_INBOX].Rput(nudge, rank, place))
+            self._alarm(rank, 0)
             self._stay_awake(_AWAKE_SECONDS)
+        elif self._used_at[rank] - before > _QUIET_SECONDS:
+            self._alarm(rank, self._size)
+
+    def _alarm(self, rank: int, first: int) -> None:
+        """Advances this rank's byte among those of the peer's alarms that begin at ``first``."""
+        self._alarms_sent[first + rank] = turn = (self._alarms_sent[first + rank] + 1) % 256
+        byte, place = EVERY_BYTE[turn : turn + 1], 2 * self._size + first + self._rank
+        self._requests[rank].append(self._windows[_INBOX].Rput(byte, rank, place))
 
     def _knock(self, rank: int) -> MPI.Request:
         """Gets a byte. Flushes and Open MPI's atomics block until their target enters MPI, so

@@ -36,7 +36,8 @@ PIECE_BYTES = 1 << 20
 
 _POLLS = range(100)
 _SHORTEST_SLEEP = 200e-6
-_LONGEST_THREAD_PAUSE = 10e-3
+# Short enough that a peer has its answer in 20 ms, and long enough to cost under 1% of a core.
+_LONGEST_THREAD_PAUSE = 15e-3
 
 
 class Messenger(core.MessengerBase):
@@ -68,7 +69,7 @@ class Messenger(core.MessengerBase):
         self._owners: dict[int, object] = {}
         self._held: list[object] = []
         self._control: defaultdict[tuple[int, int], dict[int, bytes]] = defaultdict(dict)
-        self._stop_thread = threading.Event()
+        self._stops_thread = False
         sizes = link.max_message_bytes, link.rank, link.size, piece_bytes
         table = np.array(list(steps), np.int64).tobytes()
         self._open(link.table, *sizes, doorbell, transport.timeout, table)
@@ -90,7 +91,7 @@ class Messenger(core.MessengerBase):
 
     def stop_serving(self) -> None:
         """Ends the threads' part in that, as the team closes."""
-        self._stop_thread.set()
+        self._stops_thread = True
         self._engine.remove(self.serve)
         self._serve_peers(False)
 
@@ -261,10 +262,12 @@ class Messenger(core.MessengerBase):
     def _keep_serving(self) -> None:
         pause = _LONGEST_THREAD_PAUSE
         with contextlib.suppress(api.RmaError):
-            while not self._stop_thread.wait(pause):
-                is_busy = self.poll() or time.monotonic() < self._awake_until
+            while not self._stops_thread:
+                has_moved = self._poll_all_once()
+                is_busy = has_moved or time.monotonic() < self._awake_until
                 is_busy |= len(self._engine.servers) > 1 and self._engine.serve(self.serve)
                 pause = _SHORTEST_SLEEP if is_busy else min(1.5 * pause, _LONGEST_THREAD_PAUSE)
+                time.sleep(0 if has_moved else pause)
 
     # Ending
 

@@ -10,8 +10,10 @@ static LinkRequest send(Link *link, int64_t rank, LinkChannel channel, const cha
     (void)channel;
     QueueLink *queue = (QueueLink *)link;
     QueuedMessage *message = malloc(sizeof *message + (size_t)nbytes);
-    if (!message)
-        return link->failure = "there was no memory for a message", 0;
+    if (!message) {
+        link->failure = "there was no memory for a message";
+        return 0;
+    }
     *message = (QueuedMessage){NULL, rank, nbytes};
     memcpy(message->data, data, (size_t)nbytes);
     *(queue->first ? &queue->last->next : &queue->first) = message;
