@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 import math
 import weakref
 from collections.abc import Iterable, Sequence
@@ -196,9 +197,10 @@ class WindowIndex:
 
     def remove(self, window: Window) -> None:
         segment = window._segment
-        if segment is not None:
+        # An exception, such as Ctrl-C, may have cut ``add`` short.
+        if segment is not None and segment.key in self.segments:
             del self.segments[segment.key], self.windows[segment.key]
-            if segment.nbytes:
+            with contextlib.suppress(ValueError):
                 self._starts.remove((segment.address, segment.key))
 
     def containing(self, address: int) -> Segment | None:
