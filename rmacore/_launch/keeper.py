@@ -117,8 +117,9 @@ def _exec_script(orders: Orders, rank: int, keeper: JobSocket, *, relayed: bool)
     placement = [os.getpid(), rank, keeper.socket.fileno(), relayed, brief]
     os.environ[environment.PLACEMENT] = json.dumps(placement)
     environment.claim_position()
-    # Unbuffered, so that output shows at once, and is not lost if the rank is killed.
-    os.execv(orders.python[0], [*orders.python, "-u", *orders.argv])
+    # Unbuffered, so that output shows at once, and is not lost if the rank is killed. An MPI
+    # launcher would shuffle the words of such lines, so its ranks buffer by line from `init` on.
+    os.execv(orders.python[0], [*orders.python, *["-u"] * relayed, *orders.argv])
 
 
 def _sent_by_slurm_too(number: int) -> bool:

@@ -133,7 +133,7 @@ def _place_by_environment() -> None:
         if isinstance(raw := getattr(original, "buffer", None), io.FileIO):
             # Under `python -u`, what a signal cuts off a long write would be dropped.
             vars(raw)["write"] = partial(system.write_all, raw.write)
-    if not relayed:  # An MPI launcher would shuffle the words of unbuffered lines.
+    if not relayed:
         for stream in (sys.stdout, sys.stderr):
             if isinstance(stream, io.TextIOWrapper) and not stream.closed:
                 stream.reconfigure(line_buffering=True, write_through=False)
