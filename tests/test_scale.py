@@ -102,7 +102,7 @@ class QueueLink(toolkit.Link):
         self.rank, self.size, self.queues, self.sent = rank, len(queues), queues, sent
 
     def send(self, rank, message):
-        self.sent[self.rank, rank] += len(message)
+        self.sent[self.rank, rank].append(len(message))
         self.queues[rank].append(bytes(message))
         return lambda: True
 
@@ -117,7 +117,8 @@ class QueueLink(toolkit.Link):
 
 
 def on_threads(main, size, ranks_per_node):
-    queues, sent = [collections.deque() for _ in range(size)], collections.Counter()
+    queues = [collections.deque() for _ in range(size)]
+    sent = {(origin, target): [] for origin in range(size) for target in range(size)}
     posts, meeting = [None] * size, threading.Barrier(size, timeout=60)
 
     def rank_main(rank):
@@ -158,11 +159,34 @@ def test_a_link_of_four_methods_carries_every_kind_of_call():
     assert on_threads(main, 5, 2) == [0.0 + 0.1 + 0.2 + 0.1 * 3 + 0.4] * 5
 
 
+@pytest.mark.parametrize("call", ["fetch_add", "swap", "compare_swap"])
+def test_an_atomic_on_many_elements_takes_few_messages(call):
+    """Places and operands share a message, unless they need more room."""
+
+    def main(team, sent, meeting):
+        window, counts = team.window(3000, "i8"), []
+        for count in (50, 3000) * (team.rank == 0):
+            region, before = (
+                window.at(1)[np.random.default_rng(0).permutation(count)],
+                len(sent[0, 1]),
+            )
+            getattr(region, call)(*[0, np.arange(count)][call != "compare_swap" :])
+            counts.append(len(sent[0, 1]) - before)
+        team.barrier()
+        return counts
+
+    few, many = on_threads(main, 2, 1)[0]
+    # An element takes 8 bytes for its place and 16 for operands, and 3 KiB of a message are data.
+    assert few == 1
+    assert many <= 1 + 3000 * 24 // 3072
+
+
 def test_the_bytes_between_two_hosts_do_not_grow_with_their_ranks(scale):
     def main(team, sent, meeting):
         def between_hosts():
             meeting.wait()
-            total = sum(n for (a, b), n in sent.items() if 2 * a // team.size != 2 * b // team.size)
+            half = team.size // 2
+            total = sum(sum(lengths) for (a, b), lengths in sent.items() if a // half != b // half)
             meeting.wait()
             return total
 

@@ -4,9 +4,11 @@ import time
 from pathlib import Path
 from unittest import mock
 
+import numpy as np
 import pytest
 
 import rmacore as rma
+from rmacore.toolkit._shortcuts import messenger_address
 from rmacore_mpi import _library
 
 pytest.importorskip("mpi4py")
@@ -116,3 +118,40 @@ def test_calls_that_never_have_to_wait_still_serve_every_team(call):
             plan.run() if call == "run" else flag.wait(0)
 
     rma.run(main, 2, backend="mpi:messages", options={"progress_thread": False}, timeout=30)
+
+
+def test_a_traced_rank_works_beside_those_that_call_the_messenger_natively(tmp_path):
+    def use(team):
+        left, right = (team.rank - 1) % 3, (team.rank + 1) % 3
+        window, arrived, array = team.window(1, "i8"), team.flag(), np.full((3, 4), team.rank)
+        window.at(right).put(team.rank, flag=arrived)
+        arrived.wait(1)
+        team.barrier()
+        assert window.local[0] == left
+        for count in 1, 40, 100_000:
+            assert np.all(team.allreduce(np.ones(count)) == 3)
+        with rma.plan_halo(team, array, rma.Block((3,), (3,)), periodic=True) as halo:
+            for _ in range(3):
+                halo.run()
+        assert array[:, 0].tolist() == [left, team.rank, right]
+        with team.router() as router:
+            got = router.send(np.full(3, team.rank), [0, 1, 2]).arrays
+        assert sorted(got.tolist()) == [0, 1, 2]
+
+    def main(world):
+        from mpi4py import MPI
+
+        from rmacore._launch.placement import current_placement
+        from rmacore._launch.trace.events import Recorder
+
+        # A leader, its neighbour, and a rank that has a node to itself.
+        for traced in range(3):
+            recorder = Recorder(str(tmp_path), world.rank) if world.rank == traced else None
+            with mock.patch.object(current_placement(), "recorder", recorder):
+                team = rma.init(comm=MPI.COMM_WORLD, options={"ranks_per_node": 2}, timeout=20)
+            with team:
+                assert bool(messenger_address(team._transport)) == (world.rank != traced)
+                use(team)
+
+    (tmp_path / "origin").write_text("0")
+    rma.run(main, 3, backend="mpi", timeout=30)

@@ -14,8 +14,8 @@ TESTS = Path(__file__).resolve().parents[1]
 EXAMPLES = TESTS.parent / "examples"
 CASES = Path(__file__).with_name("route_cases.py")
 ROUTES = ["messages", "rma"]
-# It starts processes of its own, on one machine, so no MPI launcher can spread it.
-NOT_FOR_MPI = {"reshard_weights.py"}
+# One starts processes of its own, and the other's kernels store into mapped neighbours.
+ON_ONE_HOST = {"reshard_weights.py", "fused_ring.py"}
 
 
 @pytest.fixture
@@ -104,7 +104,7 @@ def test_a_rank_that_finishes_ends_the_waits_on_both_hosts(shell, launcher):
     shell.output(*launcher, *shell.python, shell.write("job.py", script), limit=60)
 
 
-@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - NOT_FOR_MPI))
+@pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - ON_ONE_HOST))
 def test_an_example_runs_unchanged(shell, launcher, name):
     arguments = []
     if name == "fft3d.py":

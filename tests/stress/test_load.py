@@ -199,7 +199,9 @@ def test_a_window_beyond_the_cgroups_memory_is_a_memory_error(backend, tmp_path,
         return refused_and_usable(team, *requests)
 
     results = rma.run(main, 2, backend=backend, timeout=TIMEOUT)
-    assert results == [(["refused", "refused", "made"], 2)] * 2
+    # On a route of its own each rank counts as a node, whose memory is its alone.
+    both = "made" if backend.startswith("mpi:") else "refused"
+    assert results == [(["refused", both, "made"], 2)] * 2
 
 
 def test_huge_transfers(backend, count):
