@@ -43,6 +43,13 @@ def blamed(wait, *args, **named):
     return caught.value.rank
 
 
+def meet_outside(folder, team):
+    """Of the ranks but 0. One that left a failed team would abandon it, and be blamed instead."""
+    (folder / str(team.rank)).touch()
+    while len(os.listdir(folder)) < team.size - 1:
+        time.sleep(0.01)
+
+
 def test_waits_that_anyone_could_end_fail_once_all_are_blocked():
     def main(team):
         flag, word, inner = team.flag(), team.window(1, "u8"), team.split(team.rank > 0)
@@ -72,28 +79,24 @@ def test_a_collective_fails_while_the_finished_rank_closes_another_team():
     assert raised < computed
 
 
-def test_a_collective_that_meets_the_close_of_its_team_fails_on_the_other_ranks_alone():
+def test_a_collective_that_meets_the_close_of_its_team_fails_on_the_other_ranks_alone(tmp_path):
     def main(team):
         if team.rank:
             with pytest.raises(rma.MismatchError, match="rank 0 has finished") as caught:
                 team.allreduce(1.0)
             assert isinstance(caught.value, rma.PeerError)
+            meet_outside(tmp_path, team)
 
     run(main, 3)
 
 
 def test_waits_fail_while_a_rank_is_closing_a_smaller_team(tmp_path):
     def main(team):
-        flag, culprit, told = team.flag(), None, tmp_path / "told"
+        flag, culprit = team.flag(), None
         with team.split(team.rank // 2):
-            if team.rank == 1:
-                culprit = blamed(team.barrier)
-                # Leaving now abandons the team, and rank 2 might hear of that first.
-                while not told.exists():
-                    time.sleep(0.01)
-            elif team.rank == 2:
-                culprit = blamed(flag.wait, 1)
-                told.touch()
+            if team.rank:
+                culprit = blamed(team.barrier) if team.rank == 1 else blamed(flag.wait, 1)
+                meet_outside(tmp_path, team)
         return culprit
 
     assert run(main, 3) == [None, 0, 0]

@@ -40,7 +40,7 @@ if team.rank == 0:
 )
 def test_one_failing_rank_ends_the_job(shell, backend, ending, status):
     script = shell.write("job.py", FAILING + ending)
-    done = shell.run(*shell.mpiexec(2), *shell.python, script, backend, limit=30)
+    done = shell.run(*shell.mpiexec(2), *shell.python, script, backend)
     if status is None:
         assert done.returncode != 0
         assert "KeyError: 'lost'" in done.stderr
@@ -89,7 +89,7 @@ def test_run_names_the_rank(how):
 
 def test_an_exit_that_was_looked_up_before_the_import_ends_the_job(shell):
     script = "import sys\nsys.exit(exec(sys.argv.pop()) or 5)"
-    done = shell.run(*shell.mpiexec(2), *shell.python, "-c", script, "mpi", FAILING, limit=30)
+    done = shell.run(*shell.mpiexec(2), *shell.python, "-c", script, "mpi", FAILING)
     assert done.returncode == 5
 
 
@@ -105,7 +105,7 @@ def test_a_failure_before_init_ends_the_job(shell, first):
     open("joining", "w").close()
     rma.init()
     """
-    done = shell.run(*shell.mpiexec(2), *shell.python, shell.write("job.py", script), limit=30)
+    done = shell.run(*shell.mpiexec(2), *shell.python, shell.write("job.py", script))
     assert done.returncode != 0
     assert "no input" in done.stderr
 
@@ -129,7 +129,7 @@ def test_a_failed_assertion_on_one_rank_is_seen(shell, pytest_command, fixture):
     """
     program, *words = pytest_command.split()
     command = os.path.join(os.path.dirname(sys.executable), program), *words
-    done = shell.run(*shell.mpiexec(2), *command, shell.write("test_it.py", script), limit=30)
+    done = shell.run(*shell.mpiexec(2), *command, shell.write("test_it.py", script))
     assert done.returncode != 0
     assert "AssertionError: only rank 1 fails" in done.stdout
 
@@ -151,7 +151,7 @@ def test_a_bad_argument_on_one_rank_raises_on_all(shell, comm):
             rma.init(comm={comm}, **(wrong if MPI.COMM_WORLD.rank == 1 else {{}}))
     assert rma.init(comm={comm}).allreduce(1) == 2
     """
-    shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script), limit=30)
+    shell.output(*shell.mpiexec(2), *shell.python, shell.write("job.py", script))
 
 
 def test_a_rank_that_finalises_mpi_has_finished_on_all_its_teams(shell):
@@ -166,4 +166,4 @@ def test_a_rank_that_finalises_mpi_has_finished_on_all_its_teams(shell):
             flag.wait(1)
     MPI.Finalize()
     """
-    shell.output(*shell.mpiexec(3), *shell.python, shell.write("job.py", script), limit=40)
+    shell.output(*shell.mpiexec(3), *shell.python, shell.write("job.py", script))

@@ -63,7 +63,7 @@ def test_a_failing_rank_ends_the_job(shell, launcher):
             raise KeyError("lost")
         team.barrier()
     """
-    done = shell.run(*launcher, *shell.python, shell.write("job.py", script), limit=30)
+    done = shell.run(*launcher, *shell.python, shell.write("job.py", script))
     assert done.returncode != 0
     assert "KeyError: 'lost'" in done.stderr
 
@@ -83,7 +83,7 @@ def test_the_command_runs_ranks_that_are_out_of_its_reach(shell, launcher, endin
     program = Path(shell.write("launch", f'#!/bin/sh\nshift 2\nexec {shlex.join(launcher)} "$@"'))
     program.chmod(0o700)
     run = "run", "-n", 4, "--backend", "mpi", "--option", f"launcher={program}"
-    done = shell.run(*shell.rmacore, *run, shell.write("job.py", script), limit=30)
+    done = shell.run(*shell.rmacore, *run, shell.write("job.py", script))
     assert (done.returncode == 0) == ("exit" not in ending), done.stderr
     assert done.returncode or done.stdout == "a whole line\n" * 4
 
@@ -100,7 +100,7 @@ def test_a_rank_that_finishes_ends_the_waits_on_both_hosts(shell, launcher):
             with pytest.raises(rma.PeerError):
                 wait()
     """
-    shell.output(*launcher, *shell.python, shell.write("job.py", script), limit=60)
+    shell.output(*launcher, *shell.python, shell.write("job.py", script))
 
 
 @pytest.mark.parametrize("name", sorted({p.name for p in EXAMPLES.glob("*.py")} - NOT_FOR_MPI))
