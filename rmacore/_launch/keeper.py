@@ -117,8 +117,9 @@ def _exec_script(orders: Orders, rank: int, keeper: JobSocket, *, relayed: bool)
     placement = [os.getpid(), rank, keeper.socket.fileno(), relayed, brief]
     os.environ[environment.PLACEMENT] = json.dumps(placement)
     environment.claim_position()
-    # Unbuffered, so that output shows at once, and is not lost if the rank is killed.
-    os.execv(orders.python[0], [*orders.python, "-u", *orders.argv])
+    # Unbuffered, so that output shows at once, and is not lost if the rank is killed. But an MPI
+    # launcher would shuffle the words of what is not relayed.
+    os.execv(orders.python[0], [*orders.python, *["-u"] * relayed, *orders.argv])
 
 
 def _sent_by_slurm_too(number: int) -> bool:
@@ -175,8 +176,9 @@ class _Keeper:
         if os.getpgrp() == os.getpid():
             os.killpg(0, signal.SIGTERM)  # Whatever the ranks started and left running.
         status = self._status or int(bool(self._ranks))
-        if status and not (self._supervisor or self._joined):
-            # Nobody else is there to end the ranks that wait for this one to join.
+        if status and not self._supervisor and (self._unfinished or not self._joined):
+            # Nobody else is there to end the ranks that wait for this one: MPICH's launcher may
+            # end only those of this host.
             source = plugins.Source(*self._orders.backend_source)
             plugins.load(self._orders.backend, source).backend.abort(status)
         system.exit_now(status)
