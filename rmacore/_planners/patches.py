@@ -19,7 +19,7 @@ from rmacore._planners.reshard import ranks_meeting
 Index = tuple[slice | Int64s, ...]
 
 
-class Piece(NamedTuple):
+class PatchPiece(NamedTuple):
     """Some of the elements: ``patch[in_patch]`` is ``part[in_part]``, in the part of ``rank``."""
 
     rank: int
@@ -28,7 +28,7 @@ class Piece(NamedTuple):
     size: int
 
 
-def sliced_pieces(layout: Layout, wanted: Sequence[range], copies: bool) -> Iterator[Piece]:
+def sliced_pieces(layout: Layout, wanted: Sequence[range], copies: bool) -> Iterator[PatchPiece]:
     """The pieces of an ascending range on each axis: with their owners, or all their ``copies``."""
     if not all(wanted):
         return
@@ -44,7 +44,7 @@ def sliced_pieces(layout: Layout, wanted: Sequence[range], copies: bool) -> Iter
             shares = list(map(_share, wanted, box, part))
             if size := math.prod(len(places) for places, _ in shares):
                 in_patch, in_part = (_crossed([share[end] for share in shares]) for end in (0, 1))
-                yield Piece(rank, in_patch, in_part, size)
+                yield PatchPiece(rank, in_patch, in_part, size)
 
 
 def _share(wanted: range, span: Span, part: Span) -> tuple[range, range] | tuple[Int64s, Int64s]:
@@ -68,7 +68,7 @@ def _crossed(axes: Sequence[range | Int64s]) -> Index:
     )
 
 
-def listed_pieces(layout: Layout, indices: Sequence[Int64s], copies: bool) -> Iterator[Piece]:
+def listed_pieces(layout: Layout, indices: Sequence[Int64s], copies: bool) -> Iterator[PatchPiece]:
     """The same for an array of indices on each axis. They have one shape, and are in bounds."""
     shape, flat = indices[0].shape, [each.reshape(-1) for each in indices]
     if flat[0].size:
@@ -76,7 +76,7 @@ def listed_pieces(layout: Layout, indices: Sequence[Int64s], copies: bool) -> It
         for rank, rows in grouped(layout, flat):
             spans = zip(layout._spans(rank), flat, strict=True)
             in_part = tuple(span.positions_of(each[rows]) for span, each in spans)
-            yield Piece(rank, np.unravel_index(rows, shape), in_part, rows.size)
+            yield PatchPiece(rank, np.unravel_index(rows, shape), in_part, rows.size)
 
 
 def _by_owner(layout: Layout, flat: Sequence[Int64s]) -> Iterator[tuple[int, Int64s]]:

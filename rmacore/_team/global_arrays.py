@@ -14,7 +14,7 @@ from rmacore._errors import checks
 from rmacore._layouts import Boxes, Layout
 from rmacore._layouts.arguments import Widths, integer_array, widths_per_axis
 from rmacore._memory import overlap
-from rmacore._planners.patches import Piece, listed_pieces, sliced_pieces
+from rmacore._planners.patches import PatchPiece, listed_pieces, sliced_pieces
 from rmacore._team.regions import operands
 from rmacore._team.regions.region import Region
 from rmacore._team.regions.selection import Selection, index_item
@@ -128,7 +128,7 @@ class Patch:
         count: int,
         arranging: tuple[slice | None, ...],
         trailing: tuple[int | slice, ...],
-        split: Callable[[bool], Iterator[Piece]],
+        split: Callable[[bool], Iterator[PatchPiece]],
     ) -> None:
         """``count`` is of the layout's elements. ``split(copies)`` gives their pieces, in terms of
         an operand that has been indexed by ``arranging``."""
@@ -136,7 +136,7 @@ class Patch:
         self._outline = Selection(shape, (0,) * len(shape), 0, array.dtype)
         interior = (*array._past_ghosts, *trailing)
 
-        def placed(pieces: Sequence[Piece]) -> list[tuple[Region, Any]]:
+        def placed(pieces: Sequence[PatchPiece]) -> list[tuple[Region, Any]]:
             at = self._window.at
             return [(at(p.rank)[interior][*p.in_part, ...], (*p.in_patch, ...)) for p in pieces]
 
