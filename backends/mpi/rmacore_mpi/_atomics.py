@@ -160,7 +160,9 @@ class WithAtomics(OneSided):
         if rank in self._written:
             yield from self.complete(rank)
         elif rank != self._rank:
-            yield self._knock(rank).Test
+            self._nudge(rank, 0)
+            self._requests[rank].append(self._knock(rank))
+            yield from self._make_room(rank, 0)
         window.Sync()
         numbers = np.array([[n % 256**width] for n in (operand, expected, 0)], f"u{width}")
         new, wanted, old = ([number, UNSIGNED[width]] for number in numbers)

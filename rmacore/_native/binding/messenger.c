@@ -36,7 +36,8 @@ static PyObject *open_messenger(PyObject *object, PyObject *args)
         return NULL;
     Link *link = table ? AS_POINTER(table) : &self->queue.link;
     if (table && link->version != RMACORE_LINK_VERSION)
-        return PyErr_Format(PyExc_ValueError, "the link's table has version %lld, and rmacore needs %d",
+        return PyErr_Format(PyExc_ValueError,
+                            "the link's table has version %lld, and rmacore needs %d",
                             (long long)link->version, RMACORE_LINK_VERSION);
     if ((!table && !queue_link_open(&self->queue, size, max_message_bytes)) ||
         !messenger_open(&self->messenger, link, rank, size, piece_bytes))

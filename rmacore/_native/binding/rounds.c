@@ -98,8 +98,9 @@ PyObject *barrier_natively(CallsBase *self)
     if (self->messenger)
         result = barrier_across_nodes(self);
     else if (meet(self, sizeof(RecordHead)))
-        result = heads_are_alike(all) ? Py_NewRef(Py_None)
-                                      : PyObject_CallMethod(group, "barrier", "N", merged_posts(all));
+        result = heads_are_alike(all)
+                     ? Py_NewRef(Py_None)
+                     : PyObject_CallMethod(group, "barrier", "N", merged_posts(all));
     end_call(self);
     return result;
 }

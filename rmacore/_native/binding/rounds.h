@@ -32,7 +32,7 @@ static inline void end_call(CallsBase *self) { self->caller = 0; }
 bool meet(CallsBase *self, int64_t length);
 bool heads_are_alike(const Mailboxes *all);
 PyObject *merged_posts(const Mailboxes *all);
-/* A whole round of a team that spans nodes, for the record at next_post(). Returns the merged one. */
+/* A whole round of a team that spans nodes, for the record at next_post(). Gives the merge. */
 PyObject *merged_across_nodes(CallsBase *self, int64_t length);
 
 /* Each makes the whole call if it can. If not, it leaves it to the group's `barrier` or the team's
