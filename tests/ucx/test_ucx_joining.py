@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import os
+import pickle
 import random
 import signal
 import socket
@@ -13,6 +14,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import rmacore as rma
+from rmacore import toolkit
+from rmacore.toolkit._cluster.topology import Location
 from rmacore_ucx import _joining, _library, _meeting, _native
 
 SECRET = "the secret of this test"
@@ -164,3 +167,17 @@ def test_a_lost_rank_is_named_in_time_on_its_node_and_beyond(shell, port, number
         lost, when = done.stdout.split()
         assert (done.returncode, done.stderr, lost) == (0, "", "1")
         assert float(when) - began < limit
+
+
+def test_a_rank_that_fails_at_the_end_of_joining_is_lost_to_the_others(begin, monkeypatch):
+    def join_cluster(link, request, capabilities, allgather, **settings):
+        if link.rank:
+            allgather(pickle.dumps(("name", Location.here())))
+            raise MemoryError
+        return original(link, request, capabilities, allgather, **settings)
+
+    original = toolkit.join_cluster
+    monkeypatch.setattr(toolkit, "join_cluster", join_cluster)
+    ranks = [begin(rank, 2, "ucx:messages") for rank in (0, 1)]
+    assert_all_raise(ranks[:1], rma.PeerError, "rank 1")
+    assert_all_raise(ranks[1:], MemoryError, None)

@@ -27,10 +27,10 @@ class _UcxLink(toolkit.Link):
         packed = array("i", members).tobytes()
         self.table = _native.open_link(network, team, packed, self.max_message_bytes)
 
-    def close(self, abandoned: bool) -> None:
+    def close(self, abandoned: bool, has_failed: bool = False) -> None:
         table, self.table = self.table, 0
         if table:
-            _native.close_link(table)
+            _native.close_link(table, has_failed)
 
 
 _links: weakref.WeakKeyDictionary[api.Transport, _UcxLink] = weakref.WeakKeyDictionary()
@@ -93,7 +93,7 @@ def _join_cluster(
             ranks_per_node=_parse_options(request)[2],
         )
     except BaseException:
-        link.close(abandoned=True)
+        link.close(abandoned=True, has_failed=True)  # There is no messenger to tell the others.
         raise
     _links[transport] = link
     return transport

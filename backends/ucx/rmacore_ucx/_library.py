@@ -24,8 +24,11 @@ _DEFAULTS = {
     # The toolkit maps memory by itself, and all of it is the host's.
     "UCX_TLS": "^sm,self",
     "UCX_MODULES": "^cuda,rocm",
-    "UCX_TCP_TX_SEG_SIZE": "256k",
-    "UCX_TCP_RX_SEG_SIZE": "256k",
+    # A piece of _link.c and its headers fit a segment, and leave with no copy.
+    "UCX_ZCOPY_THRESH": "8k",
+    "UCX_TCP_TX_SEG_SIZE": "516k",
+    "UCX_TCP_RX_SEG_SIZE": "516k",
+    # These would write where a sender says.
     "UCX_TCP_PUT_ENABLE": "n",
     "UCX_RNDV_THRESH": "inf",
     # Two would not keep the order of messages.

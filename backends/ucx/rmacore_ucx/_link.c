@@ -9,8 +9,8 @@
 #include <time.h>
 
 /* With its headers, a piece fits one of the TCP segments that _library.py asks for. UCX would put
- * a longer one together in a buffer of its own. */
-#define PIECE_BYTES (255 << 10)
+ * a longer one together in a buffer of its own. It is as long as a collective's chunk. */
+#define PIECE_BYTES (512 << 10)
 /* Each process hears from every other this often. UCX's own checks miss a cut link for minutes. */
 #define BEAT_SECONDS 0.5
 /* How long a closing network waits for its last messages to leave. */
@@ -406,11 +406,12 @@ rmacore_link *link_open(Network *network, uint64_t team, const int32_t *members,
     return &link->table;
 }
 
-void link_close(rmacore_link *table)
+void link_close(rmacore_link *table, bool has_failed)
 {
     UcxLink *link = (UcxLink *)table;
     Network *network = lock(table);
-    Envelope goodbye = {.team = link->team, .member = link->rank, .kind = KIND_GOODBYE, .lost = table->lost};
+    Envelope goodbye = {.team = link->team, .member = link->rank, .kind = KIND_GOODBYE};
+    goodbye.lost = table->lost < 0 && has_failed ? link->rank : table->lost;
     for (Member *member = link->members; member < link->members + link->size; member++) {
         if (member->process->endpoint && !member->has_left)
             tell(member->process, goodbye);

@@ -49,4 +49,5 @@ void network_close(Network *network);
 /* `members` has the network's rank for each of the team's. NULL if there is no memory. */
 rmacore_link *link_open(Network *network, uint64_t team, const int32_t *members, int size,
                         int64_t max_message_bytes);
-void link_close(rmacore_link *link);
+/* With `has_failed`, the other members count this rank as lost. */
+void link_close(rmacore_link *link, bool has_failed);

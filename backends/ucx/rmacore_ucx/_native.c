@@ -71,11 +71,14 @@ static PyObject *open_link(PyObject *module, PyObject *args)
     return link ? PyLong_FromVoidPtr(link) : PyErr_NoMemory();
 }
 
-static PyObject *close_link(PyObject *module, PyObject *table)
+static PyObject *close_link(PyObject *module, PyObject *args)
 {
-    rmacore_link *link = PyLong_AsVoidPtr(table);
+    unsigned long long table;
+    int has_failed;
+    if (!PyArg_ParseTuple(args, "Kp", &table, &has_failed))
+        return NULL;
     Py_BEGIN_ALLOW_THREADS
-    link_close(link);
+    link_close((rmacore_link *)table, has_failed);
     Py_END_ALLOW_THREADS
     Py_RETURN_NONE;
 }
@@ -107,7 +110,7 @@ PyMODINIT_FUNC PyInit__native(void)
         {"connect", connect_to, METH_VARARGS, NULL},
         {"close_network", close_network, METH_O, NULL},
         {"open_link", open_link, METH_VARARGS, NULL},
-        {"close_link", close_link, METH_O, NULL},
+        {"close_link", close_link, METH_VARARGS, NULL},
         {"find_interface", find_interface, METH_VARARGS, NULL},
         {0},
     };

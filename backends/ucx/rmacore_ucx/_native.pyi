@@ -13,6 +13,8 @@ def close_network(network: int, /) -> None:
 def open_link(network: int, team: int, members: bytes, max_message_bytes: int, /) -> int:
     """A table. ``members`` are the network's ranks, as 32-bit integers."""
 
-def close_link(table: int, /) -> None: ...
+def close_link(table: int, has_failed: bool, /) -> None:
+    """With ``has_failed``, the other members count this rank as lost."""
+
 def find_interface(ip: str, /) -> str:
     """The name of the interface that has this address, if any."""
