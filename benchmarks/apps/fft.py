@@ -30,7 +30,9 @@ def checked(rank: int, planes: NumPyArray, forward: Work, backward: Work, lines:
     def check() -> bool:
         returned = np.allclose(planes, signal[own])
         forward()
-        transformed = np.allclose(lines, np.fft.fftn(signal)[:, own])
+        # mpi4py-fft may share out the last axis.
+        part = np.s_[:, own] if lines.shape[1] < side else np.s_[..., own]
+        transformed = np.allclose(lines, np.fft.fftn(signal)[part])
         backward()
         return returned and transformed
 

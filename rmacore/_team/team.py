@@ -224,7 +224,8 @@ class Team(core.TeamBase, Closable):
 
     @functools.cached_property
     def _runner(self) -> optional.Runner:
-        return optional.Runner(self._group)
+        group, windows = self._group, self._windows
+        return optional.Runner(group, lambda: optional.Router(group, windows, None))
 
     @functools.cached_property
     def _allreduce(self) -> Callable[..., Any]:

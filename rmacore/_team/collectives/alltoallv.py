@@ -17,7 +17,7 @@ from rmacore._planners.collectives.steps import CollectivePlan
 from rmacore._team.calls import dumps
 from rmacore._team.collectives import elements
 from rmacore._team.collectives.elements import Elements
-from rmacore._team.collectives.opening import Checked, Opening, allocate, begin
+from rmacore._team.collectives.opening import LARGE_RESULT, Checked, Opening, allocate, begin
 from rmacore._team.collectives.runner import Runner
 from rmacore._team.group import Group
 from rmacore.toolkit._agreement import bare_record
@@ -25,7 +25,9 @@ from rmacore.toolkit._agreement import bare_record
 _CALL = "alltoallv()"
 _BARE = bare_record(_CALL)
 _OPENING = Opening(_CALL, ["the shape of a row", "the dtype"])
-# Up to this many mapped ranks tell everyone all their counts, and share a plan for all pairs.
+_OPENING_ON_LINK = Opening(_CALL, _OPENING.facts, lambda _, suit_router: all(suit_router))
+# Up to this many ranks all talk to each other: by a plan for all pairs if they are mapped, and else
+# by a router, whose messages carry the counts with the rows.
 _FEW_RANKS = 64
 
 
@@ -35,8 +37,14 @@ def alltoallv(runner: Runner, array: Any, counts: Any) -> tuple[Any, NDArray[np.
         if isinstance(result, tuple):
             return result
         runner.group.agreement.check_call(_CALL, result)
-    (source, sent), _ = begin(runner, _OPENING, _check, (array, counts))
-    group, size, row = runner.group, runner.group.size, source.shape[1:]
+    group, size = runner.group, runner.group.size
+    if runner.on_link and size <= _FEW_RANKS:
+        (source, sent), by_router = begin(runner, _OPENING_ON_LINK, _check_on_link, (array, counts))
+        if by_router:
+            return runner.router()._send_sorted(source, sent)  # type: ignore[no-any-return]
+    else:
+        (source, sent), _ = begin(runner, _OPENING, _check, (array, counts))
+    row = source.shape[1:]
     if not runner.is_mapped() or size > _FEW_RANKS:
         told = group.deliver({rank: dumps(count) for rank, count in enumerate(sent) if count})
         received = [told.get(rank, 0) for rank in range(size)]
@@ -71,6 +79,13 @@ def _check(group: Group, array: Any, counts: Any) -> Checked[tuple[Elements, lis
             f"the counts add up to {sum(sent)}, but the array has {source.shape[0]} rows"
         )
     return (elements.strided(group, source), sent), (source.shape[1:], source.dtype), None
+
+
+def _check_on_link(group: Group, array: Any, counts: Any) -> Checked[tuple[Elements, list[int]]]:
+    """It states whether a router will do, which cannot tell all ranks that one lacks memory."""
+    (source, sent), facts, _ = _check(group, array, counts)
+    suits_router = isinstance(source, np.ndarray) and group.size * source.nbytes < LARGE_RESULT
+    return (source, sent), facts, suits_router
 
 
 def _counts(given: Any, size: int) -> list[int]:

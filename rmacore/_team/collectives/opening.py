@@ -27,7 +27,7 @@ A statement is what only some ranks know, such as the shape of the root's array.
 
 _MOST_REMEMBERED = 256
 # A rank that lacks even this much memory breaks the team instead.
-_LARGE_RESULT = 32 << 20
+LARGE_RESULT = 32 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def allocate(group: Group, call: str, kind: Kind | None, most: int) -> tuple[Any
 
     No rank's takes more than ``most`` bytes. If that is much, all raise if one has no room.
     """
-    if most >= _LARGE_RESULT:
+    if most >= LARGE_RESULT:
         return group.together(call, lambda: kind and new_array(group, *kind))
     try:
         return kind and new_array(group, *kind)

@@ -6,6 +6,7 @@ class of lengths, and each call points it at its own arrays. Elsewhere each call
 
 from __future__ import annotations
 
+import functools
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, cast
@@ -78,15 +79,18 @@ class _CompiledPlan(KeptPlan):
 class Runner(Member):
     """Every rank asks for the same keys in the same order, so all keep and drop the same plans."""
 
-    def __init__(self, group: Group) -> None:
+    def __init__(self, group: Group, make_router: Callable[[], Any]) -> None:
         self.group = group
+        self.router = functools.cache(make_router)
+        """Collective the first time. A router to all ranks, for ``alltoallv`` on a link."""
         self.settled: dict[bytes, Any] = {}
         """Merged records of recent opening rounds, each with the statement that counted."""
         self._plans: OrderedDict[Hashable, KeptPlan] = OrderedDict()
         self._most_plans = max(min(_MOST_PLANS, _MOST_COUNTERS // (2 * group.size)), 1)
         self.mapped: bool | None = None
         """What ``is_mapped`` has found."""
-        self._compiles = False
+        self.on_link = False
+        """Whether it has found that the engine reaches all ranks, and not all by mapping."""
         self._reaches_processes = group.size <= direct.MOST_RANKS
         self._staging: Scratch | None = None
         self._enrol(group, "the plans of collectives")
@@ -101,7 +105,8 @@ class Runner(Member):
             mapped = is_extended(transport) and shortcut(transport, "_own_mailboxes")
             marks = {"unmapped": not mapped, "slow": not (mapped or messenger_address(transport))}
             _, team = self.group.agree("planning", lambda own: own.marks.update(marks))
-            self.mapped, self._compiles = not team.marks["unmapped"], not team.marks["slow"]
+            self.mapped = not team.marks["unmapped"]
+            self.on_link = not (self.mapped or team.marks["slow"])
         return self.mapped
 
     def copy_directly(
@@ -120,7 +125,7 @@ class Runner(Member):
 
     def length_class(self, nbytes: int, fineness: int = 0) -> int:
         """The length to plan for. There are ``2**fineness`` classes to each power of two."""
-        if not (self.mapped or self.is_mapped() or self._compiles):
+        if not (self.mapped or self.is_mapped() or self.on_link):
             return nbytes
         shift = max(nbytes - 1, _LEAST_CLASS - 1).bit_length() - 1 - fineness
         return max(-(-nbytes >> shift) << shift, _LEAST_CLASS)
@@ -141,7 +146,7 @@ class Runner(Member):
         """Collective. The plan that ``write`` fills in, in place of the one longest unused."""
         if len(self._plans) == self._most_plans:
             self._plans.popitem(last=False)[1].close()
-        kind = _CompiledPlan if self.is_mapped() or self._compiles else KeptPlan
+        kind = _CompiledPlan if self.is_mapped() or self.on_link else KeptPlan
         plan = self._plans[key] = kind(self._group, call, self._wired(call, write), reductions)
         if isinstance(plan, _CompiledPlan):
             plan.compile(buffer_count)

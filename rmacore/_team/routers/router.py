@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 from collections.abc import Iterable
 from typing import Any, NoReturn
 
@@ -120,6 +121,13 @@ class Router(Member):
             f"dest_ranks[{result}] is {rank}, which is not among the neighbours of rank {own}: "
             f"{sorted(self._inboxes.targets - {own})}"
         )
+
+    def _send_sorted(self, array: Any, counts: list[int]) -> tuple[Any, Int64s]:
+        """``alltoallv``, on a router to all ranks. The caller breaks the team if it fails."""
+        engine = self._engine or self._refuse()
+        starts = np.array([0, *itertools.accumulate(counts), len(array)], np.int64)
+        (rows,), received = self._transfer(engine, _SEND, 0, array, None, starts, None)
+        return rows, received[1:] - received[:-1]
 
     def _reply(
         self, number: int, arrays: Any, order: Int64s, sent: Int64s, received: Int64s

@@ -14,6 +14,8 @@ from rmacore.toolkit._schedule.lowering import fused
 
 # What a rank receives so in one run. Larger legs gain little, since they leave the cache anyway.
 MOST_BYTES = 512 << 10
+# Up to this size, a second copy takes less time than asking whether the receiver is ready.
+SHORT_LEG_BYTES = 4 << 10
 
 
 class Alternate(NamedTuple):

@@ -71,7 +71,7 @@ class MappedLowering(Lowering):
         ]
 
     def way(self, received: Leg) -> str:
-        """Packing is for what would be staged, or have one rank touch short runs of the other's."""
+        """Packing is for what is short, would be staged, or has short runs for a peer to touch."""
         here, there = received.here, received.there
         if received.exposed:
             way, gains = _SHARED if there else DIRECT, packing.is_sparse(here.form)
@@ -85,6 +85,7 @@ class MappedLowering(Lowering):
             way, gains = _PULLED, False
         else:
             way, gains = STAGED, True
+        gains |= here.nbytes <= packing.SHORT_LEG_BYTES
         return PACKED if gains and self.take_packing_room(here) else way
 
     def take_packing_room(self, target: Local) -> bool:
