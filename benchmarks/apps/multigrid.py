@@ -177,6 +177,24 @@ def by_shared_arrays(comm: Any, stack: ExitStack, side: int) -> Method:
     return solving(comm.rank, side, make, shared_memory.summing(stack, comm))
 
 
+def by_shared_ghosts(comm: Any, stack: ExitStack, side: int) -> Method:
+    rank, meet = comm.rank, shared_memory.counts(stack, comm, [1 - comm.rank]).meet
+
+    def fill(into: Any, out_of: Any) -> None:
+        into[:] = out_of
+        meet()
+
+    def make(side: int) -> Field:
+        _, parts = peers.shared_window(stack, comm, padded_shape(0, side), "f8")
+        u, theirs = (parts[r][: padded_shape(r, side)[0]] for r in (rank, 1 - rank))
+        u.fill(0)
+        comm.Barrier()
+        into, out_of = (theirs[-1], u[1]) if rank else (theirs[0], u[-2])
+        return u, [partial(fill, into.data, out_of.data)]
+
+    return solving(rank, side, make, shared_memory.summing(stack, comm))
+
+
 def alone(team: Any, stack: ExitStack, side: int) -> Method:
     return solving(team.rank, side, lambda side: (np.zeros(padded_shape(team.rank, side)), []), abs)
 
@@ -188,6 +206,6 @@ APPLICATION = Application(
         "persistent halos": partial(by_messages, persistent=True),
         "Sendrecv": partial(by_messages, persistent=False),
     },
-    mpi4py_on_a_node={"shared arrays": by_shared_arrays},
+    mpi4py_on_a_node={"shared arrays": by_shared_arrays, "shared ghosts": by_shared_ghosts},
     computing=alone,
 )

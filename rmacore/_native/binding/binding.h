@@ -52,6 +52,7 @@ typedef struct {
     /* If the team spans nodes, and the engine may reach them. With `adds_natively`, it may then
      * raise the counter of any rank. */
     MessengerBase *messenger;
+    long long seen; /* a value that this rank's counter is known to have reached */
 } FlagBase;
 
 typedef struct {

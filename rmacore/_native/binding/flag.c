@@ -1,6 +1,8 @@
 /* Flag.wait and Flag.add, each in one native call where the engine can reach the counter. */
 #include "messenger.h"
 
+#include "engine/cluster/polling.h"
+
 PyObject *flag_wait_names[3];
 
 /* A plain number that is not negative, else -1. */
@@ -48,8 +50,15 @@ static PyObject *flag_wait(PyObject *self, PyObject *const *args, Py_ssize_t cou
     if (!own.counter || python_servers)
         return wait_in_python(self, given[VALUE], timeout);
 
-    if (!flag->messenger && wait_briefly(own.counter, (uint64_t)value))
+    /* Reading the counter takes its cache line from a sender that is ahead, and slows it. */
+    if (!flag->messenger && value <= flag->seen) {
+        poll_now_and_then();
         Py_RETURN_NONE;
+    }
+    if (!flag->messenger && wait_briefly(own.counter, (uint64_t)value)) {
+        flag->seen = (long long)atomic_load(own.counter);
+        Py_RETURN_NONE;
+    }
     double slice = one_slice(timeout);
     bool reached;
     if (flag->messenger) {

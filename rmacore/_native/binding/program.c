@@ -8,6 +8,7 @@ typedef struct {
     PyObject_HEAD
     Program program;
     PyObject *table, *referenced;
+    bool is_short; /* its work takes less time than letting go of the GIL would */
 } ProgramObject;
 
 _Static_assert(sizeof(Step) == 16 * sizeof(int64_t), "a Step is a row of the table");
@@ -17,6 +18,17 @@ static Program *program_of(PyObject *self) { return &((ProgramObject *)self)->pr
 static const Step *first_step(PyObject *self)
 {
     return PyArray_DATA((PyArrayObject *)((ProgramObject *)self)->table);
+}
+
+static bool is_short(const Step *first, const Step *end)
+{
+    int64_t nbytes = 0;
+    for (const Step *step = first; step < end; step++) {
+        if (step->kind != STEP_AWAIT && step->kind != STEP_COPY && step->kind != STEP_ALTERNATE)
+            return false;
+        nbytes += step->transfer.nbytes;
+    }
+    return nbytes < GIL_BYTES;
 }
 
 static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywords)
@@ -52,6 +64,7 @@ static PyObject *program_new(PyTypeObject *type, PyObject *args, PyObject *keywo
         program->lanes[i] = (Lane){first, end, end, 0, 0, 0};
         first = end;
     }
+    ((ProgramObject *)self)->is_short = !messenger && is_short(first_step(self), first);
     return self;
 }
 
@@ -66,15 +79,23 @@ static void program_dealloc(PyObject *self)
 
 void start_program(PyObject *self)
 {
-    Py_BEGIN_ALLOW_THREADS
+    PyThreadState *saved = ((ProgramObject *)self)->is_short ? NULL : PyEval_SaveThread();
     program_begin(program_of(self));
     serve_eagerly(program_of(self), EAGER_SECONDS);
-    Py_END_ALLOW_THREADS
+    if (saved)
+        PyEval_RestoreThread(saved);
 }
 
 bool run_for_one_slice(PyObject *self, double seconds, bool begins)
 {
     seconds = one_slice(seconds);
+    if (((ProgramObject *)self)->is_short && seconds > 0) {
+        if (begins)
+            program_begin(program_of(self));
+        if (wait_briefly_for_program(program_of(self)))
+            return true;
+        begins = false;
+    }
     bool done;
     Py_BEGIN_ALLOW_THREADS
     if (begins)

@@ -130,6 +130,8 @@ static bool put_small(const RegionBase *region, PyObject *object, PyObject *flag
     if (!nbytes || nbytes > SMALL_BYTES || !find_counter(&signal, flag, storage, false))
         return false;
     char *target = (char *)AS_POINTER(storage->address) + region->axes.offset;
+    if (signal.counter)
+        counter_prefetch(signal.counter);
     memmove(target, PyArray_DATA(array), (size_t)nbytes);
     if (signal.counter)
         counter_add(signal.counter, 1, signal.bell);

@@ -56,6 +56,17 @@ static inline void counter_add(Counter *counter, uint64_t amount, Doorbell *bell
     doorbell_ring(bell);
 }
 
+/* Before the data that an addition will announce. The addition waits for the data's cache lines,
+ * and would only then ask for its own. */
+static inline void counter_prefetch(Counter *counter)
+{
+#if defined(__x86_64__)
+    __asm__ volatile("prefetchw %0" : : "m"(*(const char *)counter));
+#else
+    __builtin_prefetch(counter, 1);
+#endif
+}
+
 static inline bool counter_reached(Counter *counter, uint64_t value)
 {
     return (int64_t)(atomic_load(counter) - value) >= 0;

@@ -65,6 +65,8 @@ static Outcome copy(Program *program, Lane *lane, const Step *step, int64_t *mov
 {
     Transfer transfer = transfer_now(program, lane, step);
     int64_t total = bytes_to_copy(&transfer), nbytes = min64(total - lane->copied, TURN_BYTES);
+    if (step->counter)
+        counter_prefetch(step->counter);
     if (step->kind != STEP_READ) {
         transfer_part(&transfer, lane->copied, nbytes);
     } else if (program->failed ||

@@ -15,7 +15,8 @@ int64_t record_write(char *record, RecordHead head, int64_t rank, const void *va
     head.spans = is_ordered(head.reduction);
     memcpy(record, &head, sizeof head);
     memcpy(record + sizeof head, &own, sizeof own);
-    char *values = (char *)record_values(record);
+    /* Not by reading the head back, which would wait for a mailbox's cache line. */
+    char *values = record + sizeof head + (size_t)head.spans * sizeof own;
     memcpy(values, value, (size_t)head.nbytes);
     return values + head.nbytes - record;
 }

@@ -181,6 +181,20 @@ bool wait_briefly(Counter *counter, uint64_t value)
     return true;
 }
 
+bool wait_briefly_for_program(Program *program)
+{
+    unlist_program(program);
+    poll_now_and_then();
+    int spins = atomic_load_explicit(&crowded, memory_order_relaxed) ? 0 : BRIEF_SPINS;
+    for (;; cpu_relax()) {
+        program_advance(program, false);
+        if (program_done(program))
+            return true;
+        if (!spins--)
+            return false;
+    }
+}
+
 bool poll_briefly(Messenger *messenger, Test is_over, void *context)
 {
     poll_now_and_then();

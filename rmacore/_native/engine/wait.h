@@ -9,6 +9,8 @@ void wait_set_crowded(bool crowded);
 
 /* Spins for about a microsecond, with no system call. */
 bool wait_briefly(Counter *counter, uint64_t value);
+/* The same for the end of a program, which it serves. If false, `wait_for_program` must follow. */
+bool wait_briefly_for_program(Program *program);
 
 /* Whether a wait is over. It may do work of its own. */
 typedef bool (*Test)(void *context);

@@ -94,24 +94,15 @@ class ClusterLowering(MappedLowering):
 
     def packed_steps(self, peer: int, scratch: Scratch, sending: bool) -> list[Any]:
         legs = (self.sends if sending else self.receives)[peer].get(PACKED)
-        if not legs or not self._is_far(peer):
+        if not (legs and sending and self._is_far(peer)):
             return super().packed_steps(peer, scratch, sending)
-        # A rank whose run needs data from its peer cannot get two runs ahead of it, and so need
-        # not be told when a buffer is empty.
-        is_held_back = all(
-            any(leg.here.nbytes for legs in side[peer].values() for leg in legs)
-            for side in (self.sends, self.receives)
-        )
-        if not sending:
-            *steps, emptied = super().packed_steps(peer, scratch, sending)
-            return steps if is_held_back else [*steps, emptied]
         lane, shift = next(self.lanes), packing.buffer_bytes(legs)
         buffer = Remote(Form.run(shift, self.their_answers[peer].room), scratch.segment, peer)
         most = max(packing.MOST_BYTES // len(self.sends) // LINE * LINE, _LEAST_OUTBOX)
         *steps, last = _packed_messages(legs, buffer, most, lane)
         steps.append(last._replace(signal=self.theirs[peer]["packed"]))
         emptied = api.Await(self.own[peer]["emptied"], 0, 1, peer, lane)
-        return steps if is_held_back else [*steps, emptied]
+        return steps if self.is_held_back(peer) else [*steps, emptied]
 
 
 def _packed_messages(legs: Sequence[Leg], buffer: Remote, most: int, lane: int) -> Iterator[Any]:

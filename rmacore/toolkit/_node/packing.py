@@ -25,6 +25,7 @@ class Alternate(NamedTuple):
     target: Local
     shifts: tuple[int, int]
     lane: int
+    signal: Counter | None = None
 
 
 def is_sparse(form: Form) -> bool:
@@ -44,16 +45,18 @@ def buffer_bytes(legs: Sequence[Leg]) -> int:
 def packing_steps(
     legs: Sequence[Leg], buffers: Local, unpacked: Counter, packed: Counter, lane: int
 ) -> list[Alternate | Signal | Await]:
-    """The sender's. A run ends once the other buffer is empty, and so ready for the next."""
+    """The sender's. The last waits until the other buffer is empty, and ready for the next run."""
     shifts = 0, buffer_bytes(legs)
-    copies = [Alternate(*ends, shifts, lane) for ends in fused(list(with_places(legs, buffers)))]
-    return [*copies, Signal(packed, lane), Await(unpacked, 0, 1, packed.rank, lane)]
+    *copies, last = (
+        Alternate(*ends, shifts, lane) for ends in fused([*with_places(legs, buffers)])
+    )
+    return [*copies, last._replace(signal=packed), Await(unpacked, 0, 1, packed.rank, lane)]
 
 
 def unpacking_steps(
     legs: Sequence[Leg], buffers: Local, packed: Counter, unpacked: Counter, lane: int
 ) -> list[Alternate | Signal | Await]:
-    """The receiver's."""
+    """The receiver's. The last says that the buffer is empty."""
     shifts, pairs = (buffer_bytes(legs), 0), [ends[::-1] for ends in with_places(legs, buffers)]
     copies = [Alternate(*ends, shifts, lane) for ends in fused(pairs)]
     return [Await(packed, 1, 1, unpacked.rank, lane), *copies, Signal(unpacked, lane)]

@@ -86,7 +86,7 @@ class StepTable:
             self._row(_READ, None, process, transfer=self.transfer(source, step.leg.here))
         elif isinstance(step, Alternate):
             transfer = self.transfer(step.source, step.target)
-            self._row(_ALTERNATE, None, transfer=transfer, advances=step.shifts)
+            self._row(_ALTERNATE, step.signal, transfer=transfer, advances=step.shifts)
         elif isinstance(step, Copy):
             transfer = self.transfer(step.source, step.target, step.reduction)
             self._row(_COPY, None, transfer=transfer, advances=advances)

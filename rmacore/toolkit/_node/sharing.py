@@ -155,8 +155,20 @@ class MappedLowering(Lowering):
         form = Form.run(2 * packing.buffer_bytes(legs), answer.room)
         buffers = reach(Remote(form, scratch.segment, receiver))
         if sending:
-            return packing.packing_steps(legs, buffers, own["emptied"], theirs["packed"], lane)
-        return packing.unpacking_steps(legs, buffers, own["packed"], theirs["emptied"], lane)
+            steps = packing.packing_steps(legs, buffers, own["emptied"], theirs["packed"], lane)
+        else:
+            steps = packing.unpacking_steps(legs, buffers, own["packed"], theirs["emptied"], lane)
+        return steps[:-1] if self.is_held_back(peer) else steps
+
+    def is_held_back(self, peer: int) -> bool:
+        """Whether both ranks' runs need the other's data.
+
+        Neither can then get two runs ahead, so neither need be told that a buffer is empty.
+        """
+        return all(
+            any(leg.here.nbytes for legs in side[peer].values() for leg in legs)
+            for side in (self.sends, self.receives)
+        )
 
     def _share(self, legs: Sequence[Leg], sending: bool, counter: Counter, lane: int) -> Share:
         nbytes = sum(leg.here.nbytes for leg in legs)
