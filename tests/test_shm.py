@@ -84,7 +84,23 @@ def test_a_sender_that_packs_runs_one_ahead_and_no_further():
     rma.run(main, 2, backend="shm", timeout=60)
 
 
-def test_only_small_legs_of_short_runs_are_packed_between_windows():
+def test_ranks_that_swap_short_legs_never_overwrite_a_buffer_in_use():
+    def main(team):
+        u = team.window((3, 512), "f8").local
+        halo = rma.plan_halo(team, u, rma.Block((2,), (2,)))
+        assert "packed" in halo.explain()
+        for value in range(2000):
+            u[1] = value
+            halo.start()
+            if value % 100 == team.rank:
+                time.sleep(0.001)
+            halo.wait()
+            assert np.all(u[0 if team.rank else 2] == value)
+
+    rma.run(main, 2, backend="shm", timeout=60)
+
+
+def test_beyond_a_page_only_small_legs_of_short_runs_are_packed_between_windows():
     def main(team):
         square, peer = team.window((2, 40, 40), "f8"), 1 - team.rank
         routes = [shift_right(team, length)[0].explain() for length in (1 << 16, (1 << 16) + 1)]

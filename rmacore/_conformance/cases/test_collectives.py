@@ -300,7 +300,7 @@ def test_a_wrong_argument_of_scan_raises_on_all(team):
 
 @pytest.mark.parametrize(("most", "row"), [(0, ()), (3, (2, 3)), (4, (0,)), (30_000, ())], ids=str)
 def test_alltoallv_delivers_rows_by_sender(team, rng, most, row):
-    for turn in range(3):
+    for way in 0, 1, 2, team.rank % 3:
         counts = rng.integers(0, most // (1 if team.size < 10 else 99) + 1, (team.size, team.size))
         counts *= rng.random(counts.shape) < 0.8
         arrays = [values(rng, (sent.sum(), *row), "f8") for sent in counts]
@@ -313,7 +313,7 @@ def test_alltoallv_delivers_rows_by_sender(team, rng, most, row):
             (own(team, mine[::-1])[::-1], list(sent)),
             (mine, own(team, sent)),
         ]
-        rows, received = team.alltoallv(*given[turn])
+        rows, received = team.alltoallv(*given[way])
         assert_new(team, rows, np.concatenate(pieces))
         assert received.tolist() == counts[:, team.rank].tolist()
         back, _ = team.alltoallv(own(team, np.concatenate(pieces)), received)

@@ -13,6 +13,9 @@
 #define BATCH 512
 /* The rows whose leaving is noted in the bits of one word. */
 #define BLOCK 64
+/* Up to this many bins, a pass for each is quicker than counting, where each row would wait for
+ * the count that the last one stored. */
+#define FEW_BINS 4
 
 /* Copying */
 
@@ -196,8 +199,9 @@ static bool list_all(Listing *listing, int64_t count)
 {
     if (!make_room(listing, count))
         return false;
-    for (; listing->count < count; listing->count++)
-        listing->entries[listing->count].row = listing->count;
+    for (int64_t row = 0; row < count; row++)
+        listing->entries[row].row = row;
+    listing->count = count;
     return true;
 }
 
@@ -207,18 +211,35 @@ int64_t rows_list(Listing *listing, const Bins *bins, Destinations destinations,
     if (!(leaving_only ? list_leavers(listing, destinations, own)
                        : list_all(listing, destinations.count)))
         return ROWS_NO_MEMORY;
-    for (int64_t i = 0; i < listing->count; i++) {
+    /* A copy, which the compiler need not read again after each store. */
+    const Bins known = *bins;
+    for (int64_t i = 0, count = listing->count; i < count; i++) {
         Entry *entry = &listing->entries[i];
-        entry->bin = bin_of(bins, rank_at(destinations.ranks, entry->row, destinations.narrow));
+        entry->bin = bin_of(&known, rank_at(destinations.ranks, entry->row, destinations.narrow));
         /* A leaver that stays was changed by another thread meanwhile. */
-        if (entry->bin < 0 || (leaving_only && entry->bin == bins->own_bin))
+        if (entry->bin < 0 || (leaving_only && entry->bin == known.own_bin))
             return entry->row;
     }
     return ROWS_LISTED;
 }
 
+static void sort_bin_by_bin(Listing listing, int64_t bin_count, int64_t *order, int64_t *starts)
+{
+    int64_t placed = starts[0] = 0;
+    for (int64_t bin = 0; bin < bin_count; starts[++bin] = placed) {
+        for (int64_t i = 0; i < listing.count && placed < listing.count; i++) {
+            order[placed] = listing.entries[i].row;
+            placed += listing.entries[i].bin == bin;
+        }
+    }
+}
+
 void rows_sort(const Listing *listing, int64_t bin_count, int64_t *order, int64_t *starts)
 {
+    if (bin_count <= FEW_BINS) {
+        sort_bin_by_bin(*listing, bin_count, order, starts);
+        return;
+    }
     /* Each bin's start is kept one place on, and so becomes the next one's as the bin fills. */
     int64_t *next = starts + 1, total = 0;
     memset(starts, 0, (size_t)(bin_count + 1) * sizeof *starts);
