@@ -81,9 +81,15 @@ def test_an_exception_at_any_line_leaves_the_router_right_or_broken(backend, nam
 def test_a_wait_that_is_cut_short_breaks_the_router_for_its_neighbour(error):
     def main(team):
         router, gave_up = team.router(), team.flag()
+
+        def interrupt_once_begun(*_):
+            if router._engine.calls:
+                raise KeyboardInterrupt
+            signal.setitimer(signal.ITIMER_REAL, 0.02)
+
         if team.rank == 0:
             if error is KeyboardInterrupt:
-                signal.signal(signal.SIGALRM, signal.default_int_handler)
+                signal.signal(signal.SIGALRM, interrupt_once_begun)
                 signal.setitimer(signal.ITIMER_REAL, 0.02)
             words = r"rank\(s\) 1 to take part in send" if error is rma.WaitTimeout else None
             with pytest.raises(error, match=words):
