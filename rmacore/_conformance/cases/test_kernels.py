@@ -4,6 +4,7 @@ import ctypes
 import shutil
 import subprocess
 import tempfile
+import time
 
 import numpy as np
 import pytest
@@ -123,3 +124,25 @@ def test_a_kernel_stores_signals_and_waits(team):
     flag.wait(3)
     assert flag.value == 3
     assert_holds(window, [left + 1])
+
+
+@pytest.mark.ranks(least=2)
+@pytest.mark.needs("async_progress")
+def test_a_waiting_kernel_sees_a_put_from_any_rank(team):
+    window, flag, seen = team.window(2, "i8"), team.flag(), own(team, [-1] * 3)
+    ours = flag.handle(team.rank)
+    has_compiler = shutil.which("cc") or not team.capabilities.host_memory
+    if team.rank == team.size - 1:
+        # The kernel's own store says that rank 0 has left Python.
+        while not window.at(0)[0].fetch_add(0):
+            time.sleep(0.002)
+        window.at(0)[1].put(7, flag=flag)
+    elif team.rank == 0:
+        if ours is None or not has_compiler:
+            window.at(0)[0].put(1)
+            flag.wait(1)
+        else:
+            relay(team, window.local, window.local[1:], 1, ours, ours, seen)
+            assert_holds(seen, [1, 7, 0])
+        assert_holds(window, [1, 7])
+    team.barrier()
