@@ -14,8 +14,15 @@ int64 = "i8"
 
 
 class Tensor:
+    dtype, layout, is_cpu, requires_grad = int64, "strided", False, False
+
     def __init__(self, array, index):
         self._array, self.device = array, SimpleNamespace(type="cuda", index=index)
+
+    def is_conj(self):
+        return False
+
+    is_neg = is_conj
 
     def _stream(self):
         return cupy.cuda.Stream.from_external(cuda.current_stream(self.device.index))
