@@ -71,7 +71,7 @@ class MappedLowering(Lowering):
         ]
 
     def way(self, received: Leg) -> str:
-        """Packing is for what would be staged, or have one rank touch short runs of the other's."""
+        """Packing is for what is short, would be staged, or has short runs for a peer to touch."""
         here, there = received.here, received.there
         if received.exposed:
             way, gains = _SHARED if there else DIRECT, packing.is_sparse(here.form)
@@ -85,6 +85,7 @@ class MappedLowering(Lowering):
             way, gains = _PULLED, False
         else:
             way, gains = STAGED, True
+        gains |= here.nbytes <= packing.SHORT_LEG_BYTES
         return PACKED if gains and self.take_packing_room(here) else way
 
     def take_packing_room(self, target: Local) -> bool:
@@ -154,8 +155,20 @@ class MappedLowering(Lowering):
         form = Form.run(2 * packing.buffer_bytes(legs), answer.room)
         buffers = reach(Remote(form, scratch.segment, receiver))
         if sending:
-            return packing.packing_steps(legs, buffers, own["emptied"], theirs["packed"], lane)
-        return packing.unpacking_steps(legs, buffers, own["packed"], theirs["emptied"], lane)
+            steps = packing.packing_steps(legs, buffers, own["emptied"], theirs["packed"], lane)
+        else:
+            steps = packing.unpacking_steps(legs, buffers, own["packed"], theirs["emptied"], lane)
+        return steps[:-1] if self.is_held_back(peer) else steps
+
+    def is_held_back(self, peer: int) -> bool:
+        """Whether both ranks' runs need the other's data.
+
+        Neither can then get two runs ahead, so neither need be told that a buffer is empty.
+        """
+        return all(
+            any(leg.here.nbytes for legs in side[peer].values() for leg in legs)
+            for side in (self.sends, self.receives)
+        )
 
     def _share(self, legs: Sequence[Leg], sending: bool, counter: Counter, lane: int) -> Share:
         nbytes = sum(leg.here.nbytes for leg in legs)
