@@ -307,12 +307,14 @@ def ucx(session: nox.Session) -> None:
     """The newest UCX and Debian's 1.13, on one host and two. It needs root, iproute2 and apt."""
     install(session, "--no-compile", "libucx-cu12", "torch==2.13.0")
     folder, oldest = TESTS / "ucx", (TESTS / "with-debian", "libucx-dev", "--")
-    pytest(session, folder, folder / "two_hosts.py")
+    # By name, since beside its folder pytest would pass over two_hosts.py.
+    files = sorted(folder.glob("*.py"))
+    pytest(session, *files)
     pytest(session, TESTS / "test_docs.py", "-k", "ucx")
     cases = [] if FULL else ["--quick", "test_failure.py", "test_ordering.py", "test_closing.py"]
     for backend in ["ucx", "ucx:messages"] if FULL else ["ucx:messages"]:
         conform(session, backend, *cases)
-    checks = [folder, folder / "two_hosts.py"] if FULL else [folder, "-k", "library or token"]
+    checks = files if FULL else [folder, "-k", "library or token"]
     both = '"$0" -m pytest "$@" && exec "$0" -m rmacore conformance ucx:messages -q '
     both += "" if FULL else "--quick test_sources.py"
     command = "sh", "-c", both, Path(session.bin, "python"), *PYTEST_OPTIONS, *checks

@@ -139,7 +139,8 @@ static Parcel *post(Process *target, Envelope envelope, const char *data, int64_
     RequestParams params = {REQUEST_HAS_CALLBACK | REQUEST_HAS_FLAGS, SEND_EAGERLY, .cb = on_sent,
                             .user_data = send};
     for (int64_t piece = 0; piece < pieces && !target->failed; piece++) {
-        int64_t start = piece * PIECE_BYTES, length = piece + 1 < pieces ? PIECE_BYTES : nbytes - start;
+        int64_t start = piece * PIECE_BYTES;
+        int64_t length = piece + 1 < pieces ? PIECE_BYTES : nbytes - start;
         envelope.number = target->sent++;
         void *header = memcpy((Envelope *)send->data + piece, &envelope, sizeof envelope);
         void *request = ucx.ucp_am_send_nbx(target->endpoint, 0, header, sizeof envelope,
