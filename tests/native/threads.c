@@ -82,7 +82,8 @@ static void put_with_flags(struct Rank *self, struct Rank *peer)
 static void meet_at_mailboxes(struct Rank *self)
 {
     static _Alignas(Mailbox) char boxes[4][sizeof(Mailbox) + BYTES];
-    Mailboxes all = {self - ranks, 2, boxes[0], (char *)&ranks[0].bell, sizeof *boxes, sizeof *ranks};
+    Mailboxes all = {self - ranks, 2, boxes[0], (char *)&ranks[0].bell,
+                     sizeof *boxes, sizeof *ranks};
     for (int round = 1; round <= ROUNDS; round++) {
         fill(self, 2 * round + all.rank);
         dawdle(self, round);
@@ -99,9 +100,11 @@ static void run_programs(struct Rank *self, struct Rank *peer)
     const Step steps[] = {
         {.kind = STEP_COPY, .counter = &peer->ready, .bell = &peer->bell},
         {.kind = STEP_AWAIT, .counter = &self->ready, .reach = 1, .period = 1},
-        {STEP_SHARE, peer->shared, &peer->bell, BYTES / PIECES, PIECES, .rows = 1},
+        {.kind = STEP_SHARE, .counter = peer->shared, .bell = &peer->bell,
+         .reach = BYTES / PIECES, .period = PIECES, .rows = 1},
         {.transfer = between(self, peer)},
-        {STEP_STEAL, self->shared, &peer->bell, BYTES / PIECES, PIECES, .rows = 1},
+        {.kind = STEP_STEAL, .counter = self->shared, .bell = &peer->bell,
+         .reach = BYTES / PIECES, .period = PIECES, .rows = 1},
         {.transfer = between(peer, self)},
         {.kind = STEP_AWAIT, .counter = peer->shared, .reach = PIECES, .period = PIECES},
         {.kind = STEP_AWAIT, .counter = self->shared, .reach = PIECES, .period = PIECES},
