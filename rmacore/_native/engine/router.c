@@ -6,6 +6,7 @@
 
 /* This rank's own rows are copied in pieces, between chunks, so that no neighbour waits long. */
 #define KEPT_BYTES (64 << 10)
+#define PREFETCHED_BYTES (4 << 10)
 
 static int64_t first_bytes(const Inbox *inbox, int64_t nbytes)
 {
@@ -124,6 +125,8 @@ static bool post(Router *router, int64_t bin, const Head *head, int64_t position
                                       : router->outbox;
     int64_t head_bytes = head ? sizeof *head : 0;
     Rows rows = rows_of_bin(router->source, router->sent, bin);
+    if (theirs->staging)
+        counter_prefetch(theirs->arrivals);
     if ((head && !copy_bytes(router, slot, head, head_bytes, FROM_HOST_TO_GPU)) ||
         !move_rows(router, rows, slot + head_bytes, position, nbytes, true))
         return false;
@@ -169,6 +172,9 @@ static bool take_head(Router *router, Neighbor *neighbor)
     if (neighbor->pair.swaps)
         in->chunks = out->chunks = in->chunks > out->chunks ? in->chunks : out->chunks;
     neighbor->first = slot + sizeof *head;
+    /* These come from the sender's core while the results are made. */
+    for (int64_t done = 0; done < min64(in->bytes_done, PREFETCHED_BYTES); done += LINE)
+        __builtin_prefetch(neighbor->first + done);
     neighbor->has_head = true, neighbor->taken++;
     return true;
 }

@@ -179,6 +179,7 @@ class Runner(Member):
     def _shut(self, because: str) -> None:
         super()._shut(because)
         self._plans.clear()
+        self.router.cache_clear()
         self._staging = None
 
 
