@@ -41,8 +41,14 @@ static Row batch_of(Part part, int64_t from, int64_t count, int64_t *offsets)
 {
     if (!part.listed)
         return (Row){part_row(part, from), part.column.step, NULL};
-    for (int64_t i = 0; i < count; i++)
-        offsets[i] = part.listed[part.first + from + i] * part.column.step;
+    const int64_t *listed = part.listed + part.first + from, step = part.column.step;
+    /* Vectors can shift 64-bit numbers, and cannot multiply them. */
+    if (step > 0 && !(step & (step - 1)))
+        for (int64_t i = 0; i < count; i++)
+            offsets[i] = listed[i] << __builtin_ctzll((uint64_t)step);
+    else
+        for (int64_t i = 0; i < count; i++)
+            offsets[i] = listed[i] * step;
     return (Row){part.column.address, 0, offsets};
 }
 
@@ -205,8 +211,31 @@ static bool list_all(Listing *listing, int64_t count)
     return true;
 }
 
+/* Lists every row in one pass, if the bins are consecutive ranks that are all allowed, and no row
+ * goes elsewhere or is dropped. */
+static bool list_all_plainly(Listing *listing, const Bins *bins, Destinations given)
+{
+    uint64_t first = (uint64_t)bins->ranks[0], count = (uint64_t)bins->count;
+    for (uint64_t bin = 0; bin < count; bin++)
+        if ((uint64_t)bins->ranks[bin] != first + bin || !bins->allowed[bin])
+            return false;
+    if (!make_room(listing, given.count))
+        return false;
+    Entry *entries = listing->entries;
+    for (int64_t row = 0; row < given.count; row++) {
+        uint64_t bin = (uint64_t)rank_at(given.ranks, row, given.narrow) - first;
+        if (bin >= count)
+            return false;
+        entries[row] = (Entry){row, (int64_t)bin};
+    }
+    listing->count = given.count;
+    return true;
+}
+
 int64_t rows_list(Listing *listing, const Bins *bins, Destinations destinations, bool leaving_only)
 {
+    if (!leaving_only && list_all_plainly(listing, bins, destinations))
+        return ROWS_LISTED;
     int64_t own = bins->ranks[bins->own_bin];
     if (!(leaving_only ? list_leavers(listing, destinations, own)
                        : list_all(listing, destinations.count)))
