@@ -56,18 +56,23 @@ def look_up(table: Any, keys: Any) -> None:
 
 @njit(cache=True)
 def _pack(keys: Any, values: Any, owners: Any, counts: Any, out: Any) -> None:
-    counts[:] = 0
+    seconds = 0
     for i in range(len(keys)):
-        owner, place = owners[i], counts[owners[i]]
-        out[owner, place, 0], out[owner, place, 1], counts[owner] = keys[i], values[i], place + 1
+        owner = np.uint32(owners[i])
+        place = np.uint64(seconds if owner else i - seconds)
+        out[owner, place, 0], out[owner, place, 1], seconds = keys[i], values[i], seconds + owner
+    counts[0], counts[1] = len(keys) - seconds, seconds
 
 
 @njit(cache=True)
 def _pack_keys(keys: Any, owners: Any, counts: Any, out: Any, places: Any) -> None:
-    counts[:] = 0
+    seconds = 0
     for i in range(len(keys)):
-        owner, place = owners[i], counts[owners[i]]
-        out[owner, place], places[i], counts[owner] = keys[i], owner * len(keys) + place, place + 1
+        owner = np.uint32(owners[i])
+        place = np.uint64(seconds if owner else i - seconds)
+        out[owner, place], places[i] = keys[i], owner * len(keys) + np.int64(place)
+        seconds += owner
+    counts[0], counts[1] = len(keys) - seconds, seconds
 
 
 def solving(
