@@ -1,4 +1,4 @@
-"""One-sided communication for NumPy and CuPy, on shared memory, MPI and CUDA."""
+"""One-sided communication for NumPy and CuPy, on shared memory, MPI, UCX and CUDA."""
 
 import importlib as _importlib
 import os as _os

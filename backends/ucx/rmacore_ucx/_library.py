@@ -74,7 +74,8 @@ def load() -> None:
     except OSError as error:
         raise api.BackendUnavailable(
             f"the ucx backend needs UCX 1.13 or later ({error}). Install the system's or "
-            "conda-forge's, which have RDMA, or for TCP alone: pip install 'rmacore[ucx]'"
+            "conda-forge's, which have RDMA, or for TCP alone run "
+            'pip install ".[ucx]" in a clone of rmacore'
         ) from None
 
 
