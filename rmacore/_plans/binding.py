@@ -15,6 +15,7 @@ from rmacore._memory.watch import MemoryWatch
 from rmacore._plans.addresses import Addresses, Moves
 from rmacore._plans.legs import plan_array
 from rmacore._plans.parts import HeldPart, named, refuse_overlap
+from rmacore._team.between_runs import check_between_runs, replace_run, report_runs, use_windows
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team
 from rmacore._team.windows import Window
@@ -78,7 +79,7 @@ class Binding:
         group, addresses = self._team._group, self._addresses
 
         def prepare(own: Round) -> tuple[list[Argument], list[Any], Moves | None]:
-            schedule._state_runs(own)
+            report_runs(schedule, own)
             arguments = self._arguments_of(args, keywords)
             arrays = [
                 each.parts[number].array  # type: ignore[union-attr]
@@ -93,15 +94,15 @@ class Binding:
 
         call, serial = f"bind of {schedule._identity}", schedule._serial or 0
         (arguments, arrays, moves), everyone = group.agree_to_bind(call, serial, prepare)
-        is_cut_short = schedule._check_between_runs(everyone)
+        is_cut_short = check_between_runs(schedule, everyone)
         if moves and addresses.may_move(everyone) and not is_cut_short:
-            schedule._use_windows(addresses.move(arrays, moves, everyone))
+            use_windows(schedule, addresses.move(arrays, moves, everyone))
             self._note_arguments(schedule, arguments)
         else:
             # What this rank has sent must have landed before its peers free the old counters.
             group.communicate(group.transport.flush)
             planned = self._plan(*(argument.parts for argument in arguments))
-            schedule._take_over(planned, call, is_cut_short)
+            replace_run(schedule, planned, call, is_cut_short)
             self._note_plan(schedule, arguments)
 
     def _note_plan(self, schedule: Schedule, arguments: list[Argument]) -> None:

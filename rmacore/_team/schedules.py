@@ -25,8 +25,6 @@ from rmacore._native import core
 from rmacore._team.group import Member
 from rmacore._team.streams import Stream, check_in_turn, operations
 from rmacore._team.team import Team
-from rmacore._team.windows import Window
-from rmacore.toolkit._agreement import Round, agreed, require_agreement
 from rmacore.toolkit._common import Refusal
 from rmacore.toolkit._node.program import NativeRun
 from rmacore.toolkit._waiting import LongWait
@@ -316,57 +314,6 @@ class Schedule(core.ScheduleBase, Member):
         except RmaError as error:
             self._break(error)
             raise
-
-    def _state_runs(self, own: Round) -> None:
-        """This rank's part in the round of ``bind``."""
-        if self._state == _BUSY and not self._stopped:
-            raise RmaError(f"another thread is in a call of {self._label}, or one was interrupted")
-        if self._queued_on and self._is_queued():
-            raise RmaError(f"{self._label} is queued on a stream: synchronize() before bind")
-        is_started = self._state != _IDLE
-        if self._streamed and (is_over := getattr(self._run, "_is_over", None)):
-            is_started |= not is_over()
-        own.marks["started"] = is_started
-        own.marks["cut short"] = self._stopped or (
-            is_started and hasattr(self._run, "_has_met_bind")
-        )
-        # A stream may have skipped some runs.
-        own.hints["the runs"] = None if self._streamed else self._runs
-
-    def _check_between_runs(self, everyone: Round) -> bool:
-        """Collective. Whether ``bind`` must give up a run, since on some rank that cannot end."""
-        if everyone.marks["cut short"]:
-            return True
-        if everyone.marks["started"]:
-            ranks = self._group.gather(self._state != _IDLE)
-            where = f"on rank {ranks.index(True)}" if any(ranks) else "on a stream"
-            raise agreed(RmaError(f"{self._label} is started {where}: wait() for it before bind"))
-        if "the runs" in everyone.differing:
-            # Otherwise what one rank has sent would meet another's new arrays, or be lost.
-            runs = self._group.gather(None if self._streamed else self._runs)
-            facts = [{} if n is None else {"the runs so far": n} for n in runs]
-            require_agreement(f"bind of {self._label}", facts)
-        return False
-
-    def _use_windows(self, windows: set[Window]) -> None:
-        for window in self._windows - windows:
-            window._users.pop(self, None)
-        for window in windows - self._windows:
-            window._users[self] = None
-        self._arrays, self._pins, self._windows = (), (), windows
-
-    def _take_over(self, planned: Schedule, call: str, is_cut_short: bool) -> None:
-        """Collective. Frees this schedule's run, and goes on with that of ``planned``."""
-        self._group.stop_together(call, [(self, is_cut_short)], False)
-        if not is_cut_short:
-            getattr(self._run, "_drop_arrays", tuple)()
-        self._group.communicate(self._free)
-        names = {"_identity": self._identity, "_label": self._label}
-        vars(self).update(vars(planned) | names)
-        self._state, self._runs = _IDLE, 0
-        planned._use_windows(set())
-        planned._leave()
-        self._rejoin()
 
     # Failing and ending
 
