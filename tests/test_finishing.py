@@ -5,6 +5,7 @@ each job has an alarm instead.
 """
 
 import _thread
+import asyncio
 import ctypes
 import gc
 import json
@@ -64,6 +65,27 @@ def test_waits_that_anyone_could_end_fail_once_all_are_blocked():
         return None
 
     assert run(main, 3) == [None, [0] * 4, [0] * 4]
+
+
+def test_an_async_wait_fails_once_its_loop_has_nothing_else_to_do():
+    def main(team):
+        flag = team.flag()
+
+        async def wait():
+            asyncio.get_running_loop().call_later(2 * LATE, lambda: flag.add(rank=2))
+            await flag.wait_async(1)
+
+        async def wait_twice():
+            await flag.wait_async(1)
+            flag.add(rank=1)
+            await asyncio.gather(flag.wait_async(2), flag.wait_async(3))
+
+        if team.rank == 1:
+            asyncio.run(wait())
+            return blamed(flag.wait, 2)
+        return blamed(asyncio.run, wait_twice()) if team.rank else None
+
+    assert run(main, 3) == [None, 0, 0]
 
 
 def test_a_collective_fails_while_the_finished_rank_closes_another_team():
@@ -276,24 +298,28 @@ def test_a_rank_that_is_blocked_on_a_team_with_other_ranks_may_yet_signal():
 
 def test_a_call_that_stalls_says_so_once_and_goes_on(shell):
     script = f"""
-    import time, rmacore as rma
+    import asyncio, time, rmacore as rma
 
     def main(team):
         flag = team.flag("late")
         if team.rank == 1:
             flag.wait(1)
         elif team.rank == 2:
+            asyncio.run(flag.wait_async(1))
+        elif team.rank == 3:
             time.sleep(3)
             flag.add(rank=1)
+            flag.add(rank=2)
 
-    rma.run(main, 3, backend={BACKEND!r}, options={OPTIONS!r})
+    rma.run(main, 4, backend={BACKEND!r}, options={OPTIONS!r})
     """
     command = *shell.python, shell.write("job.py", script)
     done = shell.run(*command, env={"RMACORE_STALL": "1"})
     assert done.returncode == 0, done.stderr
-    [line] = [line for line in done.stderr.splitlines() if "rank 1 of 3" in line]
-    assert "1 s for flag 'late' to reach 1" in line
-    assert line.endswith("rank 0 has finished")
+    for rank in 1, 2:
+        [line] = [line for line in done.stderr.splitlines() if f"rank {rank} of 4" in line]
+        assert "1 s for flag 'late' to reach 1" in line
+        assert line.endswith("rank 0 has finished")
 
 
 def test_a_stall_time_that_is_no_number_is_refused(monkeypatch):

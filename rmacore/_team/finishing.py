@@ -20,6 +20,7 @@ import math
 import os
 import struct
 import sys
+import threading
 import weakref
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -206,6 +207,27 @@ class Monitor:
             _review(wait)
         if wait.error:
             raise wait.error
+        return wait
+
+    def review_loop(
+        self, what: object, wait: LongWait | None, tested: float, is_blocked: bool
+    ) -> LongWait | None:
+        """Reviews an event loop's waits as one, which were all unmet after the time ``tested``.
+
+        The caller holds what is returned for as long as it waits for the same. ``is_blocked`` says
+        that the loop has nothing else to do, and only then can that get an ``error``.
+        """
+        if not self._notices:
+            return None
+        thread = threading.get_ident()
+        wait = wait or LongWait(self._notices.loop, what, tested, math.inf, thread)
+        wait.tested = tested
+        try:
+            if is_blocked:
+                long_waits[thread] = wait
+            _review(wait)
+        finally:
+            long_waits.pop(thread, None)
         return wait
 
     def _read(self, received: Mapping[int, bytes]) -> None:

@@ -186,7 +186,9 @@ class Schedule(core.ScheduleBase, Member):
             return self._state == _IDLE or number != (self._serial, self._runs)
 
         self.test()  # It raises unless a run is started.
-        await run_ends(self._group, lambda: was_awaited() or self.test(), self._run.moved, limit)
+        await run_ends(
+            self._group, self._label, lambda: was_awaited() or self.test(), self._run.moved, limit
+        )
         if not was_awaited():
             try:
                 self.wait(timeout=0)
