@@ -87,8 +87,13 @@ def has_plain_class(obj: Any) -> bool:
     return kind is np.ndarray or (kind.__module__, kind.__name__) in _TENSOR_CLASSES
 
 
-def describe_plain(obj: Any, *, despite_grad: bool = False) -> Array | None:
-    """``describe`` for NumPy's arrays and ordinary CPU tensors, which is quick. Otherwise None."""
+def describe_plain(
+    obj: Any, *, despite_grad: bool = False, find: Callable[[], Any] | None = None
+) -> Array | None:
+    """``describe`` for NumPy's arrays and ordinary CPU tensors, which is quick. Otherwise None.
+
+    A tensor is watched as the one that ``find()`` gives, or else as itself.
+    """
     if type(obj) is np.ndarray:
         return _from_ndarray(obj, obj)
     if not has_plain_class(obj) or (dtype := _tensor_dtypes.get((obj.layout, obj.dtype))) is None:
@@ -97,7 +102,7 @@ def describe_plain(obj: Any, *, despite_grad: bool = False) -> Array | None:
     if is_lazy or not obj.is_cpu:
         return None
     try:
-        watch = MemoryWatch(lambda: obj)
+        watch = MemoryWatch(find or (lambda: obj))
     except (RuntimeError, BufferError):  # It only stands for others, or its memory is gone.
         return None
     address, shape, steps, _ = watch.place

@@ -91,7 +91,14 @@ class Addresses:
         return (addresses, shifts) if len({*addresses.values()}) == len(addresses) else None
 
     def are_apart(self, arrays: Sequence[Array]) -> bool:
-        """Whether arrays that have ``moves`` are clear of each other by their bounds alone."""
+        """Whether arrays that have ``moves`` are clear of each other, as those planned were."""
+        return self._were_apart and self._are_apart_by_bounds(arrays)
+
+    @cached_property
+    def _were_apart(self) -> bool:
+        return self._are_apart_by_bounds(self._planned or ())
+
+    def _are_apart_by_bounds(self, arrays: Sequence[Array | _Planned]) -> bool:
         pairs = zip(self._planned or (), arrays, strict=True)
         end = 0
         for low, high in sorted([(a.address + old.low, a.address + old.high) for old, a in pairs]):

@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from rmacore._memory.arrays import Array, Held, describe_plain, has_plain_class
+from rmacore._memory.arrays import Array, Held, describe_plain
 from rmacore._memory.watch import MemoryWatch
 from rmacore._plans.addresses import Addresses, Moves
 from rmacore._plans.legs import plan_array
@@ -23,6 +23,11 @@ from rmacore.toolkit._agreement import Round
 
 S = TypeVar("S", bound=Schedule)
 Parts: TypeAlias = Sequence[HeldPart | None]
+
+
+def _plain_arrays(given: Any) -> list[Array | None]:
+    entries = given if type(given) is list or type(given) is tuple else [given]
+    return [describe_plain(each.local if type(each) is Window else each) for each in entries]
 
 
 class Argument(NamedTuple):
@@ -38,6 +43,8 @@ class Argument(NamedTuple):
 
     The parts' shapes and dtypes are compared with those planned, and for a mapping their names.
     """
+    read_plain: Callable[[Any], Sequence[Array | None] | None] = _plain_arrays
+    """The quick way of that: the parts' arrays, with None wherever ``read`` has more to do."""
 
 
 def bindable(
@@ -50,7 +57,7 @@ def bindable(
 
     ``plan`` is collective, and may be called again with parts of the same shapes and dtypes.
     ``check(*parts)`` raises if this rank's new parts do not go together; by default, if a written
-    one overlaps another. It is left out for parts that lie as those planned, and all far apart.
+    one overlaps another. It is left out if these and the planned parts lie alike and far apart.
     These functions live as long as the schedule, so they must hold no array.
     """
     schedule = plan(*(argument.parts for argument in arguments))
@@ -147,14 +154,10 @@ class Binding:
             )
 
     def _with(self, argument: Argument, given: Any) -> Argument:
-        name, _, planned, written, read = argument
-        kept = argument.given
-        if isinstance(kept, dict) and isinstance(given, Mapping) and given.keys() == kept.keys():
-            given = {key: given[key] for key in kept}
+        name, _, planned, written, read, read_plain = argument
         parts = _twins(argument, given)
         if parts is not None:
-            given = given[:] if type(given) is list else given
-            return Argument(name, given, parts, written, read)
+            return Argument(name, _copied(given), parts, written, read, read_plain)
         if read:
             parts = read(given)
         else:
@@ -172,7 +175,7 @@ class Binding:
             )
         by_name = isinstance(given, Mapping)
         parts = [_in_place_of(*pair, name, by_name) for pair in zip(planned, parts, strict=True)]
-        return Argument(name, _copied(given), parts, written, read)
+        return Argument(name, _copied(given), parts, written, read, read_plain)
 
 
 def _twins(argument: Argument, given: Any) -> Parts | None:
@@ -180,21 +183,11 @@ def _twins(argument: Argument, given: Any) -> Parts | None:
 
     Such arrays need none of the checks that would otherwise be most of a ``bind``.
     """
-    _, kept, parts, written, _ = argument
-    if is_named := isinstance(kept, Mapping):
-        # Any other value may have several parts, or lie elsewhere in the whole.
-        if type(given) is not dict or list(given) != list(kept):
-            return None
-        entries: Sequence[Any] = [given[key] for key, old in kept.items() if has_plain_class(old)]
-        if len(entries) != len(kept):
-            return None
-    else:
-        entries = given if type(given) is list or type(given) is tuple else [given]
-    if len(entries) != len(parts):
+    parts, written, arrays = argument.parts, argument.written, argument.read_plain(given)
+    if arrays is None or len(arrays) != len(parts):
         return None
     twins = []
-    for part, entry in zip(parts, entries, strict=True):
-        new = describe_plain(entry.local if type(entry) is Window else entry, despite_grad=is_named)
+    for part, new in zip(parts, arrays, strict=True):
         if part is None or new is None or (written and not new.writable):
             return None
         name, old, trailing = part
@@ -258,8 +251,8 @@ def _watches(argument: Argument) -> list[tuple[str, MemoryWatch]]:
 
 def _copied(given: Any) -> Any:
     """The same arrays in containers of our own, since the application may change its."""
-    if type(given) is list:
-        return list(map(_copied, given))
+    if isinstance(given, list):
+        return given[:]
     if isinstance(given, Mapping):
-        return {key: _copied(value) for key, value in given.items()}
+        return {key: each[:] if isinstance(each, list) else each for key, each in given.items()}
     return given

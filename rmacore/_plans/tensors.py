@@ -20,7 +20,14 @@ from rmacore._plans.binding import Argument, Parts, bindable
 from rmacore._plans.casts import checked_cast, received_from, sent_as
 from rmacore._plans.legs import exchange_schedule
 from rmacore._plans.parts import HeldPart, memory_order, refuse_overlap
-from rmacore._plans.tensors_arguments import Inventory, Place, read_again, read_tensors, ties
+from rmacore._plans.tensors_arguments import (
+    Inventory,
+    Place,
+    read_again,
+    read_plain,
+    read_tensors,
+    ties,
+)
 from rmacore._team.schedules import Schedule
 from rmacore._team.team import Team, collective
 from rmacore.api import Local
@@ -104,6 +111,7 @@ def plan_tensors(
             parts,
             written,
             partial(read_again, team, inventory, what, writable=written),
+            partial(read_plain, inventory, what),
         )
         for what, given, inventory, parts, written in [
             ("send", send, held, sources, False),

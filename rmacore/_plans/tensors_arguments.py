@@ -10,7 +10,7 @@ import numpy as np
 
 from rmacore._errors import checks
 from rmacore._memory import shards
-from rmacore._memory.arrays import Array, watching
+from rmacore._memory.arrays import Array, describe_plain, has_plain_class, watching
 from rmacore._memory.shards import Index
 from rmacore._plans.aliases import memory_key
 from rmacore._plans.legs import plan_array
@@ -86,6 +86,44 @@ def read_again(
                 f"that starts at {old.start}"
             )
     return parts
+
+
+def read_plain(planned: Inventory, what: str, given: Any) -> list[Array | None] | None:
+    """The arrays of ``read_again``, quickly, if all are ordinary and start where planned."""
+    if not isinstance(given, Mapping) or given.keys() != planned.shapes.keys():
+        return None
+    arrays: list[Array | None] = []
+    places = iter(planned.places)
+    for name in planned.shapes:
+        for start, array in _plain_blocks(given[name], f"{what}[{name!r}]"):
+            place = next(places, None)
+            if not place or place.name != name or place.start != start:
+                return None
+            arrays.append(array)
+    return arrays
+
+
+def _plain_blocks(value: Any, label: str) -> Sequence[tuple[Index | None, Array | None]]:
+    if type(value) is Part:
+        return [_plain_part(value)]
+    if has_plain_class(value):
+        return [((0,) * value.ndim, describe_plain(value, despite_grad=True))]
+    if type(value) is list:
+        return [_plain_part(each) if type(each) is Part else (None, None) for each in value]
+    if (found := shards.shards_of(value, label)) is None:
+        return [(None, None)]
+    return [
+        (blocks[0].start, describe_plain(find(), despite_grad=True, find=find))
+        if len(blocks) == 1
+        else (None, None)
+        for find, blocks in found
+    ]
+
+
+def _plain_part(part: Part) -> tuple[Index | None, Array | None]:
+    start = part.start
+    is_plain = type(start) is tuple or type(start) is list
+    return tuple(start) if is_plain else None, describe_plain(part.array, despite_grad=True)
 
 
 def ties(places: Sequence[Place], parts: Sequence[HeldPart | None]) -> dict[int, int]:

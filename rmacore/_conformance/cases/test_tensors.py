@@ -170,6 +170,32 @@ def test_bind_takes_other_tensors_of_the_same_names(team, order):
     check(second, 4)
 
 
+@pytest.mark.needs("host_memory")
+def test_bind_refuses_to_untie_a_reversed_view(team):
+    target = np.zeros(4)
+    plan = rma.plan_tensors(
+        team, send={"w": np.arange(4.0)}, receive={"w": target, "tied": target[::-1]}
+    )
+    with pytest.raises(ValueError, match="tied to 'w'"):
+        plan.bind(receive={"w": np.zeros(4), "tied": np.zeros(4)[::-1]})
+
+
+def test_bind_takes_lists_of_other_parts_that_start_alike(team):
+    def halves(*starts):
+        arrays = [own(team, np.zeros(2)) for _ in starts]
+        return arrays, {"w": [rma.Part(a, (s,)) for a, s in zip(arrays, starts, strict=True)]}
+
+    (old, planned), (new, bound) = halves(0, 2), halves(0, 2)
+    plan = rma.plan_tensors(team, send={"w": own(team, np.arange(1.0, 5))}, receive=planned)
+    for starts, message in [((2, 0), "starts at"), ((0,), "1 array"), ((0, 2, 2), "3 array")]:
+        with pytest.raises(ValueError, match=message):
+            plan.bind(receive=halves(*starts)[1])
+    plan.bind(receive=bound)
+    bound["w"].clear()
+    plan.bind().run()
+    assert [read(each).tolist() for each in (*old, *new)] == [[0, 0], [0, 0], [1, 2], [3, 4]]
+
+
 @pytest.mark.parametrize("dtype", ["f4", "bfloat16", "float8_e4m3fn"])
 def test_a_window_exports_its_part_by_dlpack(team, dtype):
     class Exported:
