@@ -4,6 +4,7 @@ import itertools
 import os
 import sys
 
+import numpy as np
 import pytest
 
 import rmacore as rma
@@ -294,3 +295,44 @@ def test_a_plugin_that_wraps_one_of_our_transports_is_handed_only_version_1():
         return set(handed)
 
     assert rma.run(main, 1, timeout=30) == [{"cas", "add"}]
+
+
+STRICT = """
+from rmacore import api, toolkit
+
+class Transport(toolkit.MappedTransport):
+    exchanges = 0
+
+    def plan_exchange(self, exchange):
+        self.exchanges += 1
+        for leg in (*exchange.sends, *exchange.receives):
+            assert type(leg.here) is api.Local, leg
+            assert not leg.reduction or leg.reduction.dtype.kind != "m", leg
+        return super().plan_exchange(exchange)
+
+class Backend(api.Backend):
+    api_version = 1
+
+    def probe(self, variant):
+        return Transport.capabilities
+
+    def join(self, request):
+        return Transport(request)
+
+@api.hookimpl
+def rmacore_backend():
+    return Backend()
+"""
+
+
+def test_a_plugins_exchanges_have_no_casts_and_reduce_no_timedeltas(install):
+    install("strict", STRICT)
+    with rma.init("strict", timeout=30) as team:
+        for dtype in "m8[s]", "i8":
+            array = np.array([1, 10, 100], dtype)
+            rma.plan_halo(team, array, rma.Block(1, 1), periodic=True, reverse="sum").run()
+            assert array.astype(int).tolist() == [1, 111, 100]
+        narrow = np.zeros(3, "f2")
+        rma.plan_tensors(team, send={"w": np.arange(3.0)}, receive={"w": narrow}, cast=True).run()
+        assert narrow.tolist() == [0, 1, 2]
+        assert team._group.transport.exchanges == 1
