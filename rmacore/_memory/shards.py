@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 Index = tuple[int, ...]
@@ -22,31 +23,32 @@ class ShardBlock(NamedTuple):
 class Shard(NamedTuple):
     find: Callable[[], Any]
     """Gives the local array, as the sharded object has it at that moment."""
-    blocks: list[ShardBlock]
+    blocks: Sequence[ShardBlock]
 
 
 def is_immutable(obj: Any) -> bool:
-    return hasattr(obj, "addressable_shards")
+    return hasattr(type(obj), "addressable_shards")
+
+
+def is_dtensor(obj: Any) -> bool:
+    return hasattr(obj, "device_mesh") and hasattr(obj, "placements")
 
 
 def shards_of(obj: Any, what: str) -> list[Shard] | None:
     """None unless it is a sharded object. ``ValueError`` if its shards are not its values."""
-    if hasattr(obj, "device_mesh") and hasattr(obj, "placements"):
+    if is_dtensor(obj):
         return list(_of_dtensor(obj, what))
     return list(_of_jax_array(obj, what)) if is_immutable(obj) else None
 
 
 def _of_dtensor(tensor: Any, what: str) -> Iterator[Shard]:
-    """Each placement, in the mesh's order, divides what the ones before it have left."""
-    mesh, axes = tensor.device_mesh, [[range(length)] for length in tensor.shape]
+    mesh, cuts = tensor.device_mesh, []
     if (coordinates := mesh.get_coordinate()) is None:
         return
     for placement, count, index in zip(tensor.placements, mesh.shape, coordinates, strict=True):
         kind = type(placement).__name__
         if kind in ("Shard", "_StridedShard"):
-            groups, whole = int(getattr(placement, "split_factor", 1)), axes[placement.dim]
-            chunks = (_chunk(_chunk(whole, groups, each), count, index) for each in range(groups))
-            axes[placement.dim] = _merged([run for chunk in chunks for run in chunk])
+            cuts.append((placement.dim, int(getattr(placement, "split_factor", 1)), count, index))
         elif kind != "Replicate":
             cause = "holds terms and not values" if placement.is_partial() else "is not known here"
             raise ValueError(
@@ -59,7 +61,7 @@ def _of_dtensor(tensor: Any, what: str) -> Iterator[Shard]:
         # After an asynchronous redistribute(), it stands for a result that is yet to come.
         return local.wait() if hasattr(local, "trigger_wait") else local
 
-    shape, actual = tuple(sum(map(len, runs)) for runs in axes), tuple(find().shape)
+    (shape, blocks), actual = _left_by(tuple(cuts), tuple(tensor.shape)), tuple(find().shape)
     if shape != actual and not (0 in shape and 0 in actual):
         raise ValueError(
             f"{what} has a local tensor of shape {actual}, but its placements {tensor.placements} "
@@ -67,7 +69,20 @@ def _of_dtensor(tensor: Any, what: str) -> Iterator[Shard]:
             "DTensor.from_local with shape= and stride=, or give each as a Part"
         )
     if 0 not in shape:
-        yield Shard(find, list(_blocks(axes)))
+        yield Shard(find, blocks)
+
+
+@functools.lru_cache(maxsize=256)  # A model has few shapes, and each bind asks again.
+def _left_by(cuts: tuple[Index, ...], whole: Index) -> tuple[Index, Sequence[ShardBlock]]:
+    """The local shape and its blocks. Each cut divides what the ones before it have left.
+
+    A cut splits an axis into groups, and takes one of so many chunks from each group.
+    """
+    axes = [[range(length)] for length in whole]
+    for axis, groups, count, index in cuts:
+        chunks = (_chunk(_chunk(axes[axis], groups, each), count, index) for each in range(groups))
+        axes[axis] = _merged([run for chunk in chunks for run in chunk])
+    return tuple(sum(map(len, runs)) for runs in axes), tuple(_blocks(axes))
 
 
 def _chunk(runs: _Indices, count: int, index: int) -> _Indices:
@@ -98,6 +113,8 @@ def _blocks(axes: list[_Indices]) -> Iterator[ShardBlock]:
 
 
 def _of_jax_array(array: Any, what: str) -> Iterator[Shard]:
+    if array.is_deleted():
+        raise TypeError(f"{what} has been deleted or donated, and has no memory")
     if getattr(getattr(array.sharding, "spec", None), "unreduced", None):
         raise ValueError(f"{what} is unreduced, and holds terms and not values: reshard it first")
     by_start = {

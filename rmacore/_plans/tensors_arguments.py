@@ -110,13 +110,13 @@ def _plain_blocks(value: Any, label: str) -> Sequence[tuple[Index | None, Array 
         return [((0,) * value.ndim, describe_plain(value, despite_grad=True))]
     if type(value) is list:
         return [_plain_part(each) if type(each) is Part else (None, None) for each in value]
-    if (found := shards.shards_of(value, label)) is None:
+    if not shards.is_dtensor(value):
         return [(None, None)]
     return [
         (blocks[0].start, describe_plain(find(), despite_grad=True, find=find))
         if len(blocks) == 1
         else (None, None)
-        for find, blocks in found
+        for find, blocks in shards.shards_of(value, label) or ()
     ]
 
 

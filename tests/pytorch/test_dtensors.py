@@ -148,6 +148,23 @@ def test_parameters_and_dtensors_whose_memory_moves(team):
     assert other.tolist() == [3] * 4
 
 
+def test_bind_takes_another_dtensor_and_watches_that(team):
+    def half(rank, value):
+        with playing(rank, 2):
+            mesh = init_device_mesh("cpu", (2,))
+            return DTensor.from_local(torch.full((2,), value), mesh, [Shard(0)])
+
+    target, new = torch.zeros(2), half(1, 2.0)
+    plan = rma.plan_tensors(team, send={"w": half(1, 1.0)}, receive={"w": rma.Part(target, (2,))})
+    with pytest.raises(ValueError, match="starts at"):
+        plan.bind(send={"w": half(0, 3.0)})
+    plan.bind(send={"w": new}).run()
+    assert target.tolist() == [2, 2]
+    new._local_tensor = torch.zeros(2)  # As FSDP2 does.
+    with pytest.raises(rma.RmaError, match=r"send\['w'\].*bind"):
+        plan.run()
+
+
 @pytest.mark.parametrize(
     "dtype", ["float32", "bfloat16", "float8_e4m3fn", "float8_e5m2", "int16", "bool", "complex64"]
 )

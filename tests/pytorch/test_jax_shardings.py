@@ -50,6 +50,8 @@ def test_each_step_binds_its_new_arrays(team):
     first.delete()
     with pytest.raises(rma.RmaError, match=r"send\['w'\].*bind"):
         plan.run()
+    with pytest.raises(TypeError, match=r"send\['w'\] has been deleted"):
+        plan.bind()
     with pytest.raises(ValueError, match="starts at"):
         plan.bind(send={"w": sharded(whole, "x")})
     plan.bind(send={"w": sharded(whole, "y") * 2}).run()
