@@ -57,6 +57,8 @@ CUDA = ["cuda-bindings>=13,<14", "nvidia-cuda-nvrtc>=13,<14", "nvidia-cuda-runti
 SPECIAL = ["mpi", "ucx", "mpi_oracle", "device", "pytorch", "stress", "sim", "native"]
 ON_EVERY_ROUTE = ["test_finishing.py", "test_interruptions.py", "test_dropping.py"]
 MANUAL = ["test_docs.py", "test_embedded.py"]
+# These need mpi4py and PyTorch, so the sessions docs and torch run them.
+EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
 
 
 def fresh_folder(name: str) -> Path:
@@ -405,7 +407,7 @@ def newest_python() -> str:
 
 @nox.session(tags=["extended"])
 def packages(session: nox.Session) -> None:
-    """Builds an sdist and an abi3 wheel into dist/. Those, and a git URL, must each run heat.py."""
+    """Builds an sdist and an abi3 wheel into dist/. Those, and a git URL, must run the examples."""
     session.install("build")
     shutil.rmtree(ROOT / "dist", ignore_errors=True)
     session.run("python", "-m", "build", "-o", ROOT / "dist", copy_sources("dist"), silent=True)
@@ -424,16 +426,19 @@ def packages(session: nox.Session) -> None:
         session.env["CFLAGS"] = "-O0"  # The wheel above is optimised; these need only build.
     for source, python, numpy in matrix:
         programs = make_environment(session, "user", python, source, numpy)
-        heat = [
-            programs / "rmacore",
-            "run",
-            "-n",
-            "4",
-            "--timeout",
-            "60",
-            ROOT / "examples/heat.py",
-        ]
-        session.run(*heat, external=True)
+        # The wheel was built from the sdist, so in short one example does for that.
+        run_examples(session, programs, "heat.py" if source == sdist and not FULL else "*.py")
+
+
+def run_examples(session: nox.Session, programs: Path, pattern: str) -> None:
+    """Those that match the pattern, and need nothing but rmacore."""
+    signal = "import numpy; numpy.save('in.npy', numpy.ones((4, 5, 6)))"
+    session.run(programs / "python", "-c", signal, external=True)
+    for example in sorted((ROOT / "examples").glob(pattern)):
+        if example.name not in EMBEDDINGS:
+            files = ["in.npy", "out.npy"] if example.name == "fft3d.py" else []
+            launcher = programs / "rmacore", "run", "-n", "4" if FULL else "2", "--timeout", "60"
+            session.run(*launcher, example, *files, external=True)
 
 
 @nox.session
