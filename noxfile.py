@@ -381,7 +381,7 @@ def torch(session: nox.Session) -> None:
 @nox.session(tags=["extended"])
 def docs(session: nox.Session) -> None:
     """Builds the manual into build/docs, and runs its code and the embedding examples."""
-    install(session, "sphinx", "myst-parser", "furo", "mpi4py", "mpich", "ipykernel")
+    install(session, "sphinx", "myst-parser", "furo", "mpi4py", "mpich", "ipykernel", "numba")
     session.run("sphinx-build", "-W", "-q", "-E", ROOT / "docs", ROOT / "build" / "docs")
     pytest(session, *(TESTS / name for name in MANUAL))
 
