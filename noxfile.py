@@ -376,6 +376,7 @@ def torch(session: nox.Session) -> None:
         session, "--no-compile", "torch==2.13.0", "jax", "transformers", *["libucx-cu12"] * FULL
     )
     pytest(session, TESTS / "pytorch")
+    pytest(session, TESTS / "test_docs.py", "-k", "tensors.md")
 
 
 @nox.session(tags=["extended"])
