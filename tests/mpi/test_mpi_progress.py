@@ -18,6 +18,11 @@ ROUTES = ["mpi:messages", "mpi:rma"]
 NO_THREAD = {"progress_thread": False}
 
 
+def await_stop(pid):
+    while "(stopped)" not in Path(f"/proc/{pid}/status").read_text():
+        time.sleep(0.001)
+
+
 def ask_everything(team, window):
     """Short and long, adjacent and scattered, there and back."""
     theirs, values = window.at(1), np.arange(window.local.size)
@@ -100,8 +105,7 @@ def test_with_local_flag_a_call_returns_before_its_transfer_ends(options):
         if team.rank == 0:
             os.kill(pids[1], signal.SIGSTOP)
             try:
-                while "(stopped)" not in Path(f"/proc/{pids[1]}/status").read_text():
-                    time.sleep(0.001)
+                await_stop(pids[1])
                 time.sleep(0.05)
                 window.at(1).put(np.arange(1 << 20), flag=arrived, local_flag=free)
                 out = window.at(1)[:9].get(local_flag=free)
@@ -209,3 +213,31 @@ def test_with_no_thread_a_spin_on_a_mapped_word_serves_other_teams():
                 assert time.monotonic() < deadline
 
     rma.run(main, 2, backend="mpi", timeout=30)
+
+
+def test_peers_that_stop_in_mid_transfer_hold_up_no_other():
+    """Each leaves a buffer of the target waiting, until it enters MPI again."""
+
+    def main(team):
+        window, free, go = team.window(1 << 18, "i8"), team.flag(), team.flag()
+        scattered, pids = window.at(0)[::2], team.allgather(os.getpid())
+        if team.rank == 0:
+            go.wait(3)
+        elif team.rank < 3:
+            scattered.get(local_flag=free)
+            go.add(rank=3)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            free.wait(1)
+            go.add(rank=0)
+        else:
+            go.wait(2)
+            try:
+                for pid in pids[1:3]:
+                    await_stop(pid)
+                assert not scattered.get().any()
+            finally:
+                for pid in pids[1:3]:
+                    os.kill(pid, signal.SIGCONT)
+            go.add(rank=0)
+
+    rma.run(main, 4, backend="mpi:messages", options=NO_THREAD, timeout=30)

@@ -135,7 +135,9 @@ def add_allreduce(
     # would leave a single chunk on its way, so all are folded first.
     if flat := trees.longest == len(nodes):
         up = down = Pipeline(plan, 1)
-        parts = strips(array.nbytes, count, trees.longest + count, chunks=1, largest=largest)
+        # The others' operands of one strip, and the results of the rest; or all the results.
+        slots = max(trees.longest - 1 + count - 1, count) + (not array.commutes)
+        parts = strips(array.nbytes, count, slots, chunks=1, largest=largest)
     else:
         up, down = Pipeline(plan, _DEPTH), Pipeline(plan, _DEPTH)
         slots = _DEPTH * len(trees.levels) * (2 * count + trees.longest)

@@ -21,7 +21,7 @@ _ALIGNMENT = 64
 # A message has several chunks, so that its two copies overlap. They are long enough to repay
 # their signals, and short enough to stay in a core's own cache.
 _CHUNKS, _LEAST_CHUNK, LARGEST_CHUNK = 4, 16 << 10, 128 << 10
-LARGEST_MESSAGE = 512 << 10
+LARGEST_MESSAGE = 1 << 20
 """The same between nodes, where each chunk costs a handshake."""
 
 Event: TypeAlias = Literal["arrived", "granted"]

@@ -96,6 +96,7 @@ typedef struct Messenger {
     Control *rounds, *controls, **last_control;
     SpareBuffers tiny, large;
     int64_t packed_bytes, unpacking_bytes; /* in the buffers of origins, and of targets */
+    double scratch_taken_at;
     struct Messenger *next_listed;
 } Messenger;
 

@@ -5,6 +5,7 @@
 
 /* Unless a message goes the other way first, a report of what was applied follows so many. */
 #define REPORT (CREDIT / 2)
+#define STALL_SECONDS 0.01
 
 static char *segment_address(const Messenger *messenger, int32_t key)
 {
@@ -129,6 +130,17 @@ static void send_answer(Messenger *messenger, Peer *peer, const char *answer, in
     peer->applying = APPLYING_REPLY;
 }
 
+/* Senders that have stalled may hold all the buffers, and must not stop the others for long. */
+static bool may_take_scratch(Messenger *messenger)
+{
+    double now = os_now();
+    if (messenger->unpacking_bytes >= BUFFERED_BYTES &&
+        now < messenger->scratch_taken_at + STALL_SECONDS)
+        return false;
+    messenger->scratch_taken_at = now;
+    return true;
+}
+
 /* False if it must wait for a buffer. */
 static bool begin_apart(Messenger *messenger, Peer *peer, const Header *header, Place place)
 {
@@ -136,7 +148,7 @@ static bool begin_apart(Messenger *messenger, Peer *peer, const Header *header, 
     char *data = is_copy ? adjacent_bytes(place, header->nbytes) : NULL;
     int64_t payload = payload_bytes(header);
     if (!data) {
-        if (messenger->unpacking_bytes >= BUFFERED_BYTES ||
+        if (!may_take_scratch(messenger) ||
             !(peer->scratch = new_buffer(messenger, payload ? payload : header->nbytes)))
             return false;
         messenger->unpacking_bytes += peer->scratch->room;
