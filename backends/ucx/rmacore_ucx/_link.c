@@ -3,6 +3,7 @@
 #include "_link.h"
 
 #include <sched.h>
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -163,7 +164,10 @@ static void tell(Process *target, Envelope envelope)
 /* Silence is counted in beats, so that a job which is stopped as a whole can go on. */
 static void beat(Network *network)
 {
-    network->next_beat = now() + BEAT_SECONDS;
+    /* A turn may serve only a few sockets. */
+    for (int turn = 0; turn < network->size; turn++)
+        if (!ucx.ucp_worker_progress(network->worker))
+            break;
     for (Process *each = network->processes; each < network->processes + network->size; each++) {
         if (!each->endpoint || each->failed)
             continue;
@@ -173,6 +177,31 @@ static void beat(Network *network)
             tell(each, (Envelope){.kind = KIND_BEAT});
         each->is_told = false;
     }
+}
+
+/* The toolkit's threads cannot do this: they wait for its lock, whose holder may wait for the GIL. */
+static void *keep_beating(void *argument)
+{
+    Network *network = argument;
+    pthread_mutex_lock(&network->lock);
+    while (network->links) {
+        double due = now() + BEAT_SECONDS;
+        struct timespec until = {(time_t)due, (long)((due - (double)(time_t)due) * 1e9)};
+        if (pthread_cond_timedwait(&network->has_no_links, &network->lock, &until))
+            beat(network);
+    }
+    pthread_mutex_unlock(&network->lock);
+    return NULL;
+}
+
+static bool start_beating(Network *network)
+{
+    sigset_t all, before;
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before); /* Signals are for the program's threads. */
+    int error = pthread_create(&network->heart, NULL, keep_beating, network);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    return !error;
 }
 
 /* Receiving */
@@ -276,8 +305,6 @@ static const char *receive(rmacore_link *table)
         /* A failure counts from the next turn, in which a goodbye may still come. */
         int failures = network->failures;
         bool moved = ucx.ucp_worker_progress(network->worker);
-        if (now() >= network->next_beat)
-            beat(network);
         if (!moved && !link->messages.first && !table->failure &&
             (failures != link->failures_seen || link->reported_lost >= 0))
             link->failures_seen = failures, report_loss(link);
@@ -309,13 +336,23 @@ static rmacore_link_request receive_into(rmacore_link *table, int64_t rank,
 static bool has_ended(rmacore_link *table, rmacore_link_request request)
 {
     Parcel *parcel = (Parcel *)(uintptr_t)request;
-    return !parcel->left && (free(parcel), true);
+    Network *network = lock(table);
+    bool ended = !parcel->left;
+    pthread_mutex_unlock(&network->lock);
+    if (ended)
+        free(parcel);
+    return ended;
 }
 
 /* A receive stays in its queue, and goes with the link. */
 static void give_up(rmacore_link *table, rmacore_link_request request, bool is_receive)
 {
-    ((Parcel *)(uintptr_t)request)->is_given_up = true;
+    Parcel *parcel = (Parcel *)(uintptr_t)request;
+    Network *network = lock(table);
+    parcel->is_given_up = true;
+    if (!parcel->left)
+        free(parcel);
+    pthread_mutex_unlock(&network->lock);
 }
 
 /* Opening and closing */
@@ -326,6 +363,10 @@ Status network_open(Network *network)
     WorkerParams worker = {WORKER_HAS_THREAD_MODE, THREADS_TAKE_TURNS};
     HandlerParams handler = {HANDLER_HAS_ALL, 0, WHOLE_MESSAGES, on_arrival, network};
     pthread_mutex_init(&network->lock, NULL);
+    pthread_condattr_t clock;
+    pthread_condattr_init(&clock);
+    pthread_condattr_setclock(&clock, CLOCK_MONOTONIC);
+    pthread_cond_init(&network->has_no_links, &clock);
     for (int rank = 0; rank < network->size; rank++)
         network->processes[rank].network = network;
     void *config;
@@ -402,9 +443,11 @@ rmacore_link *link_open(Network *network, uint64_t team, const int32_t *members,
         link->rank = members[rank] == network->rank ? rank : link->rank;
     }
     lock(&link->table);
-    link->next = network->links, network->links = link;
+    bool is_open = network->links || start_beating(network);
+    if (is_open)
+        link->next = network->links, network->links = link;
     pthread_mutex_unlock(&network->lock);
-    return &link->table;
+    return is_open ? &link->table : (free(link), NULL);
 }
 
 void link_close(rmacore_link *table, bool has_failed)
@@ -428,6 +471,9 @@ void link_close(rmacore_link *table, bool has_failed)
     free(link);
     bool is_last = !network->links;
     pthread_mutex_unlock(&network->lock);
-    if (is_last)
+    if (is_last) {
+        pthread_cond_signal(&network->has_no_links);
+        pthread_join(network->heart, NULL);
         network_close(network);
+    }
 }

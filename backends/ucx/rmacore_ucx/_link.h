@@ -29,13 +29,14 @@ typedef struct {
 } Process;
 
 struct Network {
-    /* The toolkit's own lock does not cover opening a link while its parent is being polled. */
-    pthread_mutex_t lock;
+    pthread_mutex_t lock; /* over all of it, its links and their requests */
+    pthread_t heart;      /* It beats for as long as there is a link. */
+    pthread_cond_t has_no_links;
     void *context, *worker;
     unsigned char token[TOKEN_BYTES]; /* known to its processes alone */
     int rank, size, failures;
     int64_t unfinished; /* calls of UCX's that will call back */
-    double patience, next_beat;
+    double patience;
     UcxLink *links;
     Process processes[];
 };
@@ -46,7 +47,7 @@ void network_connect(Network *network, int rank, const void *address);
 /* Only for one that has no link: the last link to close does it. */
 void network_close(Network *network);
 
-/* `members` has the network's rank for each of the team's. NULL if there is no memory. */
+/* `members` has the network's rank for each of the team's. NULL if there is no memory or thread. */
 rmacore_link *link_open(Network *network, uint64_t team, const int32_t *members, int size,
                         int64_t max_message_bytes);
 /* With `has_failed`, the other members count this rank as lost. */
