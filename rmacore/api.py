@@ -673,11 +673,11 @@ class Request:
     size: int | None = None
     comm: Any = None
     """The application's mpi4py communicator."""
-    address: tuple[str, int] | None = None
-    """The host and port at which rank 0 is to listen, for ranks that may be on any hosts."""
     allgather: Callable[[bytes], Sequence[bytes]] | None = None
-    """With ``address``, a launcher's way to pass a few bytes among the ranks as they join. The port
-    is then 0, for rank 0 to choose, and the host is only one that all of them reach."""
+    """For a backend that ``joins_addresses``, until its ``join`` returns: gathers bytes from all
+    ranks, and from nobody else. It raises any ``RmaError`` that another rank's ``join`` has."""
+    ip: str | None = None
+    """With ``allgather``, this rank's address on a network that all reach, or else 127.0.0.1."""
 
 
 class Job(ABC):
@@ -716,7 +716,7 @@ class Backend(ABC):
     joins_mpi_jobs: bool = False
     """Whether ``join`` takes a request with ``comm``, or with no name under an MPI launcher."""
     joins_addresses: bool = False
-    """Whether ``join`` takes a request with ``address``, as torchrun on several hosts needs."""
+    """Whether ``join`` connects ranks on any hosts, by the request's ``allgather`` and ``ip``."""
 
     @abstractmethod
     def probe(self, variant: str | None) -> Capabilities:

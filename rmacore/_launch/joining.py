@@ -15,6 +15,7 @@ from typing import Any
 from rmacore import api
 from rmacore._errors import BackendUnavailable
 from rmacore._launch import environment, exits, plugins, settings, stores
+from rmacore._launch.meeting import AddressRequest, meet
 from rmacore._launch.open_teams import OpenTeams
 from rmacore._launch.placement import Placement, current_placement, fresh_name
 from rmacore._team.team import Team
@@ -84,7 +85,7 @@ def init(
             named = _named_request(comm, name, address, rank, size)
         elif comm is None and position and position.launcher is environment.TORCHRUN:
             named = stores.request_under_torchrun(position.rank, position.size or 1, limit)
-        if named and named.address:
+        if isinstance(named, AddressRequest):
             if backend is None and not os.environ.get("RMACORE_BACKEND"):
                 plugin = plugins.find_for_addresses()
             if not plugin.backend.joins_addresses:
@@ -153,8 +154,9 @@ def _named_request(
             raise ValueError("give either name or address, but not both")
         if rank is None or size is None:
             raise ValueError(f"address, rank and size go together; got {rank=}, {size=}")
-        place = _parse_address(address)
-        return replace(_named_request(None, address, None, rank, size), address=place)
+        host, port = _parse_address(address)
+        named = _named_request(None, address, None, rank, size)
+        return AddressRequest(name=address, rank=named.rank, size=named.size, host=host, port=port)
     if name is None or rank is None or size is None:
         raise ValueError(f"name, rank and size go together; got {name=}, {rank=}, {size=}")
     if not isinstance(name, str):
@@ -219,7 +221,8 @@ def _join(plugin: plugins.Plugin, request: api.Request, placement: Placement | N
         from rmacore._launch.trace.proxies import traced
 
         backend = traced(backend, placement.recorder)
-    transport = backend.join(request)
+    with (meet if plugin.backend.joins_addresses else contextlib.nullcontext)(request) as met:
+        transport = backend.join(met)
     if request.size not in (None, transport.size) or (request.rank or 0) >= transport.size:
         transport.close(abandoned=True)
         raise BackendUnavailable(

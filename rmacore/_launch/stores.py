@@ -13,6 +13,7 @@ import time
 from typing import Any
 
 from rmacore import api
+from rmacore._launch.meeting import AddressRequest
 from rmacore._launch.placement import fresh_name
 
 _LONGEST_PAUSE = 0.05
@@ -63,8 +64,8 @@ def _request_by(store: Any, rank: int, size: int, timeout: float) -> api.Request
     names, hosts, places = zip(*map(json.loads, allgather(json.dumps(own).encode())), strict=True)
     if places.count(places[0]) == size:
         return api.Request(name=names[0], rank=rank, size=size)
-    address = hosts[rank] or places[0][1][0], 0
-    return api.Request(name=names[0], rank=rank, size=size, address=address, allgather=allgather)
+    host = hosts[rank] or places[0][1][0]
+    return AddressRequest(name=names[0], rank=rank, size=size, host=host, store=allgather)
 
 
 def _find_meeting_point(store: Any) -> str:

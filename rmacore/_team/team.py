@@ -179,8 +179,6 @@ class Team(core.TeamBase, Closable):
             rank=members.index(self.rank) if members else None,
             size=len(members),
             comm=None,
-            address=None,
-            allgather=None,
         )
         transport = self._group.communicate(self._backend.split, self._transport, members, request)
         if transport is None:

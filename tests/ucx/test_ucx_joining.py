@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import os
 import pickle
 import random
@@ -15,8 +16,9 @@ import pytest
 
 import rmacore as rma
 from rmacore import toolkit
+from rmacore._launch import meeting
 from rmacore.toolkit._cluster.topology import Location
-from rmacore_ucx import _joining, _library, _meeting, _native
+from rmacore_ucx import _joining, _library, _native
 
 SECRET = "the secret of this test"
 
@@ -67,11 +69,11 @@ def test_stray_silent_and_wrong_connections_change_nothing(begin, port):
     first = begin(0, 2)
     with contextlib.ExitStack() as stack:
         noise = random.Random(0).randbytes(4096)
-        for data in [b""] * (_meeting._MOST_STRANGERS + 5) + [b"GET / HTTP/1.0\r\n\r\n", noise]:
+        for data in [b""] * (meeting._MOST_STRANGERS + 5) + [b"GET / HTTP/1.0\r\n\r\n", noise]:
             stack.enter_context(connect(port)).sendall(data)
         connect(port).close()
         with (
-            contextlib.closing(_meeting.Meeting(1, 2, 30)) as outsider,
+            contextlib.closing(meeting.Meeting(1, 2, 30)) as outsider,
             pytest.raises(rma.MismatchError, match="RMACORE_SECRET"),
         ):
             outsider.dial("127.0.0.1", port, b"another secret")
@@ -82,7 +84,7 @@ def test_rank_0_must_prove_the_secret_too_and_never_sees_it(begin, port):
     with socket.create_server(("127.0.0.1", port)) as listener:
         rank = begin(1, 2)
         with listener.accept()[0] as link:
-            link.sendall(_meeting._MAGIC + bytes(32))
+            link.sendall(meeting._MAGIC + bytes(32))
             answer = link.recv(4096)
             link.sendall(answer[-32:])
             assert_all_raise([rank], rma.MismatchError, "RMACORE_SECRET")
@@ -112,7 +114,7 @@ def test_ranks_that_disagree_are_all_told(begin, monkeypatch):
     assert_all_raise([begin(0, 3), begin(1, 3), begin(1, 3)], rma.MismatchError, "as rank 1")
     assert_all_raise([begin(0, 3), begin(1, 2)], rma.MismatchError, "team of 2.*team of 3")
     assert_all_raise([begin(0, 2), begin(1, 2, "ucx:messages")], rma.MismatchError, "messages")
-    monkeypatch.setattr(_meeting, "_get_version", lambda: str(threading.get_ident()))
+    monkeypatch.setattr(meeting, "_get_version", lambda: str(threading.get_ident()))
     assert_all_raise([begin(0, 2), begin(1, 2)], rma.MismatchError, "rank 1 has rmacore")
 
 
@@ -181,3 +183,48 @@ def test_a_rank_that_fails_at_the_end_of_joining_is_lost_to_the_others(begin, mo
     ranks = [begin(rank, 2, "ucx:messages") for rank in (0, 1)]
     assert_all_raise(ranks[:1], rma.PeerError, "rank 1")
     assert_all_raise(ranks[1:], MemoryError, None)
+
+
+def test_a_rank_that_comes_after_the_team_has_formed_is_told_so(begin, monkeypatch, capsys):
+    assert {f.result() for f in [begin(0, 2), begin(1, 2)]} == {("ucx", 3)}
+    monkeypatch.setenv("RMACORE_STALL", "0")
+    assert_all_raise([begin(1, 2, timeout=0.1)], rma.WaitTimeout, "another process as rank 1")
+    assert capsys.readouterr().err.count("another process as rank 1") == 1
+
+
+@pytest.mark.parametrize("failing", [0, 1])
+def test_all_learn_why_one_rank_cannot_start(begin, monkeypatch, failing):
+    def start(rank, size, token, patience, devices):
+        return original(rank, size, token, patience, "none" if rank == failing else devices)
+
+    original = _library.start
+    monkeypatch.setattr(_library, "start", start)
+    ranks = [begin(rank, 3) for rank in range(3)]
+    assert_all_raise(ranks, rma.BackendUnavailable, f"'none' for rank {failing}")
+
+
+def test_rank_0_says_when_it_is_out_of_files(begin, port, monkeypatch):
+    def accept(listener):
+        raise OSError(errno.EMFILE, "Too many open files")
+
+    monkeypatch.setattr(socket.socket, "accept", accept)
+    first = begin(0, 2, timeout=10)
+    with contextlib.suppress(ConnectionResetError):
+        connect(port).close()
+    assert_all_raise([first], rma.BackendUnavailable, "ulimit")
+
+
+def test_a_rank_that_holds_the_gil_is_not_lost():
+    def main(team):
+        from rmacore.toolkit._tasks import LOCK
+
+        team.barrier()
+        if team.rank:
+            with LOCK:  # As when a waiting thread has lost the GIL to one that keeps it.
+                ctypes.PyDLL(None).sleep(4)
+        return team.allreduce(1)
+
+    assert rma.run(main, 2, backend="ucx:messages", options={"peer_timeout": 2}, timeout=60) == [
+        2,
+        2,
+    ]

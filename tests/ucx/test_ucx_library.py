@@ -23,7 +23,7 @@ def test_without_ucx_the_error_has_the_remedy(monkeypatch):
 
     monkeypatch.setattr(_library, "_NAME", "libabsent.so.0")
     monkeypatch.setitem(sys.modules, "libucx", None)
-    with pytest.raises(rma.BackendUnavailable, match=r"libabsent.*rmacore\[ucx\]"):
+    with pytest.raises(rma.BackendUnavailable, match=r"libabsent.*pip install.*\[ucx\]"):
         _library.load.__wrapped__()
 
 

@@ -1,10 +1,8 @@
-"""Forms a team: its ranks meet, start UCX, connect, and hand the toolkit a link."""
+"""Forms a team: its ranks start UCX, connect, and hand the toolkit a link."""
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
-import ipaddress
 import os
 import weakref
 from array import array
@@ -12,7 +10,7 @@ from collections.abc import Callable, Sequence
 from numbers import Real
 
 from rmacore import api, toolkit
-from rmacore_ucx import _library, _meeting, _native
+from rmacore_ucx import _library, _native
 
 
 class _UcxLink(toolkit.Link):
@@ -37,30 +35,27 @@ _links: weakref.WeakKeyDictionary[api.Transport, _UcxLink] = weakref.WeakKeyDict
 
 
 def join(request: api.Request) -> api.Transport:
+    rank, size, allgather = request.rank, request.size, request.allgather
+    assert rank is not None and size and allgather and request.ip
     devices, patience, ranks_per_node = _parse_options(request)
-    with contextlib.closing(_meeting.meet(request)) as meeting:
-        rank, size = meeting.rank, meeting.size
-        own = os.urandom(16), meeting.ip, f"{request.variant=}, {ranks_per_node=}"
-        tokens, ips, choices = zip(*meeting.share(own), strict=True)
-        for peer, theirs in enumerate(choices):
-            if theirs != choices[0]:
-                text = f"rank 0 has {choices[0]}, and rank {peer} has {theirs}"
-                raise api.MismatchError(text.replace("request.", ""))
-        try:
-            devices = devices or _find_interface(ips, rank)
-            network, own_address = _library.start(rank, size, tokens[0], patience, devices)
-        except api.BackendUnavailable as error:
-            meeting.share(error)
-            raise
-        try:
-            for peer, address in enumerate(meeting.share(own_address)):
-                if peer != rank:
-                    _native.connect(network, peer, address)
-            link = _UcxLink(network, range(size), rank, "")
-        except BaseException:
-            _native.close_network(network)
-            raise
-        return _join_cluster(link, request, meeting.share)
+    choices = allgather(f"variant={request.variant!r}, {ranks_per_node=}".encode())
+    for peer, theirs in enumerate(choices):
+        if theirs != choices[0]:
+            raise api.MismatchError(
+                f"rank 0 has {choices[0].decode()}, and rank {peer} has {theirs.decode()}"
+            )
+    token = allgather(os.urandom(16))[0]
+    devices = devices or _native.find_interface(request.ip).partition(":")[0]
+    network, own_address = _library.start(rank, size, token, patience, devices)
+    try:
+        for peer, address in enumerate(allgather(own_address)):
+            if peer != rank:
+                _native.connect(network, peer, address)
+        link = _UcxLink(network, range(size), rank, "")
+    except BaseException:
+        _native.close_network(network)
+        raise
+    return _join_cluster(link, request, allgather)
 
 
 def split(
@@ -110,13 +105,3 @@ def _parse_options(request: api.Request) -> tuple[str, float, int | None]:
     if most is not None and (type(most) is not int or most < 1):
         raise ValueError(f"the option ranks_per_node must be a positive integer, not {most!r}")
     return devices, float(patience), 1 if request.variant else most
-
-
-def _find_interface(ips: Sequence[str], rank: int) -> str:
-    """That by which ``rank`` met the others. Loopback will do only if all have used it."""
-    parsed = [ipaddress.ip_address(ip) for ip in ips]
-    outward = [str(ip) for ip in parsed if not (ip.is_loopback or ip.is_unspecified)]
-    if not outward:
-        return "lo"
-    ip = ips[rank] if ips[rank] in outward else _meeting.find_own_ip(outward[0])
-    return _native.find_interface(ip).partition(":")[0]

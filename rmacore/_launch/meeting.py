@@ -1,4 +1,4 @@
-"""How ranks meet before UCX connects them: each has a socket to rank 0.
+"""How ranks meet, for a backend that joins addresses: each has a socket to rank 0.
 
 Over TCP, rank 0 sends a challenge, and a rank answers with a header of fixed size that proves the
 secret and challenges rank 0 in turn. Nothing else is read until both have proved it.
@@ -7,19 +7,25 @@ secret and challenges rank 0 in turn. Nothing else is read until both have prove
 from __future__ import annotations
 
 import contextlib
+import errno
 import hmac
-import importlib.metadata
 import ipaddress
+import math
 import os
 import pickle
 import selectors
 import socket
 import struct
+import sys
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
-from rmacore import api, toolkit
+import rmacore
+from rmacore import api
+from rmacore._team.blocked import stall_seconds
+from rmacore.toolkit._node.sockets import Deadline, connect
 
 _MAGIC = b"rmacore\n"
 _BYTES = 32  # of a challenge, and of a proof
@@ -32,45 +38,50 @@ _GREETING_SECONDS = 30
 _KEEPALIVE = {socket.TCP_KEEPIDLE: 2, socket.TCP_KEEPINTVL: 2, socket.TCP_USER_TIMEOUT: 10_000}
 
 
+@dataclass(frozen=True, kw_only=True)
+class AddressRequest(api.Request):
+    """Of ranks that may be on any hosts. Rank 0 listens at ``host`` and ``port``.
+
+    With a launcher's ``store``, which gathers bytes, rank 0 chooses where, and ``host`` is only one
+    that all of them reach.
+    """
+
+    host: str
+    port: int = 0
+    store: Callable[[bytes], Sequence[bytes]] | None = None
+
+
 class Meeting:
-    """``ip`` is this rank's own end."""
+    """``ip`` is this rank's own end, and ``sockets`` go to those who have proved themselves."""
 
     def __init__(self, rank: int, size: int, timeout: float) -> None:
         self.rank, self.size, self.ip = rank, size, "127.0.0.1"
         self.sockets: dict[int, socket.socket] = {}
-        self._timeout, self._end = timeout, time.monotonic() + timeout
+        self._deadline = Deadline(timeout, rank)
+        self._stalls_at = time.monotonic() + stall_seconds()
 
-    def share(self, value: object) -> list[Any]:
-        """Every rank's value. If one is an error, or rank 0 meets one, all raise it."""
+    def allgather(self, data: bytes) -> list[bytes]:
         if self.rank:
-            self._send(0, value)
-            values = self._receive(0)
-        else:
-            with self._passing_errors_on():
-                values = [value, *map(self._receive, range(1, self.size))]
-            for peer in self.sockets:
-                self._send(peer, values)
-        for each in values:
-            if isinstance(each, api.RmaError):
-                raise each
-        return list(values)
+            self._send(0, data)
+            return list(self._receive(0))
+        gathered = [data, *map(self._receive, range(1, self.size))]
+        self.tell(gathered)
+        return gathered
+
+    def tell(self, value: object) -> None:
+        """An error is raised by whoever receives it."""
+        for peer in self.sockets:
+            self._send(peer, value)
 
     def close(self) -> None:
         _close_all(self.sockets.values())
 
     def _left(self, awaited: str) -> float:
-        if (left := self._end - time.monotonic()) <= 0:
-            raise api.WaitTimeout(f"rank {self.rank} waited {self._timeout:g} s for {awaited}")
-        return min(left, 1e6)
-
-    @contextlib.contextmanager
-    def _passing_errors_on(self) -> Iterator[None]:
-        try:
-            yield
-        except api.RmaError as error:
-            for peer in self.sockets:
-                self._send(peer, [error])
-            raise
+        if time.monotonic() > self._stalls_at:
+            self._stalls_at = math.inf
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                sys.stderr.write(f"rmacore: rank {self.rank} is still waiting for {awaited}\n")
+        return self._deadline.left(awaited) or 1e6
 
     def _send(self, peer: int, value: object) -> None:
         """A failure shows at the next receive, after anything that the peer said about it."""
@@ -83,9 +94,12 @@ class Meeting:
         link, awaited = self.sockets[peer], f"rank {peer} and the others to join"
         try:
             (length,) = _LENGTH.unpack(self._read(link, _LENGTH.size, awaited))
-            return pickle.loads(self._read(link, length, awaited))
+            value = pickle.loads(self._read(link, length, awaited))
         except ConnectionError:
             raise _departure(peer) from None
+        if isinstance(value, api.RmaError):
+            raise value
+        return value
 
     def _read(self, link: socket.socket, nbytes: int, awaited: str, patience: float = 1e6) -> bytes:
         data = bytearray()
@@ -116,23 +130,30 @@ class Meeting:
 
         with selectors.DefaultSelector() as selector, contextlib.ExitStack() as stack:
             stack.callback(_close_all, strangers)
-            stack.enter_context(self._passing_errors_on())
             selector.register(listener, selectors.EVENT_READ)
             while len(self.sockets) < self.size - 1:
                 missing = [peer for peer in range(1, self.size) if peer not in self.sockets]
-                ready = selector.select(self._left(f"rank(s) {missing[:16]} to join{refusal}"))
-                for key, _ in ready:
+                left = self._left(f"rank(s) {missing[:16]} to join{refusal}")
+                for key, _ in selector.select(min(left, 1)):  # To report a stall in time.
                     link: Any = key.fileobj
                     if key.data:  # One that has joined sends nothing until it is welcomed.
                         raise _departure(key.data)
                     if link is listener:
-                        with contextlib.suppress(OSError):
+                        is_full = len(strangers) >= _MOST_STRANGERS
+                        try:
                             link, challenge = listener.accept()[0], os.urandom(_BYTES)
                             strangers[link] = challenge, bytearray()
                             link.setblocking(False)
                             selector.register(link, selectors.EVENT_READ)
                             link.send(_MAGIC + challenge, socket.MSG_NOSIGNAL)
-                        if len(strangers) > _MOST_STRANGERS:
+                        except OSError as error:
+                            is_full |= error.errno in (errno.EMFILE, errno.ENFILE)
+                        if is_full and not strangers:
+                            raise api.BackendUnavailable(
+                                f"rank 0 has too many open files to take in {self.size} ranks: "
+                                "raise `ulimit -n`"
+                            )
+                        if is_full:
                             forget(next(iter(strangers))).close()
                     elif link in strangers:
                         challenge, answer = strangers[link]
@@ -147,8 +168,7 @@ class Meeting:
                             else:
                                 refusal = ", and refused a connection that had a wrong secret"
         listener.close()  # First, so that the address can be used again at once.
-        for peer in self.sockets:
-            self._send(peer, [])
+        self.tell(None)
 
     def _judge(self, link: socket.socket, secret: bytes, challenge: bytes, answer: bytes) -> int:
         """The rank that has joined, or 0 for a stranger."""
@@ -179,24 +199,26 @@ class Meeting:
         """Tries until rank 0 is there, and waits until all have joined."""
         pause, cause = 0.005, ""
         while True:
-            awaited = f"rank 0 to listen at {host}:{port}{cause}"
+            awaited = (
+                f"rank 0 to listen at {host}:{port}{cause}. Either it has not started, or its "
+                f"team has formed already, with another process as rank {self.rank}"
+            )
             left = min(self._left(awaited), _GREETING_SECONDS)
             try:
-                self.sockets[0] = _kept_alive(socket.create_connection((host, port), left))
-                self._answer(self.sockets[0], secret, f"{host}:{port}")
+                with socket.create_connection((host, port), left) as link:
+                    self._answer(_kept_alive(link), secret, f"{host}:{port}")
+                    self.sockets[0] = link.dup()
                 break
             except socket.gaierror as error:
                 raise _unknown_host(host, error) from None
             except api.RmaError:
                 raise
             except OSError as error:
-                self.close()
                 cause = f" ({error.strerror or 'no answer'})"
             time.sleep(pause)
             pause = min(2 * pause, 0.2)
         self.ip = self.sockets[0].getsockname()[0]
-        for refusal in self._receive(0):
-            raise refusal
+        self._receive(0)
 
     def _answer(self, link: socket.socket, secret: bytes, address: str) -> None:
         if link.getsockname() == link.getpeername():  # TCP lets a socket dial itself.
@@ -220,43 +242,56 @@ class Meeting:
             )
 
 
-def meet(request: api.Request) -> Meeting:
-    """Collective."""
-    assert request.rank is not None and request.size is not None
-    meeting = Meeting(request.rank, request.size, request.timeout)
-    try:
-        if request.address is None:
-            name = f"{request.name}/ucx"
-            meeting.sockets = toolkit.connect(name, request.rank, request.size, request.timeout)
-        else:
-            _meet_over_tcp(meeting, request, *request.address)
-    except BaseException:
-        meeting.close()
-        raise
-    return meeting
+@contextlib.contextmanager
+def meet(request: api.Request) -> Iterator[api.Request]:
+    """Collective. Gives the request its ``allgather`` and ``ip``, for as long as the ranks join.
+
+    An ``RmaError`` on one rank meanwhile is raised on those who wait for it here.
+    """
+    assert request.name and request.rank is not None and request.size is not None
+    with contextlib.closing(Meeting(request.rank, request.size, request.timeout)) as meeting:
+        try:
+            if isinstance(request, AddressRequest):
+                _meet_over_tcp(meeting, request)
+            else:
+                name = f"{request.name}/meeting"
+                meeting.sockets = connect(name, request.rank, request.size, request.timeout)
+            ips = [ip.decode() for ip in meeting.allgather(meeting.ip.encode())]
+            yield replace(request, allgather=meeting.allgather, ip=_choose_ip(ips, request.rank))
+        except api.RmaError as error:
+            meeting.tell(error)
+            raise
 
 
-def _meet_over_tcp(meeting: Meeting, request: api.Request, host: str, port: int) -> None:
+def _choose_ip(ips: Sequence[str], rank: int) -> str:
+    """That by which ``rank`` met the others. Loopback will do only if all have used it."""
+    parsed = {ip: ipaddress.ip_address(ip) for ip in ips}
+    outward = [ip for ip, it in parsed.items() if not (it.is_loopback or it.is_unspecified)]
+    if ips[rank] in outward:
+        return ips[rank]
+    return _find_own_ip(outward[0]) if outward else "127.0.0.1"
+
+
+def _meet_over_tcp(meeting: Meeting, request: AddressRequest) -> None:
+    host, port = request.host, request.port
     secret = os.fsencode(os.environ.get("RMACORE_SECRET", ""))
-    if not (secret or request.allgather):
+    if not (secret or request.store):
         raise ValueError(
             "joining by address needs RMACORE_SECRET: give every rank the same long random text, "
             "such as that of `python -c 'import secrets; print(secrets.token_hex())'`"
         )
-    if request.allgather:
-        ips = [ip.decode() for ip in request.allgather(find_own_ip(host).encode())]
-        outward = [ip for ip in ips if not ipaddress.ip_address(ip).is_loopback]
+    if request.store:
         # A host's own name is often a loopback address to itself.
-        host, port = find_own_ip((outward or ips)[0]) if ips[0] not in outward else ips[0], 0
+        host = _choose_ip([ip.decode() for ip in request.store(_find_own_ip(host).encode())], 0)
     with contextlib.ExitStack() as stack:
         made = ""
         if meeting.rank == 0:
             listener = stack.enter_context(_listen(host, port))
             meeting.ip, port = listener.getsockname()[:2]
             made = "" if secret else os.urandom(_BYTES).hex()
-        if request.allgather:
+        if request.store:
             host, number, made = (
-                request.allgather(f"{host} {port} {made}".encode())[0].decode().split(" ")
+                request.store(f"{host} {port} {made}".encode())[0].decode().split(" ")
             )
             port, secret = int(number), secret or made.encode()
         if meeting.rank == 0:
@@ -265,7 +300,7 @@ def _meet_over_tcp(meeting: Meeting, request: api.Request, host: str, port: int)
             meeting.dial(host, port, secret)
 
 
-def find_own_ip(host: str) -> str:
+def _find_own_ip(host: str) -> str:
     """The address from which this machine reaches ``host``. Nothing is sent."""
     family, address = _resolve(host, 1)
     with socket.socket(family, socket.SOCK_DGRAM) as probe:
@@ -313,7 +348,7 @@ def _prove(secret: bytes, role: bytes, challenge: bytes, hello: bytes) -> bytes:
 
 
 def _get_version() -> str:
-    return importlib.metadata.version("rmacore")[:32]
+    return rmacore.__version__[:32]
 
 
 def _departure(peer: int) -> api.PeerError:
