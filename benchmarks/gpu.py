@@ -259,12 +259,18 @@ def main() -> int:
         if options.one_gpu or options.idle_driver:
             contests = [signal if options.one_gpu else queued_put]
         gpu = driver.cuDeviceGetName(256, cupy.cuda.Device().id)[1].split(b"\0")[0].decode()
-        lines = [
+
+        def report(*lines: str) -> None:
+            """At once, so that a run which is cut short keeps what it has measured."""
+            if team.rank == 0:
+                print(*lines, sep="\n", flush=True)
+
+        report(
             f"{team.size} rank(s){' sharing a GPU' * options.one_gpu}, on: {gpu}. "
             f"Medians of {samples} samples of {runs} runs.\n",
             "| Work | rmacore (µs) | Peer | Peer (µs) | Peer / rmacore | Goal |",
             "|---|---|---|---|---|---|",
-        ]
+        )
         for prepare in contests:
             with ExitStack() as stack:
                 contest = prepare(team, stack, side)
@@ -283,12 +289,10 @@ def main() -> int:
             ours, peers = map(statistics.median, zip(*times, strict=True))
             goal = contest.goal
             verdict = f"{goal:g}: {'met' if peers / ours >= goal else 'missed'}" if goal else ""
-            lines.append(
+            report(
                 f"| {contest.title} | {ours * 1e6:.1f} | {contest.peer_name} | {peers * 1e6:.1f} "
                 f"| {peers / ours:.2f} | {verdict} |"
             )
-        if team.rank == 0:
-            print("\n".join(lines))
     return 0
 
 

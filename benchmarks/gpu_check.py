@@ -91,10 +91,9 @@ def benchmark(quick: bool) -> None:
     """Ranks that share a GPU take turns on it, so only their signal is timed."""
     gpus, program = count_gpus(), [ROOT / "benchmarks/gpu.py", *["--quick"] * quick]
     sizes = sorted({min(gpus, 2), 1 if quick else gpus} - {0, 1})
-    for command in ranks(1, *program), ranks(2, *program, "--one-gpu"):
-        subprocess.run(python(command), check=True)
-    for size in sizes:
-        subprocess.run(python(ranks(size, *program)), check=True)
+    jobs = ranks(1, *program), ranks(2, *program, "--one-gpu"), *(ranks(n, *program) for n in sizes)
+    failures = sum(subprocess.run(python(job)).returncode != 0 for job in jobs)
+    raise SystemExit(failures)
 
 
 def python(command: Command) -> list[str]:

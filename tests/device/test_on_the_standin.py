@@ -77,6 +77,17 @@ def test_a_killed_check_has_saved_its_tracebacks(shell):
     assert "assert 'saved' == 'lost'" in seen.partition("test_hangs")[0]
 
 
+def test_a_benchmark_that_fails_keeps_its_figures_and_the_next_one_runs(shell):
+    check = shell.write("clone/benchmarks/gpu_check.py", CHECK.read_text())
+    program = CHECK.with_name("gpu.py").read_text()
+    shell.write("clone/benchmarks/gpu.py", program.replace("put, slab_reshard,", "put, None,"))
+    arguments = "logs", "--only", "benchmark", "--quick"
+    done = shell.run(*shell.python, check, *arguments, env=standin.environment(gpus=1), limit=120)
+    assert done.returncode == 1
+    assert "| contiguous put" in done.stdout
+    assert "| a signal round 2" in done.stdout
+
+
 def test_the_hosts_time_is_measured_on_a_driver_that_does_nothing(shell):
     command = *shell.python, CHECK.with_name("gpu.py"), "--quick", "--idle-driver"
     assert "time for a queued put" in shell.output(*command, env=standin.environment())
