@@ -190,6 +190,15 @@ def test_the_callers_gpu_is_left_as_it_was(team, caller):
     assert_holds(window, [team.rank + 1, neighbours(team)[0] + 1])
 
 
+@pytest.mark.ranks(least=2)
+def test_a_view_that_has_outlived_its_team_is_refused(team):
+    window = team.window(1, "i8")
+    with team.split(0) as brief:
+        view = brief.window(2 << 20, "i8").view(neighbours(brief)[1])[:1]
+    with pytest.raises(ValueError, match="not memory that CUDA knows"):
+        window.at(team.rank).put(view)
+
+
 def test_arrays_and_masks_on_the_gpu_index(team):
     values = np.arange(12).reshape(4, 3)
     window, rows = filled(team, values), np.array([3, 0, -2])

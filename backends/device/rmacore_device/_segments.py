@@ -63,6 +63,7 @@ class Segments:
         self._slabs: dict[bytes, int] = {}
         self._opened: set[int] = set()
         self._has_lent = False
+        self._lent: weakref.WeakSet[PeerAddresses] = weakref.WeakSet()
 
     def allocate(
         self, nbytes: int, clear: Callable[[Piece], None], together: Together
@@ -149,6 +150,7 @@ class Segments:
         """A peer's part, which stays open while the result is referenced and the team is."""
         parts = self._find(segment)
         self._has_lent = True
+        self._lent.add(parts)
         part = PeerPart(parts.addresses[rank], nbytes, parts)
         self._gpu.viewed.setdefault(parts, []).append(range(part.address, part.address + nbytes))
         return part
@@ -183,6 +185,8 @@ class Segments:
     def close_imports(self) -> None:
         """No kernel may use the peers' parts any more, and no wait be pending."""
         self._parts.clear()
+        for parts in self._lent:
+            self._gpu.viewed.pop(parts, None)
         while self._opened:
             call(cu.cuIpcCloseMemHandle, self._opened.pop())
 
