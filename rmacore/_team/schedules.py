@@ -362,7 +362,10 @@ class Schedule(core.ScheduleBase, Member):
         )
 
     def _is_under_way(self) -> bool:
-        return self._is_running() and not getattr(self._run, "_is_over", bool)()
+        # A finished rank has closed its own streams, but the application's CUDA streams go on.
+        is_on_gpu = self._streamed and not self._group.transport.capabilities.host_memory
+        may_run = self._is_running() or (is_on_gpu and not self._stopped)
+        return may_run and not getattr(self._run, "_is_over", bool)()
 
     def _rejoin(self) -> None:
         super()._rejoin()

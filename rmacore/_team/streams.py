@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, cast
 
 from rmacore import api
-from rmacore._errors import ClosedError, PeerError, checks
+from rmacore._errors import ClosedError, MismatchError, PeerError, checks
 from rmacore._team.group import Group, Member
 
 
@@ -42,7 +42,11 @@ class Stream(Member):
         """
         self._check_open()
         queued = self._queued
-        self._queue.synchronize(checks.timeout(timeout, self._group.timeout))
+        try:
+            self._queue.synchronize(checks.timeout(timeout, self._group.timeout))
+        except MismatchError:
+            self._drained = queued  # The rest was skipped, and ``bind`` may come next.
+            raise
         self._drained = queued
         self._group.free_leftovers()
 

@@ -3,6 +3,7 @@
 They hold on a real GPU as on the stand-in, and in one hardware queue.
 """
 
+import gc
 import os
 import time
 from unittest import mock
@@ -112,6 +113,36 @@ def test_closing_the_team_reports_a_wait_that_it_gives_up_on_the_applications_st
     team.flag().wait(1, stream=cupy.cuda.Stream(non_blocking=True))
     with pytest.raises(RuntimeWarning, match="skipped"):
         team.close()
+
+
+@pytest.mark.ranks(2)
+def test_a_rank_that_has_finished_still_serves_a_run_on_the_applications_stream(team):
+    theirs = cupy.cuda.Stream(non_blocking=True)
+    with team.split(0) as pair:
+        window, other = filled(pair, [pair.rank + 1, 0]), 1 - pair.rank
+        plan = rma.plan_exchange(pair, [(window.local[:1], window.at(other)[1:])])
+        if pair.rank == 0:
+            theirs.launch_host_func(time.sleep, 0.8)
+            plan.run(stream=theirs)
+        else:
+            stream = pair.stream()
+            plan.run(stream=stream)
+            stream.synchronize()
+            assert_holds(window, [2, 1])
+
+
+@pytest.mark.ranks(2)
+def test_a_queued_run_that_a_peer_has_dropped_comes_to_an_end(team):
+    window, stream = filled(team, [1, 0]), team.stream()
+    plan = rma.plan_exchange(team, [(window.local[:1], window.at(1 - team.rank)[1:])])
+    if team.rank == 0:
+        del plan
+        gc.collect()
+    else:
+        plan.run(stream=stream)
+        with pytest.raises(rma.PeerError, match="rank 0 has dropped"):
+            stream.synchronize()
+    team.barrier()
 
 
 def test_cupy_takes_a_stream_of_the_team(team):

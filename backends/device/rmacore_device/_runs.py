@@ -308,7 +308,8 @@ class DeviceRun(api.Run):
         return [count.peer for count in unmet if count][:1]
 
     def _is_over(self) -> bool:
-        return not self.in_flight
+        # A run that was broken off may count as passed, and ``bind`` must still give it up.
+        return not (self.in_flight or (self.stream.failed and hasattr(self, "_has_met_bind")))
 
     def _drop_arrays(self) -> None:
         self.stream.held = list(self._own_holdings)

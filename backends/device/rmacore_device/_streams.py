@@ -199,7 +199,7 @@ class DeviceQueue(SupervisedStream, api.Queue):
         wait = QueuedWait(
             run.name, lambda _: run.expired(number, timeout), is_over, raise_if_peer_finished
         )
-        wait.late_run, wait.patience = run, timeout + _OVERDUE
+        wait.run, wait.patience = run, timeout + _OVERDUE
         ticket = self._ticket(wait)
         commit_started(self._rank.gpu, run)
         with run.lock:

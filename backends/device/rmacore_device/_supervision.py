@@ -42,8 +42,8 @@ class QueuedWait:
     """Given the value that the wait last saw."""
     is_over: Callable[[], bool]
     raise_if_peer_finished: Callable[[], None] = lambda: None
-    late_run: DeviceRun | None = None
-    """A run whose own waits may hold up this one's deadline, in a shared hardware queue."""
+    run: DeviceRun | None = None
+    """The awaited run, whose own waits may hold up this deadline in a shared hardware queue."""
     patience: float = math.inf
     reached_at: float | None = None
 
@@ -191,11 +191,11 @@ class SupervisedStream(Mover):
     def _enforce_deadline(self) -> None:
         ticket = self._stream.words[REACHED]
         wait = self._waits.get(ticket)
-        if wait and wait.late_run and wait is self.blocked_in():
+        if wait and wait.run and wait is self.blocked_in():
             wait.reached_at = wait.reached_at or time.monotonic()
             if time.monotonic() > wait.reached_at + wait.patience:
                 self._stream.words[FAILURE] = ticket
-                wait.late_run.abort()
+                wait.run.abort()
 
     def _release(self) -> None:
         self._stream.release()
@@ -231,7 +231,7 @@ class SupervisedStream(Mover):
     def synchronize(self, timeout: float) -> None:
         if self.foreign is None:
             _interop.refuse_capture(self.handle)
-        if not self._drain(timeout):
+        if not self._drain(timeout, asks_peers=True):
             wait = self.blocked_in()
             raise api.WaitTimeout(
                 f"rank {self._rank.number} waited {timeout:g} s for a stream, which "
@@ -243,18 +243,33 @@ class SupervisedStream(Mover):
         if interrupted:
             raise api.RmaError("the stream was interrupted, and its later work was skipped")
 
-    def _drain(self, timeout: float) -> bool:
-        """Waits for the stream. An interruption, or a lost peer, releases it."""
+    def _drain(self, timeout: float, *, asks_peers: bool = False) -> bool:
+        """Waits for the stream. An interruption, or a lost peer, releases it.
 
-        def ready() -> bool:
+        With ``asks_peers``, so does a peer that is in ``bind``, or has dropped the awaited run.
+        """
+        deadline = time.monotonic() + timeout
+        named: DeviceRun | None = None
+        awaited: DeviceRun | None = None
+
+        def has_moved_on() -> bool:
+            nonlocal awaited
             if wait := self.blocked_in():
                 wait.raise_if_peer_finished()
-            return self._drained()
+            awaited = wait.run if wait and asks_peers else None
+            return awaited is not named or self._drained()
 
         try:
-            return self._rank.block(ready, timeout, "a stream")
+            # The core asks the peers of the run that a wait names.
+            while self._rank.block(has_moved_on, timeout, named or "a stream"):
+                if awaited is named:
+                    return True
+                named, timeout = awaited, max(deadline - time.monotonic(), 0)
+            return False
         except BaseException as error:
             self._interrupted = not isinstance(error, api.RmaError)
+            if named and isinstance(error, api.MismatchError):
+                named.abort()  # Its waits would keep ``bind`` from allocating.
             self.abort()
             self._stream.settle(self.watch)
             self._take_error()

@@ -321,14 +321,19 @@ def test_closing_the_new_window_closes_the_plan(team):
 
 
 @pytest.mark.ranks(2)
-@pytest.mark.parametrize("how", ["run", "test", "another plan"])
+@pytest.mark.parametrize("how", ["run", "test", "another plan", "queued", "queued for ever"])
 def test_a_run_that_waits_for_a_rank_inside_bind_is_a_mismatch(team, how):
     kind = Allreduce(team)
     arrays, others = kind.arrays("own"), kind.arrays("own")
     schedule = kind.plan(*arrays)
     running = kind.plan(*kind.arrays("own")) if how == "another plan" else schedule
     kind.check_a_run(schedule, arrays, 0)
-    if team.rank:
+    if team.rank and how.startswith("queued"):
+        stream = team.stream()
+        running.run(stream=stream, timeout=np.inf if how == "queued for ever" else None)
+        with pytest.raises(rma.MismatchError, match="is in bind"):
+            stream.synchronize()
+    elif team.rank:
         running.start()
         with pytest.raises(rma.MismatchError, match="is in bind"):
             while how == "test" and not running.test():
