@@ -2,7 +2,7 @@
  * and its messengers. */
 #pragma once
 
-#include "program.h"
+#include "serving.h"
 
 /* With more ranks than cores, spinning only delays the rank that is waited for. */
 void wait_set_crowded(bool crowded);
@@ -24,18 +24,3 @@ bool wait_for_program(Program *program, double seconds);
 
 /* Does what a program can do without waiting, for at most `seconds`. */
 void serve_eagerly(Program *program, double seconds);
-
-/* A listed program is served by every wait and, if nobody waits, by a background thread.
- * One must be unlisted before its memory goes. */
-void list_program(Program *program);
-void unlist_program(Program *program);
-/* Has that thread serve the messengers that allow it, too. */
-void serve_in_background(void);
-/* Whether there is a program or a messenger to serve. */
-bool any_listed(void);
-/* One turn for each of them. Whether a program advanced. */
-bool serve_listed(void);
-/* program_advances, once no thread is in the middle of a listed program's step. */
-uint64_t count_advances(void);
-/* How long a sleep may last without neglecting them. */
-double longest_sleep(double wanted);
