@@ -100,6 +100,31 @@ def test_ranks_that_swap_short_legs_never_overwrite_a_buffer_in_use():
     rma.run(main, 2, backend="shm", timeout=60)
 
 
+def test_a_long_leg_by_any_route_holds_back_the_sender_of_a_short_one():
+    length = 1 << 17
+    halves = slice(4), slice(4, length)
+    before, after = (rma.Boxes((length,), [(part,) for part in halves[::way]]) for way in (1, -1))
+
+    def main(team):
+        for in_windows in np.ndindex(2, 2):
+            shapes = before.local_shape(team.rank), after.local_shape(team.rank)
+            source, target = (
+                team.window(shape, "f8").local if in_window else np.zeros(shape)
+                for shape, in_window in zip(shapes, in_windows, strict=True)
+            )
+            plan = rma.plan_reshard(team, source, before, target, after)
+            assert "packed" in plan.explain()
+            for value in range(20):
+                source[:] = value
+                plan.start()
+                if value % 4 == team.rank:
+                    time.sleep(0.001)
+                plan.wait()
+                assert np.all(target == value)
+
+    rma.run(main, 2, backend="shm", timeout=60)
+
+
 def test_beyond_a_page_only_small_legs_of_short_runs_are_packed_between_windows():
     def main(team):
         square, peer = team.window((2, 40, 40), "f8"), 1 - team.rank
