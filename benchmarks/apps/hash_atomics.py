@@ -75,7 +75,7 @@ def by_rma(comm: Any, stack: ExitStack, count: int) -> Method:
     window, table = peers.window(stack, comm, (SLOTS_A_KEY * count, 2), "i8")
     window.Lock_all(MPI.MODE_NOCHECK)
     stack.callback(window.Unlock_all)
-    new, empty, old, out = (np.zeros(1, np.int64).data for _ in range(4))
+    new, empty, old, *outs = (np.zeros(1, np.int64).data for _ in range(5))
     entry, flush = np.zeros(2, np.int64), window.Flush_local
 
     def claim(owner: int, slot: int, key: Any, value: Any) -> bool:
@@ -84,9 +84,8 @@ def by_rma(comm: Any, stack: ExitStack, count: int) -> Method:
         flush(owner)
         if old[0]:
             return False
-        out[0] = value
-        window.Put(out, owner, 16 * slot + 8)
-        flush(owner)
+        outs[owner][0] = value  # That flush also ended the last put to this owner.
+        window.Put(outs[owner], owner, 16 * slot + 8)
         return True
 
     def read(owner: int, slot: int) -> None:
