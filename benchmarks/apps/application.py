@@ -29,17 +29,15 @@ class Application:
     mpi4py_on_a_node: Mapping[str, Program] = field(default_factory=dict)
     """These use shared windows."""
     computing: Program
-    """The kernels alone. With nothing exchanged, there is no right result to check."""
+    """The kernels alone. With nothing exchanged, the check must fail, which shows that it can."""
 
     def methods(
         self, part: str, handle: Any, stack: ExitStack, size: int
     ) -> Iterator[tuple[str, Method]]:
         """Collective. Sets up the programs of one field of a ``Case``."""
         if part == "computing":
-            yield (
-                "computing alone",
-                replace(self.computing(handle, stack, size), check=lambda: True),
-            )
+            alone = self.computing(handle, stack, size)
+            yield "computing alone", replace(alone, check=lambda: not alone.check())
             return
         anywhere, on_a_node = getattr(self, part), getattr(self, f"{part}_on_a_node")
         is_one_node = _is_mapped if part == "rmacore" else shared_memory.is_possible
