@@ -82,7 +82,10 @@ def _check(group: Group, array: Any, counts: Any) -> Checked[tuple[Elements, lis
 
 
 def _check_on_link(group: Group, array: Any, counts: Any) -> Checked[tuple[Elements, list[int]]]:
-    """It states whether a router will do, which cannot tell all ranks that one lacks memory."""
+    """Also states whether this rank's array suits a router.
+
+    A large one does not, since a router cannot tell all ranks that one has no room for its result.
+    """
     (source, sent), facts, _ = _check(group, array, counts)
     suits_router = isinstance(source, np.ndarray) and group.size * source.nbytes < LARGE_RESULT
     return (source, sent), facts, suits_router
