@@ -3,8 +3,9 @@
  * Compile with -I and the directory that rmacore.get_include() returns. There is nothing to link.
  *
  * No function may wait for a peer. Those of all of a process's links are called by one thread at a
- * time, though not always the same one, without the GIL. They never name this rank, and `nbytes` is
- * never 0. Any time may pass between calls, so heartbeats need a thread of the link's own.
+ * time, though not always the same one. That may or may not hold the GIL, so they must never take
+ * it or call Python. They never name this rank, and `nbytes` is never 0. Any time may pass between
+ * calls, so heartbeats need a thread of the link's own.
  */
 #ifndef RMACORE_LINK_H
 #define RMACORE_LINK_H
