@@ -18,8 +18,10 @@ from rmacore._planners.blocks.routing import (
     NO_SLOTS,
     Arrivals,
     BadFinal,
+    Departures,
     arrive_at,
     arrive_packed,
+    depart,
 )
 from rmacore._planners.blocks.shuffle import Rotation, Slide, plan_shuffle
 from rmacore._plans.binding import Argument, Parts, bindable
@@ -86,17 +88,28 @@ def plan_blocks(
         ),
         Arguments.shared,
     )
-    # Only a map that is wrong needs its ranks and indices, so later plans do without them.
-    kept = arguments._replace(parts=[], columns=[], ranks=np.empty(0, np.int64), indices=None)
+    # What `bind` needs to plan again, in the fewest bytes. Only a wrong map could overflow them.
+    ranks = arguments.ranks.astype(np.min_scalar_type(-team.size))
+    indices = None if arguments.indices is None else arguments.indices.astype(NO_SLOTS.dtype)
+    map_bytes = ranks.nbytes + (0 if indices is None else indices.nbytes)
+    bare = Departures(NO_SLOTS, {}, None)
+    kept = arguments._replace(
+        parts=[], columns=[], ranks=np.empty(0, np.int64), indices=None, departures=bare
+    )
     first = [arguments]
 
     def plan(parts: Parts) -> BlockSchedule:
-        return _schedule(team, first.pop() if first else kept._replace(columns=columns_of(parts)))
+        if first:
+            return _schedule(team, first.pop(), map_bytes)
+        finals = None if indices is None else indices.astype(np.int64)
+        departures = depart(team.rank, team.size, ranks.astype(np.int64), finals)
+        again = kept._replace(columns=columns_of(parts), departures=departures)
+        return _schedule(team, again, map_bytes)
 
     return bindable(team, [Argument("blocks", blocks, arguments.parts, written=True)], plan)
 
 
-def _schedule(team: Team, arguments: Arguments) -> BlockSchedule:
+def _schedule(team: Team, arguments: Arguments, map_bytes: int) -> BlockSchedule:
     """Collective."""
     intake, loads = _announce(team, arguments)
     sends = {to: slots.size for to, slots in arguments.departures.slots.items() if to != team.rank}
@@ -124,7 +137,7 @@ def _schedule(team: Team, arguments: Arguments) -> BlockSchedule:
         arrays=[column.whole for column in arguments.columns],
         sent={to: count * arguments.block_bytes for to, count in sends.items()},
         received={of: count * arguments.block_bytes for of, count in receives.items()},
-        notes=_notes(arguments, intake, moves, writer),
+        notes=_notes(arguments, intake, moves, writer, map_bytes),
         cleanup=resources.close,
     )
 
@@ -250,7 +263,9 @@ def _divide(scratch: Scratch, columns: Sequence[Column], blocks: int) -> list[Fo
     return [areas[number] for number in range(len(sizes))]
 
 
-def _notes(arguments: Arguments, intake: _Intake, moves: _Moves, writer: StepWriter) -> list[str]:
+def _notes(
+    arguments: Arguments, intake: _Intake, moves: _Moves, writer: StepWriter, map_bytes: int
+) -> list[str]:
     rounds = sum(action.times for action in moves.actions)
     notes = [
         f"planner: {arguments.planner}",
@@ -259,6 +274,7 @@ def _notes(arguments: Arguments, intake: _Intake, moves: _Moves, writer: StepWri
         f"of {arguments.block_bytes} bytes each, in {arguments.capacity} slots",
         f"scratch: {moves.scratch * arguments.block_bytes} bytes",
         f"copied: {writer.copied_bytes} bytes, puts and local moves together",
-        f"metadata: {writer.index_bytes} bytes of indices, and {len(writer.steps)} steps",
+        f"metadata: {writer.index_bytes + map_bytes} bytes of indices, "
+        f"and {len(writer.steps)} steps",
     ]
     return [*notes, f"arrivals: {intake.mode.value}"] if intake.arrivals.finals else notes
