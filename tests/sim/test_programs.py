@@ -112,6 +112,8 @@ ARGUMENTS = {
 RANKS = {"handshake.py": 1}
 # These choose their own backend: they show how to join mpi4py's or multiprocessing's processes.
 EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
+# Its kernels signal by handles, which the simulator cannot follow and so does not give.
+FUSED = "fused_ring.py"
 
 
 @pytest.mark.parametrize(
@@ -119,7 +121,7 @@ EMBEDDINGS = {"embed_mpi4py.py", "reshard_weights.py"}
     [
         (path.name, RANKS.get(path.name, 3), range(3))
         for path in sorted(EXAMPLES.glob("*.py"))
-        if path.name not in EMBEDDINGS
+        if path.name not in {*EMBEDDINGS, FUSED}
     ]
     + [(example, 64, [2]) for example in ("fft3d.py", "heat.py")],
 )
