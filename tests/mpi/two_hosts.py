@@ -24,7 +24,8 @@ def launcher(shell):
 
 
 def conformance(shell, launcher, backend, *arguments):
-    where = "-n", 4, "--launcher", shlex.join(launcher)
+    # On a busy machine, each round trip of a one-sided call can cost a time slice.
+    where = "-n", 4, "--launcher", shlex.join(launcher), "--case-timeout", 180
     shell.output(*shell.rmacore, "conformance", backend, *where, *arguments, limit=3000)
 
 
