@@ -52,10 +52,15 @@ INLINE void move(char *target, const char *source, int64_t length, int width, bo
     } while (0)
 
 #ifdef __SSE2__
+/* The whole line is loaded first. On Intel's processors a load between its stores is 15 times as
+ * slow, if the target lies up to 16 bytes further into its page than the source. */
 INLINE void stream_line(char *target, const char *source)
 {
-    for (int i = 0; i < LINE; i += 16)
-        _mm_stream_si128((__m128i *)(target + i), _mm_loadu_si128((const __m128i *)(source + i)));
+    __m128i parts[LINE / 16];
+    for (int i = 0; i < LINE / 16; i++)
+        parts[i] = _mm_loadu_si128((const __m128i *)source + i);
+    for (int i = 0; i < LINE / 16; i++)
+        _mm_stream_si128((__m128i *)target + i, parts[i]);
 }
 
 void finish_streaming(void) { _mm_sfence(); }
