@@ -46,6 +46,36 @@ def test_transfers_of_many_pieces(team, index):
     np.testing.assert_array_equal(out[index], values[index] + team.rank)
 
 
+LONG_RUNS = [
+    [1_170_001, 5, 131_072, 131_071, 400_000],
+    [700_000, 1_132_149],
+    [1] * 49 + [1_832_100],
+]
+
+
+@pytest.mark.parametrize(("here", "there"), [(0, 1), (1, 0), (0, 2), (2, 2)])
+def test_long_runs_that_end_at_different_places_on_each_side(team, here, there):
+    def with_gaps(lengths):
+        starts = np.cumsum([0, *lengths[:-1]]) + 3 * np.arange(len(lengths))
+        places = np.concatenate([s + np.arange(n) for s, n in zip(starts, lengths, strict=True)])
+        return rma.Datatype.indexed(lengths, starts, "u1"), places
+
+    left, right = neighbours(team)
+    (source, taken), (target, filled) = with_gaps(LONG_RUNS[here]), with_gaps(LONG_RUNS[there])
+    window, arrived = team.window(2_000_000, "u1"), team.flag()
+    values = np.random.default_rng(0).integers(1, 200, 2_000_000, "u1")
+    rma.typed(window.at(right), target).put(rma.typed(values + team.rank, source), flag=arrived)
+    arrived.wait(1)
+    expected = np.zeros_like(values)
+    expected[filled] = values[taken] + left
+    np.testing.assert_array_equal(window.local, expected)
+    team.barrier()
+    out, expected = np.zeros((2, len(values)), "u1")
+    rma.typed(window.at(right), target).get(rma.typed(out, source))
+    expected[taken] = values[taken] + team.rank
+    np.testing.assert_array_equal(out, expected)
+
+
 def test_more_and_larger_layouts_than_the_cache_holds(team, rng):
     left, right = neighbours(team)
     window, arrived = team.window(200_000, "i4"), team.flag()

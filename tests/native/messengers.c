@@ -1,8 +1,9 @@
 /* Two messengers under ThreadSanitizer, on a link in memory. Ranks are threads.
  *
  * Each rank has two threads that put, get and count at once, and one of them runs a program that
- * sends. Now and then they leave everything to the background thread. With an argument, the link
- * fails instead, and nothing that it could not do may pass for done. */
+ * sends. Now and then they leave everything to the background thread. With "fail", the link
+ * fails instead, and nothing that it could not do may pass for done. With "runs", long runs must
+ * go from their source to their place with no buffer. */
 #include <pthread.h>
 #include <stddef.h>
 #include <stdio.h>
@@ -13,7 +14,7 @@
 #include "engine/wait.h"
 
 enum { WORDS = 4096, BYTES = 8 * WORDS, THREADS = 2, ROUNDS = 200, CHANNELS = 3 };
-enum { WINDOW_KEY, MESSAGE_BYTES = 4096 + 64, PIECE_BYTES = 8192 };
+enum { WINDOW_KEY, RUNS_KEY, MESSAGE_BYTES = 4096 + 64, PIECE_BYTES = 8192 };
 #define PATIENCE_SECONDS 60
 
 static void require(bool condition, const char *what)
@@ -41,6 +42,15 @@ typedef struct {
 
 static MemoryLink links[2];
 static bool receives_fail;
+
+enum { RUN = 150000, RUNS_BYTES = 6 * RUN };
+static char arrays[2][2 * RUNS_BYTES];
+static int64_t bytes_between_arrays;
+
+static bool is_in_arrays(const char *data)
+{
+    return (uintptr_t)data - (uintptr_t)arrays < sizeof arrays;
+}
 
 static LinkRequest append(Request **queue, char *data, int64_t nbytes)
 {
@@ -85,6 +95,8 @@ static const char *receive(Link *link)
             Request *to = end_first(&self->receives[channel]);
             require(from->nbytes == to->nbytes, "a receive as long as its send");
             memcpy(to->data, from->data, (size_t)from->nbytes);
+            if (is_in_arrays(from->data) && is_in_arrays(to->data))
+                bytes_between_arrays += from->nbytes;
         }
     if (!self->sends[CHANNEL_MESSAGES])
         return NULL;
@@ -294,14 +306,31 @@ static void put_over_a_failing_link(void)
     require(!*counter_of(&target, ARRIVED), "no flag for data that never came");
 }
 
+static void move_long_runs(void)
+{
+    static Thread origin = {.rank = 0};
+    const int64_t halves[] = {0, NODE_STRIDE, RUNS_BYTES, 2, 5 * RUN, NODE_RUN, 3 * RUN};
+    const int64_t thirds[] = {0, NODE_STRIDE, RUNS_BYTES, 3, 3 * RUN, NODE_RUN, 2 * RUN};
+    require(messenger_attach(&ranks[1].messenger, RUNS_KEY, arrays[1]), "attaching");
+    Operation operation = {.nbytes = RUNS_BYTES, .here = {arrays[0], halves, 0}, .key = RUNS_KEY,
+                           .there = {NULL, thirds, 0}, .there_words = WORDS_OF(thirds),
+                           .slot = NO_SLOT};
+    operation.kind = OPERATION_WRITE;
+    perform(&origin, operation);
+    operation.kind = OPERATION_READ;
+    perform(&origin, operation);
+    require(bytes_between_arrays == 2 * RUNS_BYTES, "a put and a get with no buffer");
+}
+
 int main(int count, char **arguments)
 {
-    (void)arguments;
     open_rank(0);
     open_rank(1);
-    if (count > 1)
+    if (count == 1)
+        work_side_by_side();
+    else if (!strcmp(arguments[1], "fail"))
         put_over_a_failing_link();
     else
-        work_side_by_side();
+        move_long_runs();
     puts("all payloads were right");
 }

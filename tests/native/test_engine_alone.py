@@ -41,6 +41,11 @@ def test_the_sanitizer_sees_a_flag_that_overtakes_its_data(sanitized):
     assert "ThreadSanitizer: data race" in sanitized("threads", "overtake").stderr
 
 
+def test_long_runs_of_a_strided_array_cross_a_link_in_place(sanitized):
+    result = sanitized("messengers", "runs")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
 def test_a_receive_that_the_link_could_not_begin_raises_no_flag(sanitized):
     result = sanitized("messengers", "fail")
     assert (result.returncode, result.stderr) == (0, "")

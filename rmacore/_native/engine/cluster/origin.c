@@ -9,6 +9,8 @@
 #define SHORT_BYTES 4096
 /* Data that moves in place is cut only so that a long transfer shows signs of progress. */
 #define IN_PLACE_BYTES (16 << 20)
+/* From this length on, a message for each run takes less time than packing. */
+#define LONG_RUN_BYTES (128 << 10)
 /* What one rank may have another remember. A single larger form is kept alone. */
 #define LAYOUT_BYTES (16 << 20)
 
@@ -272,6 +274,22 @@ static Header header_of(const Waiting *waiting)
     return header;
 }
 
+/* Whether one side of a copy can move in place from here on. If so, `nbytes` ends with its run. */
+static bool stop_at_run_end(Place place, int64_t issued, int64_t *nbytes)
+{
+    if (is_run(place.code))
+        return true;
+    if (form_bytes(place.code) < LONG_RUN_BYTES)
+        return false;
+    Cursor cursor;
+    cursor_seek(&cursor, (Place){place.base, place.code, place.start + issued});
+    cursor_fill(&cursor);
+    if (cursor.length < LONG_RUN_BYTES)
+        return false;
+    *nbytes = min64(*nbytes, cursor_run_left(&cursor));
+    return true;
+}
+
 /* Gives the link as much of an operation as there are credits and buffers for. True if all. */
 static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
 {
@@ -281,12 +299,15 @@ static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
     do {
         Piece piece = {header_of(waiting), operation->here, NULL, waiting->ticket, NULL};
         piece.here.start += waiting->issued;
-        int64_t left = operation->nbytes - waiting->issued;
-        bool is_copy = operation->kind <= OPERATION_READ && operation->detail <= 0;
-        bool lands_in_place = left && is_copy && is_run(operation->there.code);
-        bool in_place = lands_in_place && is_run(piece.here.code) && messenger->link->receive_into;
-        if (!has_credit(peer) ||
-            !cut(messenger, peer, &piece, left, in_place ? IN_PLACE_BYTES : operation->piece_bytes))
+        int64_t left = operation->nbytes - waiting->issued, nbytes = left;
+        bool in_place = left && operation->kind <= OPERATION_READ && operation->detail <= 0 &&
+                        messenger->link->receive_into;
+        if (in_place) {
+            bool lands_in_place = stop_at_run_end(operation->there, waiting->issued, &nbytes);
+            in_place = stop_at_run_end(operation->here, waiting->issued, &nbytes) && lands_in_place;
+        }
+        int64_t most = in_place ? IN_PLACE_BYTES : operation->piece_bytes;
+        if (!has_credit(peer) || !cut(messenger, peer, &piece, nbytes, most))
             return false;
         if (piece.header.nbytes == left) {
             piece.header.slot = operation->slot;
