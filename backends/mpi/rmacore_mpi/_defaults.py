@@ -44,7 +44,7 @@ def for_rank() -> dict[str, str]:
     defaults = {
         # Open MPI otherwise prints its choice of component at every new window.
         "OMPI_MCA_osc_ucx_verbose": "-1",
-        # Over TCP, MPICH otherwise stops reading from a peer that is 64 schedule messages ahead.
+        # Over TCP, MPICH otherwise stops reading from a peer that is 64 messages ahead.
         "FI_TCP_MAX_SAVED": str(1 << 20),
     }
     on_this_host = os.environ.get("OMPI_COMM_WORLD_LOCAL_SIZE", "")
