@@ -3,6 +3,7 @@
 The runner gives each a fresh team. ``test_mpi_routes.py`` and ``two_hosts.py`` start it.
 """
 
+import itertools
 import re
 import time
 from pathlib import Path
@@ -46,32 +47,39 @@ def test_transfers_of_many_pieces(team, index):
     np.testing.assert_array_equal(out[index], values[index] + team.rank)
 
 
-LONG_RUNS = [
-    [1_170_001, 5, 131_072, 131_071, 400_000],
-    [700_000, 1_132_149],
-    [1] * 49 + [1_832_100],
-]
+# Runs of 128 KiB or more cross a link in place. A last run brings each list to the same total.
+RUNS = {
+    "around the least": [131_072, 1_170_001, 131_071, 5],
+    "more than the credits": [131_072] * 30,
+    "slightly longer": [131_080] * 30,
+    "a long form": [200_000] * 4 + [1, 2, 3] * 400,
+}
 
 
-@pytest.mark.parametrize(("here", "there"), [(0, 1), (1, 0), (0, 2), (2, 2)])
+@pytest.mark.parametrize(("here", "there"), list(itertools.permutations(RUNS, 2)))
 def test_long_runs_that_end_at_different_places_on_each_side(team, here, there):
-    def with_gaps(lengths):
+    def with_gaps(name):
+        lengths = [*RUNS[name], 4_100_000 - sum(RUNS[name])]
         starts = np.cumsum([0, *lengths[:-1]]) + 3 * np.arange(len(lengths))
         places = np.concatenate([s + np.arange(n) for s, n in zip(starts, lengths, strict=True)])
         return rma.Datatype.indexed(lengths, starts, "u1"), places
 
     left, right = neighbours(team)
-    (source, taken), (target, filled) = with_gaps(LONG_RUNS[here]), with_gaps(LONG_RUNS[there])
-    window, arrived = team.window(2_000_000, "u1"), team.flag()
-    values = np.random.default_rng(0).integers(1, 200, 2_000_000, "u1")
-    rma.typed(window.at(right), target).put(rma.typed(values + team.rank, source), flag=arrived)
+    (source, taken), (target, filled) = with_gaps(here), with_gaps(there)
+    window, arrived, freed = team.window(4_200_000, "u1"), team.flag(), team.flag()
+    values = np.random.default_rng(0).integers(1, 200, 4_200_000, "u1")
+    sent = values + team.rank
+    region = rma.typed(window.at(right), target)
+    region.put(rma.typed(sent, source), flag=arrived, local_flag=freed)
+    freed.wait(1)
+    sent[:] = 0
     arrived.wait(1)
     expected = np.zeros_like(values)
     expected[filled] = values[taken] + left
     np.testing.assert_array_equal(window.local, expected)
     team.barrier()
     out, expected = np.zeros((2, len(values)), "u1")
-    rma.typed(window.at(right), target).get(rma.typed(out, source))
+    region.get(rma.typed(out, source))
     expected[taken] = values[taken] + team.rank
     np.testing.assert_array_equal(out, expected)
 

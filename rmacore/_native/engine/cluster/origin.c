@@ -274,20 +274,33 @@ static Header header_of(const Waiting *waiting)
     return header;
 }
 
-/* Whether one side of a copy can move in place from here on. If so, `nbytes` ends with its run. */
+/* Whether one side of a write is in a long run from here on. If so, `nbytes` ends with that. */
 static bool stop_at_run_end(Place place, int64_t issued, int64_t *nbytes)
 {
     if (is_run(place.code))
         return true;
     if (form_bytes(place.code) < LONG_RUN_BYTES)
         return false;
+    /* Only lengths matter, so any address serves as the base. */
     Cursor cursor;
-    cursor_seek(&cursor, (Place){place.base, place.code, place.start + issued});
-    cursor_fill(&cursor);
+    cursor_seek(&cursor, (Place){(char *)place.code, place.code, place.start + issued});
     if (cursor.length < LONG_RUN_BYTES)
         return false;
     *nbytes = min64(*nbytes, cursor_run_left(&cursor));
     return true;
+}
+
+/* Whether the next piece needs no buffer at either end. To that end it may shorten `nbytes`. */
+static bool moves_in_place(const Waiting *waiting, int64_t *nbytes)
+{
+    const Operation *operation = &waiting->operation;
+    if (!*nbytes || operation->kind > OPERATION_READ || operation->detail > 0)
+        return false;
+    /* A target answers reads one at a time, so more pieces would cost more round trips. */
+    if (operation->kind == OPERATION_READ)
+        return is_run(operation->here.code) && is_run(operation->there.code);
+    return stop_at_run_end(operation->here, waiting->issued, nbytes) &&
+           stop_at_run_end(operation->there, waiting->issued, nbytes);
 }
 
 /* Gives the link as much of an operation as there are credits and buffers for. True if all. */
@@ -300,12 +313,7 @@ static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
         Piece piece = {header_of(waiting), operation->here, NULL, waiting->ticket, NULL};
         piece.here.start += waiting->issued;
         int64_t left = operation->nbytes - waiting->issued, nbytes = left;
-        bool in_place = left && operation->kind <= OPERATION_READ && operation->detail <= 0 &&
-                        messenger->link->receive_into;
-        if (in_place) {
-            bool lands_in_place = stop_at_run_end(operation->there, waiting->issued, &nbytes);
-            in_place = stop_at_run_end(operation->here, waiting->issued, &nbytes) && lands_in_place;
-        }
+        bool in_place = messenger->link->receive_into && moves_in_place(waiting, &nbytes);
         int64_t most = in_place ? IN_PLACE_BYTES : operation->piece_bytes;
         if (!has_credit(peer) || !cut(messenger, peer, &piece, nbytes, most))
             return false;
