@@ -188,12 +188,13 @@ def conformance(session: nox.Session, target: str) -> None:
             conform(session, target, "--option", f"seed={seed}", *SHORT)
     else:
         install(session)
-        conform(session, target)
+        # In short, team_sizes has the other sizes.
+        conform(session, target, *([] if FULL else ["-n", "3"]))
 
 
 @nox.session(tags=["extended"])
-def large_teams(session: nox.Session) -> None:
-    """The conformance suite on teams deep enough for trees: 5 and 8 ranks, and 70 on sim."""
+def team_sizes(session: nox.Session) -> None:
+    """The conformance suite on other teams. 5 and 8 ranks, and 70 on sim, make deep trees."""
     install(session, "mpi4py", "mpich")
     both, patient = ["-n", "5", "-n", "8"], ["--case-timeout", "600"]
     conform(session, "shm", *both, *SHORT)
@@ -202,6 +203,7 @@ def large_teams(session: nox.Session) -> None:
             conform(session, backend, *both, *patient)
         conform(session, "sim", "-n", "70", *patient)
     else:
+        conform(session, "shm", "-n", "1", "-n", "2", "-n", "4")
         conform(session, "mpi:messages", *both, "--quick", "test_team.py")
         conform(session, "sim", "-n", "70", "--quick", "test_team.py", "test_windows.py")
 
