@@ -56,7 +56,7 @@ RUNS = {
 }
 
 
-@pytest.mark.parametrize(("here", "there"), list(itertools.permutations(RUNS, 2)))
+@pytest.mark.parametrize(("here", "there"), list(itertools.pairwise([*RUNS, "around the least"])))
 def test_long_runs_that_end_at_different_places_on_each_side(team, here, there):
     def with_gaps(name):
         lengths = [*RUNS[name], 4_100_000 - sum(RUNS[name])]

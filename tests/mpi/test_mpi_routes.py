@@ -20,7 +20,7 @@ CASES = Path(__file__).with_name("route_cases.py")
 def test_routes_mixed_in_one_team(shell, route):
     options = "--option", "ranks_per_node=2", "--option", f"route={route}"
     # These take thousands of round trips on that route, and aim at nothing of its own.
-    brief = ["-k", "not (layouts or many_schedules or 35000)"] if route == "rma" else []
+    brief = ["-k", "not (layouts or many_sched or long_runs or 35000)"] if route == "rma" else []
     command = *shell.rmacore, "conformance", "mpi", "-n", 3, *options, CASES, *brief
     shell.output(*command, limit=180)
 

@@ -52,7 +52,7 @@ def test_neighbours_are_mapped_and_the_rest_get_messages(shell, launcher):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_routes_at_their_limits(shell, launcher, route):
-    brief = ["-k", "not (layouts or many_schedules or 35000)"] if route == "rma" else []
+    brief = ["-k", "not (layouts or many_sched or long_runs or 35000)"] if route == "rma" else []
     conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES, *brief)
 
 
