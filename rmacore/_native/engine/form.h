@@ -17,6 +17,7 @@ static inline int64_t abs64(int64_t a) { return a < 0 ? -a : a; }
 
 static inline const int64_t *form_root(const int64_t *code) { return code + 1; }
 static inline int64_t form_bytes(const int64_t *code) { return form_root(code)[NODE_BYTES]; }
+static inline bool is_run(const int64_t *code) { return form_root(code)[NODE_KIND] == NODE_RUN; }
 
 /* A place in the sequence of bytes that `code` describes, when laid over `base`. */
 typedef struct {

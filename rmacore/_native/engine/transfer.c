@@ -35,7 +35,6 @@ static void walk(Place target, Place source, int64_t nbytes, int reduction, bool
     }
 }
 
-static bool is_run(Place place) { return form_root(place.code)[NODE_KIND] == NODE_RUN; }
 static char *run_address(Place place) { return place.base + place.code[0] + place.start; }
 
 /* Forms that share no nest of loops meet in two small buffers. */
@@ -71,7 +70,7 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
     }
     if (transfer->reduction > 0) {
         int reduction = (int)transfer->reduction;
-        if (is_run(target) && is_run(source))
+        if (is_run(target.code) && is_run(source.code))
             reduce_rows((Row){run_address(target), 0, NULL}, (Row){run_address(source), 0, NULL}, 1,
                         nbytes, reduction);
         else
@@ -81,7 +80,7 @@ void transfer_part(const Transfer *transfer, int64_t from, int64_t nbytes)
 
     bool streaming = transfer->reduction ? transfer->reduction == STREAMED_COPY
                                          : form_bytes(target.code) >= STREAMING_BYTES;
-    if (is_run(target) && is_run(source))
+    if (is_run(target.code) && is_run(source.code))
         copy_run(run_address(target), run_address(source), nbytes, streaming);
     else if (!nest_copy(target, source, nbytes, streaming))
         walk(target, source, nbytes, 0, streaming);

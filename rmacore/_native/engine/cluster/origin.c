@@ -310,12 +310,14 @@ static bool issue(Messenger *messenger, Peer *peer, Waiting *waiting)
     if (has_long_form(messenger, operation) && !define_layout(messenger, peer, waiting))
         return false;
     do {
+        if (!has_credit(peer))
+            return false;
         Piece piece = {header_of(waiting), operation->here, NULL, waiting->ticket, NULL};
         piece.here.start += waiting->issued;
         int64_t left = operation->nbytes - waiting->issued, nbytes = left;
         bool in_place = messenger->link->receive_into && moves_in_place(waiting, &nbytes);
         int64_t most = in_place ? IN_PLACE_BYTES : operation->piece_bytes;
-        if (!has_credit(peer) || !cut(messenger, peer, &piece, nbytes, most))
+        if (!cut(messenger, peer, &piece, nbytes, most))
             return false;
         if (piece.header.nbytes == left) {
             piece.header.slot = operation->slot;

@@ -45,7 +45,6 @@ typedef struct {
 _Static_assert(sizeof(Header) % 16 == 0, "payloads are aligned for any element");
 
 static inline bool asks(int kind) { return kind == OPERATION_READ || kind == OPERATION_FETCH; }
-static inline bool is_run(const int64_t *code) { return form_root(code)[NODE_KIND] == NODE_RUN; }
 static inline int64_t form_room(int64_t words) { return (words + 1) / 2 * 16; }
 static inline char *body_of(const Header *header)
 {
