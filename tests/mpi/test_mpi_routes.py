@@ -1,11 +1,11 @@
 """The routes at their limits, alone and mixed with mapped memory."""
 
 import time
-from pathlib import Path
 from unittest import mock
 
 import numpy as np
 import pytest
+from route_arguments import BRIEF, CASES
 
 import rmacore as rma
 from rmacore.toolkit._shortcuts import messenger_address
@@ -13,15 +13,11 @@ from rmacore_mpi import _library
 
 pytest.importorskip("mpi4py")
 
-CASES = Path(__file__).with_name("route_cases.py")
-
 
 @pytest.mark.parametrize("route", ["messages", "rma"])
 def test_routes_mixed_in_one_team(shell, route):
     options = "--option", "ranks_per_node=2", "--option", f"route={route}"
-    # These take thousands of round trips on that route, and aim at nothing of its own.
-    brief = ["-k", "not (layouts or many_sched or long_runs or 35000)"] if route == "rma" else []
-    command = *shell.rmacore, "conformance", "mpi", "-n", 3, *options, CASES, *brief
+    command = *shell.rmacore, "conformance", "mpi", "-n", 3, *options, CASES, *BRIEF[route]
     shell.output(*command, limit=180)
 
 

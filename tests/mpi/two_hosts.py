@@ -9,10 +9,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from route_arguments import BRIEF, CASES
 
 TESTS = Path(__file__).resolve().parents[1]
 EXAMPLES = TESTS.parent / "examples"
-CASES = Path(__file__).with_name("route_cases.py")
 ROUTES = ["messages", "rma"]
 # One starts processes of its own, and the other's kernels store into mapped neighbours.
 ON_ONE_HOST = {"reshard_weights.py", "fused_ring.py"}
@@ -52,8 +52,7 @@ def test_neighbours_are_mapped_and_the_rest_get_messages(shell, launcher):
 
 @pytest.mark.parametrize("route", ROUTES)
 def test_the_routes_at_their_limits(shell, launcher, route):
-    brief = ["-k", "not (layouts or many_sched or long_runs or 35000)"] if route == "rma" else []
-    conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES, *brief)
+    conformance(shell, launcher, "mpi", "--option", f"route={route}", CASES, *BRIEF[route])
 
 
 def test_a_failing_rank_ends_the_job(shell, launcher):
